@@ -1,0 +1,1 @@
+"""armstream: adaptive experiments on a stream."""

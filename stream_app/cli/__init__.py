@@ -1,0 +1,23 @@
+"""The `armstream` command. Each command imports its heavy parts when it runs, so `--help` stays quick."""
+
+import sys
+
+import typer
+
+from stream_app.errors import ArmstreamError
+
+app = typer.Typer(
+    help="Adaptive experiments on a stream, with intervals that stay valid while you watch.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="armstream")
+    except ArmstreamError as error:
+        print(f"armstream: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""The shells that run the engine: on Kafka, or embedded on SQLite."""

@@ -1,0 +1,1 @@
+"""HTTP routes, metrics and the report page."""
