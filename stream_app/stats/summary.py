@@ -1,0 +1,110 @@
+"""What an experiment reports: effects, lifts, regret and health, in the metrics' own units."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_app.stats.arrays import Bools, Floats
+from stream_app.stats.boundary import tabulated_boundary
+from stream_app.stats.evidence import Evidence
+from stream_app.stats.sample_ratio import MISMATCH_LEVEL, sample_ratio_p
+
+# The part of a metric's error budget that bounds the lifts' denominators. The effects have the rest.
+BASELINE_BUDGET = 0.1
+
+
+class Interval(NamedTuple):
+    estimate: Floats
+    lower: Floats
+    upper: Floats
+
+
+@dataclass(frozen=True)
+class Summary:
+    """[m, i, j] is arm i against arm j on metric m. What is not known yet is NaN, or an infinite limit."""
+
+    estimate: Floats
+    lower: Floats
+    upper: Floats
+    lift: Floats  # the effect over the size of arm j's mean
+    lift_lower: Floats
+    lift_upper: Floats
+    means: Floats  # [m, a] plain sample means: drift biases their differences, so compare by `estimate`
+    variances: Floats
+    regret: Interval
+    even_split_regret: Floats
+    sample_ratio_p: Floats
+    sample_ratio_mismatch: Bools
+    paper_estimate: Floats | None
+    paper_bound: Floats | None
+
+
+def effect_level(arms: int, confidence: float) -> float:
+    """The chance that one side of one pair's interval ever misses."""
+    return (1 - confidence) * (1 - BASELINE_BUDGET) / (arms * (arms - 1))
+
+
+def effects(evidence: Evidence, confidence: float) -> Interval:
+    total, variance = evidence.pair_total, evidence.pair_variance
+    bound = tabulated_boundary(variance + variance.mT, effect_level(evidence.arms, confidence))
+    bound *= 1 - np.eye(evidence.arms)
+    spans = evidence.spans[..., None]
+    return _averaged(evidence, total - total.mT, bound, -spans, spans)
+
+
+def lifts(evidence: Evidence, confidence: float, effect: Interval) -> Interval:
+    """Divides each effect's interval by one for the second arm's mean under the same weights."""
+    level = (1 - confidence) * BASELINE_BUDGET / (2 * evidence.arms * (evidence.arms - 1))
+    low, high = np.array([(s.low, s.high) for s in evidence.scales], dtype=np.float64).T[..., None, None]
+    bound = tabulated_boundary(evidence.pair_variance.mT, level)
+    baseline = _averaged(evidence, evidence.pair_total.mT, bound, low, high)
+    least = np.maximum(np.maximum(baseline.lower, -baseline.upper), 0.0) + 0.0  # never -0.0
+    most = np.maximum(baseline.upper, -baseline.lower)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        estimate = np.where(baseline.estimate == 0, np.nan, effect.estimate / np.abs(baseline.estimate))
+        lower = effect.lower / np.where(effect.lower < 0, least, most)
+        upper = effect.upper / np.where(effect.upper > 0, least, most)
+    # A metric that is never negative cannot fall by more than all of itself.
+    limit = np.where(low >= 0, -1.0, -np.inf)
+    return Interval(np.maximum(estimate, limit), np.maximum(lower, limit), np.maximum(upper, limit))
+
+
+def _averaged(evidence: Evidence, total: Floats, bound: Floats, low: Floats, high: Floats) -> Interval:
+    """Weighted sums and their bounds as averages in natural units, held to what is possible."""
+    weight = evidence.pair_weight[..., None, :, :]
+    empty = weight == 0
+    unit = evidence.spans[..., None] / np.where(empty, np.nan, weight)
+    estimate, lower, upper = (np.clip(x * unit, low, high) for x in (total, total - bound, total + bound))
+    return Interval(estimate, np.where(empty, -np.inf, lower), np.where(empty, np.inf, upper))
+
+
+def _gaps(evidence: Evidence, effect: Interval) -> Interval:
+    """How far each arm is behind the best on the first metric."""
+    estimate, lower, upper = (x[..., 0, :, :] for x in effect)
+    if not evidence.scales[0].higher_is_better:
+        estimate, lower, upper = estimate.mT, lower.mT, upper.mT
+    leader = estimate.max(axis=-2).argmin(axis=-1)
+    behind = np.take_along_axis(estimate, leader[..., None, None], axis=-2)[..., 0, :]
+    least, most = lower.max(axis=-2), upper.max(axis=-2)
+    started = evidence.units > 0
+    return Interval(*(np.where(started, x, 0.0) for x in (np.clip(behind, least, most), least, most)))
+
+
+def summarise(evidence: Evidence, confidence: float, printed: tuple[Floats, Floats] | None) -> Summary:
+    effect = effects(evidence, confidence)
+    gaps = _gaps(evidence, effect)
+    counts = evidence.counts[..., None, :]
+    p_value = sample_ratio_p(evidence.counts, evidence.expected, evidence.count_variance)
+    return Summary(
+        *effect,
+        *lifts(evidence, confidence, effect),
+        means=np.where(counts > 0, evidence.means() * evidence.spans, np.nan),
+        variances=np.where(counts > 1, evidence.variances() * evidence.spans**2, np.nan),
+        regret=Interval(*((evidence.counts * gap).sum(axis=-1) for gap in gaps)),
+        even_split_regret=(evidence.units * gaps.estimate).mean(axis=-1),
+        sample_ratio_p=p_value[()],
+        sample_ratio_mismatch=p_value < MISMATCH_LEVEL,
+        paper_estimate=printed[0] if printed else None,
+        paper_bound=printed[1] if printed else None,
+    )
