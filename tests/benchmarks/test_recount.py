@@ -1,0 +1,94 @@
+"""The recount passes the peers' job and notices each way of doing it wrong."""
+
+import json
+
+import numpy as np
+import pytest
+from aiokafka.record.memory_records import MemoryRecords
+
+from tests.benchmarks import recount
+from tests.benchmarks.backlog import GRACE_MS, PARTITIONS, REVENUE_CAP, WINDOW_MS, Backlog, Shape
+from tests.benchmarks.peers.job import Job
+
+SHAPE = Shape(experiments=2, batch_records=100)
+BACKLOG = Backlog(6000, SHAPE, seed=1)
+
+
+class Store(dict):
+    set = dict.__setitem__
+
+
+def run_job(batches=BACKLOG.batches, **changes):
+    settings = {
+        "experiments": SHAPE.experiment_names,
+        "arms": SHAPE.arm_names,
+        "window_ms": WINDOW_MS,
+        "grace_ms": GRACE_MS,
+        "revenue_cap": REVENUE_CAP,
+    } | changes
+    shards = [(Job(settings, partition), Store()) for partition in range(PARTITIONS)]
+    decisions, totals = [], np.zeros((PARTITIONS, SHAPE.experiments, SHAPE.arms, 4))
+    for arrival, group in ((1000, batches), (1_000_000, BACKLOG.ticks)):
+        for stream, partition, records in group:
+            job, store = shards[partition]
+            for record in MemoryRecords(records).next_batch():
+                event = json.loads(record.value)
+                unit, ts = event["unit"], event["ts"]
+                if stream == "exposures":
+                    decisions.append(
+                        job.expose(store, event["experiment"], unit, ts, len(decisions), arrival)
+                    )
+                else:
+                    job.observe(store, unit, event["metric"], event["value"], event["id"], ts, arrival)
+                if report := job.close(store):
+                    totals[partition].flat = report["totals"]
+    return decisions, totals.sum(axis=0)[..., :3]
+
+
+def check(decisions, totals):
+    recount.check(
+        [BACKLOG], recount.parse_decisions([json.dumps(each).encode() for each in decisions]), totals
+    )
+
+
+def test_the_job_passes_whichever_topic_is_read_first():
+    outcomes_first = sorted(BACKLOG.batches, key=lambda batch: batch.stream == "exposures")
+    decisions, totals = run_job()
+    check(decisions, totals)
+    check(*run_job(outcomes_first))
+    assert totals[..., 0].sum() == len(BACKLOG.units)
+
+
+@pytest.mark.parametrize("change", [{"window_ms": 2 * WINDOW_MS}, {"revenue_cap": 2 * REVENUE_CAP}])
+def test_wrong_attribution_fails(change):
+    with pytest.raises(recount.WrongOutput, match="totals are"):
+        check(*run_job(**change))
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "problem"),
+    [
+        ("arm", "other", "decision changed"),
+        ("propensity", 0.5, "decision changed"),
+        ("reason", "new", "a reason"),
+        ("unit", "stranger", "different units"),
+        ("ts", 1, "ts"),
+    ],
+)
+def test_one_wrong_decision_fails(field, value, problem):
+    decisions, totals = run_job()
+    decisions[-1][field] = value
+    with pytest.raises(recount.WrongOutput, match=problem):
+        check(decisions, totals)
+
+
+def test_a_missing_decision_fails():
+    decisions, totals = run_job()
+    with pytest.raises(recount.WrongOutput, match="decisions for"):
+        check(decisions[1:], totals)
+
+
+def test_misreported_propensities_fail():
+    decisions, totals = run_job()
+    with pytest.raises(recount.WrongOutput, match="do not fit"):
+        check([each | {"propensity": 0.5} for each in decisions], totals)
