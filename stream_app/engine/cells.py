@@ -1,0 +1,30 @@
+"""The numbers of a tally: a row of exact integers for each arm, so that tallies add up in any order."""
+
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_app.engine.records import Tally
+
+Cells = NDArray[np.int64]
+Count = TypeVar("Count", int, Cells)
+
+ENTERED = 0
+CLOSED = 1
+# Then four columns a metric. A square has up to 62 bits, so its halves are summed apart.
+SUMS, SQUARES_HIGH, SQUARES_LOW, CAPPED = (slice(first, None, 4) for first in range(2, 6))
+LOW_BITS = 31
+
+
+def width(metrics: Count) -> Count:
+    """The columns of a tally with so many metrics, which is also the first column of the next one."""
+    return 2 + 4 * metrics
+
+
+def cells_of(tally: Tally) -> Cells:
+    return np.frombuffer(tally.packed_cells, "<i8").reshape(len(tally.tickets), -1)
+
+
+def squares_of(cells: Cells) -> NDArray[np.float64]:
+    return cells[:, SQUARES_HIGH] * float(1 << LOW_BITS) + cells[:, SQUARES_LOW]

@@ -1,0 +1,18 @@
+"""Per-row loops are plain Python that numba compiles once and caches on disk."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def compiled(function: F) -> F:
+    """With bounds checks: these loops index by numbers that were read from the log."""
+    return cast(F, numba.njit(cache=True, nogil=True, boundscheck=True)(function))
+
+
+def compiled_unchecked(function: F) -> F:
+    """For loops that copy bytes into a buffer which their caller sized."""
+    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))

@@ -1,0 +1,182 @@
+"""The public events, and the one decoder that Kafka, HTTP and Python input all pass through."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import compress
+from typing import Annotated, Generic, Literal, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from stream_app.engine.config import MAX_NAME_CHARS, MAX_VALUE
+from stream_app.errors import ArmstreamError
+
+MAX_EVENT_BYTES = 256 * 1024
+MAX_ID_CHARS = 512
+# From 1973 to the year 5138. Today's date in seconds is below this range, and in microseconds above it.
+MIN_TS_MS = 10**11
+MAX_TS_MS = 10**14
+REGISTRY_HEADER_BYTES = 5
+UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
+UnitId = Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARS)] | int
+Timestamp = Annotated[float, Meta(ge=MIN_TS_MS, lt=MAX_TS_MS)] | Annotated[datetime, Meta(tz=True)] | None
+Reason = Literal["new", "sticky", "paused", "stopped", "shipped"]
+Fault = Literal["malformed", "oversized", "invalid", "unknown_experiment"]
+
+
+class Exposure(msgspec.Struct, gc=False):
+    """A unit reached an experiment and needs an arm. `ts` is epoch milliseconds or RFC 3339."""
+
+    experiment: Name
+    unit: UnitId
+    ts: Timestamp = None
+
+
+class Outcome(msgspec.Struct, gc=False):
+    """Something that a unit did. An `id` repeated for the same unit and metric counts once."""
+
+    unit: UnitId
+    metric: Name
+    value: Annotated[float, Meta(ge=-MAX_VALUE, le=MAX_VALUE)] = 1.0
+    id: Annotated[str, Meta(max_length=MAX_ID_CHARS)] | int | None = None
+    ts: Timestamp = None
+
+
+class Decision(msgspec.Struct, frozen=True, gc=False):
+    """The answer to one exposure. A repeat has the same `id` and the same bytes."""
+
+    id: str
+    experiment: str
+    unit: str
+    arm: str
+    propensity: float | None
+    epoch: int
+    reason: Reason
+    ts: int
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """Why the event at `index` was refused."""
+
+    index: int
+    reason: Fault
+    field: str | None
+    cause: str
+
+    def describe(self) -> str:
+        return f"{self.field}: {self.cause}" if self.field else self.cause
+
+
+class BadEventError(ArmstreamError):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(f"event {problem.index}: {problem.describe()}")
+        self.problem = problem
+
+
+def refuse_any(problems: Sequence[Problem]) -> None:
+    if problems:
+        raise BadEventError(problems[0])
+
+
+E = TypeVar("E", Exposure, Outcome)
+
+
+@dataclass(slots=True)
+class Decoded(Generic[E]):
+    events: list[E]
+    ts_ms: NDArray[np.float64]  # NaN where the event has none
+    indices: NDArray[np.intp]  # each event's place in the input
+    problems: list[Problem]
+
+    def refuse(self, problems: dict[int, tuple[Fault, str, str]]) -> None:
+        """Move events, given by their place in `events`, to `problems`."""
+        keep = np.ones(len(self.events), bool)
+        keep[list(problems)] = False
+        self.problems += [Problem(int(self.indices[row]), *why) for row, why in problems.items()]
+        self.problems.sort(key=lambda problem: problem.index)
+        self.events = list(compress(self.events, keep))
+        self.ts_ms, self.indices = self.ts_ms[keep], self.indices[keep]
+
+
+_EXPOSURES = msgspec.json.Decoder(Exposure)
+_OUTCOMES = msgspec.json.Decoder(Outcome)
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def decode_outcomes(values: Sequence[bytes]) -> Decoded[Outcome]:
+    return _decode(_OUTCOMES, values)
+
+
+def decode_exposures(values: Sequence[bytes], experiments: Collection[str]) -> Decoded[Exposure]:
+    decoded = _decode(_EXPOSURES, values)
+    unknown = {name for name in {event.experiment for event in decoded.events} if name not in experiments}
+    if unknown:
+        decoded.refuse(
+            {
+                row: ("unknown_experiment", "experiment", f"there is no experiment {event.experiment!r}")
+                for row, event in enumerate(decoded.events)
+                if event.experiment in unknown
+            }
+        )
+    return decoded
+
+
+def _decode(decoder: "msgspec.json.Decoder[E]", values: Sequence[bytes]) -> Decoded[E]:
+    events, problems = _decode_each(decoder, values)
+    indices = np.arange(len(values))
+    if problems:
+        indices = np.delete(indices, [problem.index for problem in problems])
+    times = [event.ts for event in events]
+    try:
+        return Decoded(events, np.array(times, np.float64), indices, problems)
+    except TypeError:
+        millisecond = timedelta(milliseconds=1)
+        numbers = [(ts - UNIX_EPOCH) // millisecond if isinstance(ts, datetime) else ts for ts in times]
+    decoded = Decoded(events, np.array(numbers, np.float64), indices, problems)
+    unreal = np.flatnonzero((decoded.ts_ms < MIN_TS_MS) | (decoded.ts_ms >= MAX_TS_MS)).tolist()
+    if unreal:
+        decoded.refuse({row: ("invalid", "ts", f"{times[row]} is not from 1973 to 5138") for row in unreal})
+    return decoded
+
+
+def _decode_each(
+    decoder: "msgspec.json.Decoder[E]", values: Sequence[bytes]
+) -> tuple[list[E], list[Problem]]:
+    decode = decoder.decode
+    if max(map(len, values), default=0) <= MAX_EVENT_BYTES:
+        try:
+            return list(map(decode, values)), []
+        except _DECODE_ERRORS:
+            pass
+    events, problems = [], []
+    for index, value in enumerate(values):
+        if len(value) > MAX_EVENT_BYTES:
+            cause = f"the event has {len(value):,} bytes; the limit is {MAX_EVENT_BYTES:,}"
+            problems.append(Problem(index, "oversized", None, cause))
+            continue
+        try:
+            # No JSON starts with a zero byte, so one marks Confluent's schema registry framing.
+            events.append(decode(value[REGISTRY_HEADER_BYTES:] if value[:1] == b"\0" else value))
+        except msgspec.ValidationError as error:
+            problems.append(_explain(index, str(error)))
+        except _DECODE_ERRORS as error:
+            problems.append(Problem(index, "malformed", None, f"not valid JSON: {error}"))
+    return events, problems
+
+
+def _explain(index: int, message: str) -> Problem:
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", message):
+        return Problem(index, "invalid", missing[1], "this field is required")
+    cause, _, path = message.partition(" - at `$.")
+    field = path.removesuffix("`") or None
+    if field == "ts" and " >= " in cause:
+        cause = "the number is too small for epoch milliseconds; if it is seconds, multiply it by 1000"
+    elif field == "ts" and " < " in cause:
+        cause = "the number is too large for epoch milliseconds; if it is microseconds, divide it by 1000"
+    return Problem(index, "invalid", field, cause)

@@ -1,0 +1,38 @@
+"""Every hash of the product. docs/formats.md specifies them to the byte: they can never change."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
+
+# An epoch's propensities are whole numbers of tickets, so a draw is exact on any machine.
+TICKETS = 10**9
+
+
+def name_hash(name: str) -> int:
+    """An experiment's salt, or a metric's key."""
+    return xxh3_64_intdigest(name.encode())
+
+
+def locate(units: Iterable[bytes], shards: int) -> tuple[NDArray[np.uint16], NDArray[np.uint64]]:
+    """Each unit's shard, and its key within that shard."""
+    halves = np.frombuffer(b"".join(map(xxh3_128_digest, units)), ">u8")
+    return (halves[0::2] % np.uint64(shards)).astype(np.uint16), halves[1::2].astype(np.uint64)
+
+
+def draw_tickets(units: Iterable[bytes], salts: Iterable[int]) -> NDArray[np.uint64]:
+    hashes: NDArray[np.uint64] = np.frombuffer(b"".join(map(xxh3_64_digest, units, salts)), ">u8")
+    return hashes % np.uint64(TICKETS)
+
+
+def id_keys(ids: Sequence[bytes]) -> NDArray[np.uint64]:
+    """Keys of outcome ids; 0 stands for no id."""
+    return np.array([xxh3_64_intdigest(text) | 1 if text else 0 for text in ids], np.uint64)
+
+
+def to_tickets(propensities: NDArray[np.float64]) -> list[int]:
+    """Whole tickets, at least one an arm, that add up to TICKETS."""
+    tickets = np.maximum(np.rint(propensities * TICKETS), 1).astype(np.int64)
+    tickets[tickets.argmax()] += TICKETS - tickets.sum()
+    return tickets.tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,145 @@
+"""The records of the shard log and the tally log. Their fields are a stored format."""
+
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_app.engine.config import ExperimentConfig
+from stream_app.engine.framing import unpack
+
+Rows = NDArray[Any]
+State = Literal["running", "paused", "stopped", "shipped"]
+FINAL_STATES = ("stopped", "shipped")
+# A topic's id and a partition. A recreated topic has a new id, so its offsets are not taken for repeats.
+Source = tuple[str, int]
+# Rows that came over HTTP or from Python have no offset, and hold no watermark.
+DIRECT_SOURCE: Source = ("", 0)
+NO_OFFSET = -1
+NEVER_MS = 2**62
+
+_PLACED = [("offset", "<i8"), ("arrival", "<i8"), ("ts", "<i8"), ("key", "<u8"), ("source", "<u4")]
+EXPOSURE_ROW = np.dtype([*_PLACED, ("ticket", "<u4"), ("salt", "<u8")])
+OUTCOME_ROW = np.dtype([*_PLACED, ("metric", "<u8"), ("id", "<u8"), ("value", "<f8")])
+
+
+class Record(msgspec.Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Block(Record):
+    """Many events of one shard. A row's `source` is an index into `sources`."""
+
+    sources: list[Source]
+    packed_rows: bytes
+    units: list[bytes]
+
+    def _view(self, dtype: np.dtype[Any]) -> Rows:
+        return np.frombuffer(self.packed_rows, dtype)
+
+    def _check_lengths(self, dtype: np.dtype[Any], *columns: list[Any]) -> None:
+        if any(len(column) * dtype.itemsize != len(self.packed_rows) for column in columns):
+            raise ValueError("a block's columns differ in length")
+
+
+class Exposures(Block):
+    reply_to: bytes = b""  # names the HTTP request that waits for these decisions
+
+    def __post_init__(self) -> None:
+        self._check_lengths(EXPOSURE_ROW, self.units)
+
+    @property
+    def rows(self) -> Rows:
+        return self._view(EXPOSURE_ROW)
+
+
+class Outcomes(Block):
+    metrics: list[str]
+    ids: list[bytes]
+
+    def __post_init__(self) -> None:
+        self._check_lengths(OUTCOME_ROW, self.units, self.metrics, self.ids)
+
+    @property
+    def rows(self) -> Rows:
+        return self._view(OUTCOME_ROW)
+
+
+class InputTopic(msgspec.Struct, array_like=True):
+    id: str
+    partitions: int
+    marks_ms: dict[int, int]  # by partition: no later row of it arrived before this
+
+
+class Watermark(Record):
+    """Declares every source as of `at_ms`, and how far the sender has read those that it owns."""
+
+    at_ms: int
+    topics: list[InputTopic]
+
+
+class Epoch(msgspec.Struct, array_like=True):
+    experiment: str
+    number: int
+    state: State
+    tickets: list[int]
+    shipped_arm: int
+    config: ExperimentConfig | None  # present when a command made this epoch
+
+
+class Epochs(Record):
+    position: int  # the record of the tally log that made them
+    algorithm: int
+    epochs: list[Epoch]
+
+
+class Tally(msgspec.Struct, array_like=True):
+    """All arms of one cut of one epoch. `packed_cells` is laid out in cells.py."""
+
+    experiment: str
+    epoch: int
+    tickets: list[int]
+    packed_cells: bytes
+
+
+class Tallies(Record):
+    shard: int
+    position: int  # the record of the shard log that made them
+    part: int
+    next_close_ms: int
+    unmatched: int
+    late: dict[str, int]
+    tallies: list[Tally]
+
+
+class Tick(Record):
+    """Tells learn to fold what it holds, and to cut epochs."""
+
+    at_ms: int
+
+
+class Apply(Tick):
+    experiments: list[ExperimentConfig]
+
+
+class Change(Tick):
+    experiment: str
+    state: State
+    arm: str | None = None
+
+
+ShardRecord = Exposures | Outcomes | Watermark | Epochs
+TallyRecord = Tallies | Tick | Apply | Change
+Command = Apply | Change
+
+_SHARD_RECORDS: "msgspec.msgpack.Decoder[ShardRecord]" = msgspec.msgpack.Decoder(ShardRecord)
+_TALLY_RECORDS: "msgspec.msgpack.Decoder[TallyRecord]" = msgspec.msgpack.Decoder(TallyRecord)
+
+
+def read_shard_record(data: bytes, shard: int, position: int) -> ShardRecord:
+    return unpack(data, _SHARD_RECORDS, f"record {position} of shard {shard}")
+
+
+def read_tally_record(data: bytes, position: int) -> TallyRecord:
+    return unpack(data, _TALLY_RECORDS, f"record {position} of the tally log")
