@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from stream_app.cli import experiment, status, worker
 from stream_app.errors import ArmstreamError
 
 app = typer.Typer(
@@ -13,6 +14,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command()(worker.worker)
+app.command()(status.status)
+app.add_typer(experiment.app, name="experiment")
 
 
 def main() -> None:

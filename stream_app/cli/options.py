@@ -1,0 +1,144 @@
+"""Options that several commands share. Each is also read from ARMSTREAM_ and its name in capitals."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stream_app.errors import ArmstreamError
+
+if TYPE_CHECKING:
+    from stream_app.runtime.deployment import Deployment
+    from stream_app.runtime.kafka.settings import KafkaSettings
+
+DEFAULT_DATA_DIR = Path("armstream-data")
+
+
+def setting(name: str, help: str, metavar: str | None = None, **more: Any) -> Any:
+    envvar = f"ARMSTREAM_{name.replace('-', '_').upper()}"
+    return typer.Option(f"--{name}", help=help, metavar=metavar, envvar=envvar, show_envvar=False, **more)
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Which deployment a command is about."""
+
+    broker: Annotated[str | None, setting("broker", "Kafka brokers, joined by commas.", "HOST:PORT")] = None
+    data_dir: Annotated[
+        Path | None,
+        setting("data-dir", f"Data folder, when there is no broker [default: {DEFAULT_DATA_DIR}].", "DIR"),
+    ] = None
+    topic_prefix: Annotated[str, setting("topic-prefix", "Starts topic names, and names the group.")] = (
+        "armstream"
+    )
+    exposures_topic: Annotated[str | None, setting("exposures-topic", "[default: PREFIX.exposures]")] = None
+    outcomes_topic: Annotated[str | None, setting("outcomes-topic", "[default: PREFIX.outcomes]")] = None
+    decisions_topic: Annotated[str | None, setting("decisions-topic", "[default: PREFIX.decisions]")] = None
+    dead_letters_topic: Annotated[
+        str | None, setting("dead-letters-topic", "[default: PREFIX.dead-letters]")
+    ] = None
+    security_protocol: Annotated[
+        str, setting("security-protocol", "PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL.")
+    ] = "PLAINTEXT"
+    sasl_mechanism: Annotated[str, setting("sasl-mechanism", "PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512.")] = (
+        "PLAIN"
+    )
+    sasl_username: Annotated[str | None, setting("sasl-username", "The SASL user.")] = None
+    sasl_password: Annotated[str | None, setting("sasl-password", "Prefer ARMSTREAM_SASL_PASSWORD.")] = (
+        dataclasses.field(default=None, repr=False)
+    )
+    tls_ca_file: Annotated[Path | None, setting("tls-ca-file", "Certificates to trust (PEM).", "FILE")] = None
+    tls_cert_file: Annotated[Path | None, setting("tls-cert-file", "Client certificate (PEM).", "FILE")] = (
+        None
+    )
+    tls_key_file: Annotated[Path | None, setting("tls-key-file", "Its private key (PEM).", "FILE")] = None
+
+    def __post_init__(self) -> None:
+        if self.broker and self.data_dir:
+            raise ArmstreamError("give --broker or --data-dir, not both (ARMSTREAM_ variables count too)")
+
+    @property
+    def folder(self) -> Path:
+        return self.data_dir or DEFAULT_DATA_DIR
+
+    def kafka(self) -> "KafkaSettings":
+        from stream_app.runtime.kafka.settings import KafkaSettings, Security, Topics
+
+        if not self.broker:
+            raise ArmstreamError("this needs a Kafka deployment; give --broker")
+        topics = Topics.named(
+            self.topic_prefix,
+            exposures=self.exposures_topic,
+            outcomes=self.outcomes_topic,
+            decisions=self.decisions_topic,
+            dead_letters=self.dead_letters_topic,
+        )
+        security = Security(
+            self.security_protocol.upper(),
+            self.sasl_mechanism.upper(),
+            self.sasl_username,
+            self.sasl_password,
+            self.tls_ca_file,
+            self.tls_cert_file,
+            self.tls_key_file,
+        )
+        brokers = tuple(broker.strip() for broker in self.broker.split(","))
+        return KafkaSettings(brokers, topics, self.topic_prefix, security)
+
+    def open(
+        self, *, create: bool = False, shards: int | None = None, replicas: int | None = None
+    ) -> "Deployment":
+        if self.broker:
+            from stream_app.runtime.kafka.deployment import KafkaDeployment
+
+            deployment = KafkaDeployment(self.kafka())
+            if create:
+                deployment.admin.create_missing_topics(shards, replicas)
+            return deployment
+        from stream_app.runtime.embedded.deployment import EmbeddedDeployment
+        from stream_app.runtime.embedded.store import Store
+
+        return EmbeddedDeployment(Store(self.folder, create=create, shards=shards))
+
+
+@dataclass(frozen=True)
+class Creation:
+    """How a deployment is laid out, when a command is the first to use it."""
+
+    shards: Annotated[
+        int | None,
+        setting("shards", "Fixed at creation; bounds the workers [default: 8, embedded 1].", min=1, max=1024),
+    ] = None
+    replication_factor: Annotated[
+        int | None, setting("replication-factor", "Of new topics [default: 3, or all brokers].", min=1)
+    ] = None
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take a dataclass of options, such as Target, as one parameter."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)
+    }
+    parameters = [parameter for name, parameter in own.items() if name not in groups]
+    for group in groups.values():
+        parameters += inspect.signature(group).parameters.values()
+
+    @functools.wraps(command)
+    def expanded(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
+        command(**given)
+
+    keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    expanded.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded

@@ -1,0 +1,30 @@
+"""armstream status"""
+
+from typing import Annotated
+
+import typer
+
+from stream_app.cli.options import AsJson, Target, with_option_groups
+from stream_app.cli.output import console, print_json
+
+
+@with_option_groups
+def status(
+    target: Target,
+    name: Annotated[str | None, typer.Argument(help="One experiment; all of them if left out.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show allocation, effects with their intervals, and regret."""
+    from stream_app.cli.status_view import status_view
+    from stream_app.engine.commands import find
+    from stream_app.engine.status import status_of
+
+    with target.open() as deployment:
+        standings = deployment.table().standings
+    statuses = [status_of(find(standings, each)) for each in (sorted(standings) if name is None else [name])]
+    if as_json:
+        print_json(statuses if name is None else statuses[0])
+    elif statuses:
+        console().print(*map(status_view, statuses))
+    else:
+        typer.echo("There are no experiments.")

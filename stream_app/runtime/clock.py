@@ -1,0 +1,5 @@
+import time
+
+
+def wall_ms() -> int:
+    return time.time_ns() // 1_000_000

@@ -1,0 +1,35 @@
+"""A data folder, seen from another process than its worker."""
+
+from collections.abc import Iterator
+
+from stream_app.engine.framing import pack
+from stream_app.engine.records import Command
+from stream_app.engine.standing import PolicyTable
+from stream_app.runtime.deployment import Deployment
+from stream_app.runtime.embedded.store import FolderInUseError, Store
+
+
+class EmbeddedDeployment(Deployment):
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def table(self) -> PolicyTable:
+        return PolicyTable(self.store.policy_rows())
+
+    def append(self, command: Command) -> int:
+        with self.store.transaction():
+            return self.store.append_to_tally_log(pack(command))
+
+    def close(self) -> None:
+        self.store.close()
+
+    def _tables_while_waiting(self) -> Iterator[PolicyTable]:
+        try:
+            self.store.lock()
+        except FolderInUseError:
+            yield from super()._tables_while_waiting()
+        else:
+            # No worker runs, so this process takes the command through the stages itself.
+            from stream_app.runtime.embedded.pipeline import Pipeline
+
+            yield Pipeline(self.store).table

@@ -1,0 +1,151 @@
+"""A data folder: the logs, the policy table and the snapshots in one SQLite file."""
+
+import fcntl
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Literal
+
+from stream_app.errors import ArmstreamError, FormatError, UnavailableError
+
+if TYPE_CHECKING:  # reading a status should not wait for numba to load
+    from stream_app.engine.snapshots import Snapshot
+
+STORE_VERSION = 1
+APPLICATION_ID = int.from_bytes(b"ARMS")
+FILE_NAME = "armstream.sqlite"
+BUSY_TIMEOUT_S = 30
+
+Log = Literal["shard", "tally", "decisions"]
+SCHEMA = [
+    "CREATE TABLE deployment (shards INTEGER NOT NULL)",
+    "CREATE TABLE logs (log TEXT, part INTEGER, position INTEGER, data BLOB NOT NULL,"
+    " PRIMARY KEY (log, part, position))",
+    "CREATE TABLE policies (key TEXT PRIMARY KEY, data BLOB NOT NULL)",
+    "CREATE TABLE snapshots (shard INTEGER, key BLOB, data BLOB NOT NULL, PRIMARY KEY (shard, key))",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {STORE_VERSION}",
+]
+
+
+class FolderInUseError(ArmstreamError):
+    pass
+
+
+class Store:
+    """With no folder it lives in memory. `shards` matters only when the store is created."""
+
+    def __init__(self, folder: Path | None, *, create: bool = False, shards: int | None = None) -> None:
+        self.folder = folder
+        self.path = folder / FILE_NAME if folder else Path(":memory:")
+        self._lock: IO[bytes] | None = None
+        if folder and not create and not self.path.is_file():
+            raise ArmstreamError(f"{folder} is not an armstream data folder: it has no {FILE_NAME}")
+        with self._translating():
+            if folder:
+                folder.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(
+                self.path, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
+            )
+            self._db.execute("PRAGMA synchronous = FULL")
+            if create and not self._value("SELECT count(*) FROM sqlite_schema"):
+                self._create(shards or 1)
+            self._check_version()
+            self.shards = self._value("SELECT shards FROM deployment")
+        if shards not in (None, self.shards):
+            raise ArmstreamError(
+                f"{folder} was created with {self.shards} shards, and cannot change to {shards}"
+            )
+
+    def close(self) -> None:
+        self._db.close()
+        if self._lock:
+            self._lock.close()
+
+    def lock(self) -> None:
+        """Become the one process that runs the stages on this folder."""
+        if self.folder is None or self._lock:
+            return
+        with self._translating():
+            lock = (self.folder / "lock").open("ab")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            raise FolderInUseError(f"the data folder {self.folder} is in use by another process") from None
+        self._lock = lock
+
+    @contextmanager
+    def transaction(self, *, write: bool = True) -> Iterator[None]:
+        """All of the block's writes are durable when it ends, or none is. Its reads see one moment."""
+        with self._translating():
+            self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            with self._db:
+                yield
+
+    def end(self, log: Log, part: int = 0) -> int:
+        """The position after the last record."""
+        query = "SELECT coalesce(max(position), -1) + 1 FROM logs WHERE log = ? AND part = ?"
+        return self._value(query, log, part)
+
+    def put(self, log: Log, part: int, position: int, data: bytes) -> None:
+        self._db.execute("INSERT INTO logs VALUES (?, ?, ?, ?)", (log, part, position, data))
+
+    def append_to_tally_log(self, data: bytes) -> int:
+        position = self.end("tally")
+        self.put("tally", 0, position, data)
+        return position
+
+    def read(self, log: Log, part: int = 0, start: int = 0) -> Iterator[tuple[int, bytes]]:
+        query = (
+            "SELECT position, data FROM logs WHERE log = ? AND part = ? AND position >= ? ORDER BY position"
+        )
+        with self._translating():
+            yield from self._db.execute(query, (log, part, start))
+
+    def policy_rows(self) -> dict[str, bytes]:
+        with self._translating():
+            return dict(self._db.execute("SELECT key, data FROM policies ORDER BY rowid"))
+
+    def put_policy_rows(self, rows: Mapping[str, bytes]) -> None:
+        query = "INSERT INTO policies VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET data = excluded.data"
+        self._db.executemany(query, rows.items())
+
+    def snapshot_parts(self, shard: int) -> dict[bytes, bytes]:
+        return dict(self._db.execute("SELECT key, data FROM snapshots WHERE shard = ?", (shard,)))
+
+    def put_snapshot(self, shard: int, snapshot: "Snapshot") -> None:
+        parts = [(shard, key, data) for key, data in [*snapshot.chunks.items(), snapshot.manifest]]
+        self._db.executemany("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?)", parts)
+        obsolete = [(shard, key) for key in snapshot.obsolete]
+        self._db.executemany("DELETE FROM snapshots WHERE shard = ? AND key = ?", obsolete)
+
+    def _create(self, shards: int) -> None:
+        self._db.execute("PRAGMA journal_mode = WAL")
+        with self.transaction():
+            if not self._value("SELECT count(*) FROM sqlite_schema"):
+                for statement in SCHEMA:
+                    self._db.execute(statement)
+                self._db.execute("INSERT INTO deployment VALUES (?)", (shards,))
+
+    def _check_version(self) -> None:
+        if self._value("PRAGMA application_id") != APPLICATION_ID:
+            raise FormatError(f"{self.path} is not an armstream database")
+        if (version := self._value("PRAGMA user_version")) != STORE_VERSION:
+            raise FormatError(
+                f"{self.path} has format version {version}, and this release reads version {STORE_VERSION}; "
+                "upgrade armstream"
+            )
+
+    def _value(self, query: str, *parameters: object) -> int:
+        return int(self._db.execute(query, parameters).fetchone()[0])
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.OperationalError, OSError) as error:
+            raise UnavailableError(f"cannot use {self.path}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            raise FormatError(f"{self.path} is damaged: {error}") from None

@@ -1,0 +1,72 @@
+"""The embedded worker: the pipeline behind the HTTP service, with a timer."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+
+from stream_app.engine.standing import PolicyTable
+from stream_app.errors import UnavailableError
+from stream_app.runtime import pacing
+from stream_app.runtime.clock import wall_ms
+from stream_app.runtime.embedded.pipeline import Pipeline
+from stream_app.service.health import Health
+
+log = logging.getLogger(__name__)
+
+
+class EmbeddedWorker:
+    learns = True
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.health = Health()
+        self.ready = True
+        self._pipeline = pipeline
+        self._has_news = False
+        self._advanced_at_ms = 0
+
+    @property
+    def table(self) -> PolicyTable:
+        return self._pipeline.table
+
+    async def refresh(self) -> None:
+        self._pipeline.catch_up()
+
+    async def assign(self, exposures: Sequence[bytes]) -> list[bytes]:
+        started = time.perf_counter()
+        decisions = self._pipeline.assign(exposures, wall_ms())
+        self.health.decision_latency.observe(time.perf_counter() - started)
+        self.health.events.labels("exposure").inc(len(exposures))
+        self._has_news = True
+        return decisions
+
+    async def record(self, outcomes: Sequence[bytes]) -> None:
+        self._pipeline.record(outcomes, wall_ms())
+        self.health.events.labels("outcome").inc(len(outcomes))
+        self._has_news = True
+
+    async def run(self, stopping: asyncio.Event) -> None:
+        while not stopping.is_set():
+            started = time.perf_counter()
+            self._tick()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stopping.wait(), pacing.tick_interval_s(time.perf_counter() - started))
+        # The last tick brings the stored status up to date with everything that was acknowledged.
+        self._advanced_at_ms = 0
+        self._tick()
+
+    def _tick(self) -> None:
+        now_ms, next_close_ms = wall_ms(), self.table.checkpoint.earliest_close_ms
+        try:
+            self._pipeline.catch_up()
+            if pacing.watermark_is_due(now_ms, self._advanced_at_ms, self._has_news, next_close_ms):
+                self._pipeline.advance(now_ms)
+                self._advanced_at_ms, self._has_news = now_ms, False
+                self.health.watermarks_ms = dict(enumerate(self._pipeline.watermarks_ms))
+        except UnavailableError as error:
+            if self.ready:
+                log.error("%s; refusing events until the store can be written", error)
+            self.ready = False
+        else:
+            self.ready = True

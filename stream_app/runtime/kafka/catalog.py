@@ -1,0 +1,41 @@
+"""Every worker's copy of the policy table, kept by following its changelog."""
+
+import asyncio
+
+from stream_app.engine.standing import PolicyTable
+from stream_app.runtime.kafka.connection import ENDLESS, connect
+from stream_app.runtime.kafka.stage import Context, Stage
+
+
+class Catalog(Stage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.table = PolicyTable()
+        # Keys whose last row in the changelog is a zombie's. Compaction would keep only that one.
+        self.overwritten: set[str] = set()
+        self._partition = self.topics.policies, 0
+        self._position = 0
+        self._moved = asyncio.Condition()
+
+    async def run(self) -> None:
+        async with connect(self.context.settings, [self.topics.policies]) as connection:
+            async for records in connection.follow(self._partition, range(self._position, ENDLESS)):
+                for record in records:
+                    key, self._position = record.key.decode(), record.offset + 1
+                    (
+                        self.overwritten.discard
+                        if self.table.offer(key, record.value)
+                        else self.overwritten.add
+                    )(key)
+                async with self._moved:
+                    self._moved.notify_all()
+
+    async def reach_end(self) -> None:
+        ranges = await asyncio.to_thread(self.context.admin.offset_ranges, [self._partition])
+        async with self._moved:
+            await self._moved.wait_for(lambda: self._position >= ranges[self._partition].stop)
+
+    async def reach_command(self, position: int) -> None:
+        """Wait until the record at this position of the tally log has taken effect in every shard."""
+        async with self._moved:
+            await self._moved.wait_for(lambda: self.table.checkpoint.position >= position)

@@ -1,0 +1,147 @@
+"""The Faust app: the consumer group, its rebalances and the policy table.
+
+Faust decides who owns which partition and recovers the table. It never sees an event: the stages fetch
+whole batches of the partitions that it assigns. Every private name of Faust that we use is in this file.
+"""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any, Protocol, cast
+
+import faust
+from aiokafka import TopicPartition
+from aiokafka.structs import OffsetAndMetadata
+from faust.app.base import BootStrategy as DefaultBootStrategy
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP, TransportT
+
+from stream_app.runtime.kafka.admin import MAX_RECORD_BYTES, Partition
+from stream_app.runtime.kafka.settings import KafkaSettings
+
+HEARTBEAT_S = 1.0
+METADATA_AGE_MS = 2_000
+
+
+class Member(Protocol):
+    async def on_revoked(self) -> None: ...
+
+    async def on_assigned(self, partitions: list[Partition]) -> None: ...
+
+    async def on_table_recovered(self) -> None: ...
+
+
+class _ConsumerThread(driver.AIOKafkaConsumerThread):
+    logger = driver.logger
+
+    async def on_partitions_assigned(self, assigned: set[TP], generation_id: int = 0) -> None:
+        changelogs = self.app.tables.changelog_topics
+        self._ensure_consumer().pause(*(TopicPartition(*tp) for tp in assigned if tp.topic not in changelogs))
+        await super().on_partitions_assigned(assigned, generation_id)
+
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """Faust would take partitions that it does not fetch for stuck ones."""
+
+    async def commit_with_notes(self, offsets: Mapping[Partition, tuple[int, str]]) -> None:
+        consumer = self._ensure_consumer()
+        owned = consumer.assignment()
+        noted = {TopicPartition(*p): OffsetAndMetadata(*at) for p, at in offsets.items() if p in owned}
+        if noted:
+            await consumer.commit(noted)
+
+
+class _Consumer(driver.Consumer):
+    logger = driver.logger
+
+    def _new_consumer_thread(self) -> _ConsumerThread:
+        return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+
+
+class _Transport(driver.Transport):
+    Consumer = _Consumer
+
+
+class FaustApp(faust.App):
+    logger = faust.App.logger
+
+    class BootStrategy(DefaultBootStrategy):
+        enable_kafka_producer = False
+
+    def _new_transport(self) -> TransportT:
+        return _Transport(self.conf.broker_consumer, self)
+
+    def _create_directories(self) -> None:
+        """A worker keeps nothing on disk."""
+
+
+class Group:
+    def __init__(self, settings: KafkaSettings, session_timeout_s: float, member: Member) -> None:
+        topics = settings.topics
+        self._app = app = FaustApp(
+            settings.group,
+            broker=[f"kafka://{broker}" for broker in settings.brokers],
+            broker_credentials=_credentials(settings),
+            broker_client_id="armstream",
+            broker_session_timeout=session_timeout_s,
+            broker_request_timeout=max(30.0, session_timeout_s),
+            broker_rebalance_timeout=max(20.0, session_timeout_s),
+            broker_heartbeat_interval=HEARTBEAT_S,
+            broker_max_poll_records=1_000,
+            consumer_metadata_max_age_ms=METADATA_AGE_MS,
+            consumer_max_fetch_size=MAX_RECORD_BYTES,
+            store="memory://",
+            stream_recovery_delay=0.0,
+            table_standby_replicas=0,
+            topic_allow_declare=False,
+            topic_disable_leader=True,
+            web_enabled=False,
+        )
+        raw: dict[str, Any] = {"key_type": bytes, "value_type": bytes}
+        app.topics.add(app.topic(topics.exposures, topics.outcomes, topics.shards, topics.tallies, **raw))
+        # With one partition each, Faust gives the tally log and this changelog to the same worker.
+        changelog = app.topic(
+            topics.policies, acks=False, key_serializer="raw", value_serializer="raw", **raw
+        )
+        self._policies = app.Table("policies", partitions=1, changelog_topic=changelog, **raw)
+
+        async def on_revoked(*_: Any, **__: Any) -> None:
+            await member.on_revoked()
+
+        async def on_assigned(*arguments: Any, **_: Any) -> None:
+            _app, assigned = arguments
+            await member.on_assigned(sorted((tp.topic, tp.partition) for tp in assigned))
+
+        async def on_recovered(*_: Any, **__: Any) -> None:
+            await member.on_table_recovered()
+
+        app.on_partitions_revoked.connect(on_revoked)
+        app.on_partitions_assigned.connect(on_assigned)
+        app.on_rebalance_complete.connect(on_recovered)
+
+    @property
+    def policy_rows(self) -> MutableMapping[bytes, bytes]:
+        return cast(MutableMapping[bytes, bytes], self._policies.data)
+
+    async def run(self) -> None:
+        """Join the group. Returns when stopped, and raises if Faust crashes."""
+        await self._app.start()
+        await self._app.wait_until_stopped()
+        if self._app.crash_reason:
+            raise self._app.crash_reason
+
+    async def stop(self) -> None:
+        await self._app.stop()
+
+    async def commit(self, offsets: Mapping[Partition, tuple[int, str]]) -> None:
+        thread = cast(_ConsumerThread, cast(_Consumer, self._app.consumer)._thread)
+        await thread.call_thread(thread.commit_with_notes, offsets)
+
+
+def _credentials(settings: KafkaSettings) -> faust.SASLCredentials | faust.SSLCredentials | None:
+    security, context = settings.security, settings.security.ssl_context()
+    if security.uses_sasl:
+        return faust.SASLCredentials(
+            username=security.username,
+            password=security.password,
+            ssl_context=context,
+            mechanism=security.sasl_mechanism,
+        )
+    return faust.SSLCredentials(context) if context else None

@@ -1,0 +1,35 @@
+"""How far route has read one source, in offsets and in arrival time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A broker stamps a record a little before it can be fetched.
+REPLICATION_MARGIN_MS = 200
+
+
+@dataclass(slots=True)
+class SourceProgress:
+    position: int
+    mark_ms: int = 0  # no later record arrived before this
+    _proof: tuple[int, int] | None = None  # reaching this offset proves this time
+
+    def arrivals(
+        self, stamps_ms: NDArray[np.int64], stamped_by_broker: bool, now_ms: int
+    ) -> NDArray[np.int64]:
+        """A producer's stamp is believed only within the span in which the record can have arrived."""
+        if not stamped_by_broker:
+            return stamps_ms.clip(self.mark_ms, max(now_ms, self.mark_ms))
+        self.mark_ms = max(self.mark_ms, int(stamps_ms[-1]))
+        return stamps_ms
+
+    def advance(self, position: int, end_offset: int, asked_at_ms: int) -> None:
+        """Whatever had arrived when a fetch was asked for lies before the end that it reported."""
+        self.position = position
+        newest = end_offset, asked_at_ms - REPLICATION_MARGIN_MS
+        for offset, proven_ms in (self._proof or newest, newest):
+            if position >= offset:
+                self.mark_ms, self._proof = max(self.mark_ms, proven_ms), None
+        if position < end_offset:
+            self._proof = self._proof or newest

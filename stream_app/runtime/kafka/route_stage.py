@@ -1,0 +1,212 @@
+"""Runs route: reads this worker's input partitions, and writes blocks, watermarks and dead letters."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from stream_app.engine.events import MAX_TS_MS, MIN_TS_MS, Decoded, decode_exposures, decode_outcomes
+from stream_app.engine.framing import pack
+from stream_app.engine.records import InputTopic, Watermark
+from stream_app.engine.route import Origins, route_exposures, route_outcomes
+from stream_app.errors import ArmstreamError, UnavailableError
+from stream_app.runtime import pacing
+from stream_app.runtime.kafka.admin import Partition, TopicFacts
+from stream_app.runtime.kafka.batches import Message, batches_of, batches_of_values
+from stream_app.runtime.kafka.catalog import Catalog
+from stream_app.runtime.kafka.connection import Connection, Fetched, MissingOffsetError, connect
+from stream_app.runtime.kafka.dead_letters import dead_letter
+from stream_app.runtime.kafka.progress import SourceProgress
+from stream_app.runtime.kafka.stage import Context, Stage
+
+log = logging.getLogger(__name__)
+
+FETCH_BYTES = 3 * 1024 * 1024
+PARTITION_BYTES = 768 * 1024
+IDLE_WAIT_MS = 500
+# Under a steady trickle, fetching no more often than this makes batches worth their fixed cost.
+MIN_FETCH_INTERVAL_S = 0.004
+
+
+class RouteStage(Stage):
+    def __init__(self, context: Context, catalog: Catalog) -> None:
+        super().__init__(context)
+        self.partitions: list[Partition] = []
+        self.start_position = 0  # routing waits for this command of the tally log, which applies the config
+        self.ready = False
+        self._catalog = catalog
+        self._inputs = [self.topics.exposures, self.topics.outcomes]
+        self._facts: dict[str, TopicFacts] = {}
+        self._sources: dict[Partition, SourceProgress] = {}
+        self._watermark_at_ms = self._described_at_ms = 0
+
+    async def run(self) -> None:
+        context = self.context
+        await self._catalog.reach_command(self.start_position)
+        topics = [self.topics.shards, self.topics.dead_letters, *self._inputs]
+        async with connect(context.settings, topics) as connection:
+            self._facts = await asyncio.to_thread(self._describe_inputs)
+            self._sources = await asyncio.to_thread(self._find_starts)
+            # This first watermark has no marks. Its acknowledgement sets the clock.
+            await self._write(connection, [[self._watermark()]] * context.shards, [])
+            self.ready = context.has_news = True
+            try:
+                while True:
+                    started_s = time.monotonic()
+                    await self._step(connection)
+                    await asyncio.sleep(started_s + MIN_FETCH_INTERVAL_S - time.monotonic())
+            finally:
+                self.ready = False
+
+    async def _step(self, connection: Connection) -> None:
+        context = self.context
+        # Sources that are furthest behind in time go first, so that none runs far ahead in a backlog.
+        by_time = sorted(self._sources.items(), key=lambda item: item[1].mark_ms)
+        wait_ms = pacing.BUSY_WATERMARK_MS if self._watermark_is_due(IDLE_WAIT_MS) else IDLE_WAIT_MS
+        try:
+            positions = {partition: source.position for partition, source in by_time}
+            fetched = await connection.fetch(positions, wait_ms, FETCH_BYTES, PARTITION_BYTES)
+        except MissingOffsetError as error:
+            raise UnavailableError(str(error)) from None
+        context.has_news |= any(part.opened.records for part in fetched)
+        watermark_is_due = self._watermark_is_due(0)
+        if watermark_is_due:
+            await self._check_inputs()
+        async with self.busy:
+            logged: list[list[bytes]] = [[] for _ in range(context.shards)]
+            refused: list[Message] = []
+            for topic in self._inputs:
+                parts = [part for part in fetched if part.partition[0] == topic and part.opened.records]
+                if parts:
+                    await self._route(topic, parts, logged, refused)
+            for part in fetched:
+                asked_at_ms = context.clock.at_ms(part.asked_at_s)
+                self._sources[part.partition].advance(part.opened.next_offset, part.end_offset, asked_at_ms)
+            if watermark_is_due:
+                watermark, context.has_news = self._watermark(), False
+                for records in logged:
+                    records.append(watermark)
+            await self._write(connection, logged, refused)
+            for part in fetched:
+                position = part.opened.next_offset
+                context.finished[part.partition] = position, self._facts[part.partition[0]].id
+                context.health.lag[part.partition] = max(0, part.end_offset - position)
+
+    async def _route(
+        self, topic: str, parts: list[Fetched], logged: list[list[bytes]], refused: list[Message]
+    ) -> None:
+        context, origins = self.context, self._origins(topic, parts)
+        records = [record for part in parts for record in part.opened.records]
+        values = [record.value or b"" for record in records]
+        decoded: Decoded[Any]
+        if topic == self.topics.exposures:
+            decoded = decode_exposures(values, self._catalog.table.standings)
+            if any(problem.reason == "unknown_experiment" for problem in decoded.problems):
+                await self._catalog.reach_end()
+                decoded = decode_exposures(values, self._catalog.table.standings)
+            kind, routed = "exposure", route_exposures(decoded, origins, context.shards)
+        else:
+            decoded = decode_outcomes(values)
+            kind, routed = "outcome", route_outcomes(decoded, origins, context.shards)
+        for each in routed:
+            logged[each.shard].append(pack(each.block))
+        context.health.events.labels(kind).inc(len(decoded.events))
+        for problem in decoded.problems:
+            partition = parts[origins.source[problem.index]].partition
+            refused.append(dead_letter(records[problem.index], partition, problem))
+            context.health.dead_letters.labels(problem.reason).inc()
+
+    def _origins(self, topic: str, parts: list[Fetched]) -> Origins:
+        columns: dict[str, list[Any]] = defaultdict(list)
+        now_ms = self.context.clock.now_ms()
+        for part in parts:
+            records = part.opened.records
+            first, last = records[0].offset, records[-1].offset
+            gapless = last - first + 1 == len(records)
+            columns["offset"].append(np.arange(first, last + 1) if gapless else [r.offset for r in records])
+            stamps_ms = np.array([record.timestamp or 0 for record in records], np.int64)
+            source = self._sources[part.partition]
+            columns["stamp"].append(stamps_ms)
+            columns["arrival"].append(source.arrivals(stamps_ms, part.opened.stamped_by_broker, now_ms))
+        offset, arrival_ms, stamp_ms = (
+            np.concatenate(columns[name]) for name in ("offset", "arrival", "stamp")
+        )
+        unreal = (stamp_ms < MIN_TS_MS) | (stamp_ms >= MAX_TS_MS)
+        stamp_ms[unreal] = arrival_ms[unreal] = now_ms
+        return Origins(
+            [(self._facts[topic].id, part.partition[1]) for part in parts],
+            np.arange(len(parts)).repeat([len(part.opened.records) for part in parts]),
+            offset,
+            arrival_ms,
+            stamp_ms,
+        )
+
+    async def _write(self, connection: Connection, logged: list[list[bytes]], refused: list[Message]) -> None:
+        batches = {
+            (self.topics.shards, shard): batches_of_values(records) for shard, records in enumerate(logged)
+        }
+        batches[self.topics.dead_letters, 0] = batches_of(refused)
+        sent_at_s = time.monotonic()
+        acknowledged = await connection.write(batches)
+        stamps_ms = [
+            ack.timestamp_ms for (topic, _), ack in acknowledged.items() if topic == self.topics.shards
+        ]
+        if stamps_ms:
+            if min(stamps_ms) < 0:
+                raise ArmstreamError(f"topic {self.topics.shards} needs message.timestamp.type=LogAppendTime")
+            self.context.clock.observe(min(stamps_ms), sent_at_s)
+
+    def _watermark_is_due(self, within_ms: int) -> bool:
+        return pacing.watermark_is_due(
+            self.context.clock.now_ms() + within_ms,
+            self._watermark_at_ms,
+            self.context.has_news,
+            self._catalog.table.checkpoint.earliest_close_ms,
+        )
+
+    def _watermark(self) -> bytes:
+        self._watermark_at_ms = self.context.clock.now_ms()
+        topics = {name: InputTopic(facts.id, facts.partitions, {}) for name, facts in self._facts.items()}
+        for (name, number), source in self._sources.items():
+            if source.mark_ms:
+                topics[name].marks_ms[number] = source.mark_ms
+        return pack(Watermark(self._described_at_ms, list(topics.values())))
+
+    async def _check_inputs(self) -> None:
+        """After the fetch: a partition that this does not list was created after every mark so far."""
+        facts = await asyncio.to_thread(self._describe_inputs)
+        for name, known in self._facts.items():
+            if facts[name].id != known.id:
+                raise UnavailableError(f"topic {name} was deleted and created again")
+        self._facts = facts
+
+    def _describe_inputs(self) -> dict[str, TopicFacts]:
+        self._described_at_ms = self.context.clock.now_ms()
+        facts = self.context.admin.describe(self._inputs)
+        if missing := [name for name in self._inputs if name not in facts]:
+            raise UnavailableError(f"topic {missing[0]} does not exist")
+        return facts
+
+    def _find_starts(self) -> dict[Partition, SourceProgress]:
+        context = self.context
+        existing = [
+            (name, number) for name, number in self.partitions if number < self._facts[name].partitions
+        ]
+        committed, sources = context.admin.committed() | context.finished, {}
+        for (name, number), retained in context.admin.offset_ranges(existing).items():
+            position, topic_id = committed.get((name, number), (0, ""))
+            if topic_id != self._facts[name].id:
+                position = retained.start
+            elif position > retained.stop:
+                raise ArmstreamError(
+                    f"partition {number} of {name} ends at {retained.stop}, but was read up to {position}; "
+                    "the broker lost records and would reuse their offsets, so recreate the topic"
+                )
+            elif position < retained.start:
+                log.error("%s[%d] lost offsets %d to %d unread", name, number, position, retained.start - 1)
+                context.health.expired.inc(retained.start - position)
+            sources[name, number] = SourceProgress(max(position, retained.start))
+        return sources

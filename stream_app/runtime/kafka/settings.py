@@ -1,0 +1,114 @@
+"""Where a deployment's topics are, and how to connect to them."""
+
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stream_app.errors import ArmstreamError
+
+DEFAULT_SHARDS = 8
+PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
+MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
+
+
+@dataclass(frozen=True)
+class Topics:
+    exposures: str
+    outcomes: str
+    decisions: str
+    dead_letters: str
+    shards: str
+    tallies: str
+    policies: str
+    snapshots: str
+    replies: str
+
+    @classmethod
+    def named(cls, prefix: str = "armstream", **chosen: str | None) -> "Topics":
+        names = {
+            role: chosen.get(role) or f"{prefix}.{role.replace('_', '-')}"
+            for role in cls.__dataclass_fields__
+        }
+        for name in names.values():
+            if not re.fullmatch(r"[\w.-]{1,249}", name, re.ASCII):
+                raise ArmstreamError(f"topic name {name!r} may hold only letters, digits, '.', '_' and '-'")
+            if list(names.values()).count(name) > 1:
+                raise ArmstreamError(f"topic {name!r} is named for two purposes")
+        return cls(**names)
+
+
+@dataclass(frozen=True)
+class Security:
+    protocol: str = "PLAINTEXT"
+    sasl_mechanism: str = "PLAIN"
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.protocol not in PROTOCOLS:
+            raise ArmstreamError(f"security protocol {self.protocol!r} is not one of {', '.join(PROTOCOLS)}")
+        if self.sasl_mechanism not in MECHANISMS:
+            raise ArmstreamError(
+                f"SASL mechanism {self.sasl_mechanism!r} is not one of {', '.join(MECHANISMS)}"
+            )
+        if self.uses_sasl and not (self.username and self.password):
+            raise ArmstreamError(f"{self.protocol} needs a SASL username and password")
+        if not self.uses_sasl and (self.username or self.password):
+            raise ArmstreamError("a SASL username or password needs the protocol SASL_SSL or SASL_PLAINTEXT")
+        if not self.uses_tls and (self.ca_file or self.cert_file or self.key_file):
+            raise ArmstreamError("TLS files need the protocol SSL or SASL_SSL")
+
+    @property
+    def uses_sasl(self) -> bool:
+        return self.protocol.startswith("SASL")
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.protocol.endswith("SSL")
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        if not self.uses_tls:
+            return None
+        try:
+            context = ssl.create_default_context(cafile=self.ca_file)
+            if self.cert_file:
+                context.load_cert_chain(self.cert_file, self.key_file)
+        except OSError as error:
+            files = ", ".join(str(file) for file in (self.ca_file, self.cert_file, self.key_file) if file)
+            raise ArmstreamError(f"cannot load the TLS files {files}: {error}") from None
+        return context
+
+
+@dataclass(frozen=True)
+class KafkaSettings:
+    brokers: tuple[str, ...]
+    topics: Topics = field(default_factory=Topics.named)
+    group: str = "armstream"
+    security: Security = field(default_factory=Security)
+
+    def __post_init__(self) -> None:
+        for broker in self.brokers:
+            match = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", broker)
+            if not match or not 0 < int(match[1]) < 65536:
+                # The value is left out, since a URL pasted here may hold a password.
+                raise ArmstreamError("a broker is written HOST:PORT, and several are joined by commas")
+
+    def connection(self) -> dict[str, Any]:
+        """Arguments that kafka-python's and aiokafka's clients both take."""
+        security = self.security
+        arguments: dict[str, Any] = {
+            "bootstrap_servers": list(self.brokers),
+            "client_id": "armstream",
+            "security_protocol": security.protocol,
+            "ssl_context": security.ssl_context(),
+        }
+        if security.uses_sasl:
+            arguments["sasl_mechanism"] = security.sasl_mechanism
+            arguments["sasl_plain_username"] = security.username
+            arguments["sasl_plain_password"] = security.password
+        return arguments

@@ -1,0 +1,17 @@
+"""Compiles the engine's loops, or loads them from numba's cache, before any event waits for them."""
+
+from stream_app.engine.config import ExperimentConfig, Metric
+from stream_app.engine.events import MIN_TS_MS
+from stream_app.engine.records import Apply
+from stream_app.runtime.embedded.pipeline import Pipeline
+from stream_app.runtime.embedded.store import Store
+
+
+def warm_up() -> None:
+    store = Store(None, create=True)
+    pipeline = Pipeline(store)
+    pipeline.execute(Apply(MIN_TS_MS, [ExperimentConfig("e", ("a", "b"), (Metric("m"),), window_ms=1)]))
+    pipeline.assign([b'{"experiment":"e","unit":%d}' % unit for unit in range(300)], MIN_TS_MS)
+    pipeline.record([b'{"unit":1,"metric":"m"}'], MIN_TS_MS)
+    pipeline.advance(2 * MIN_TS_MS)
+    store.close()

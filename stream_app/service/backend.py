@@ -1,0 +1,31 @@
+"""What the HTTP service needs of a runtime."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from stream_app.engine.standing import PolicyTable
+from stream_app.service.health import Health
+
+
+class Backend(Protocol):
+    health: Health
+
+    @property
+    def table(self) -> PolicyTable:
+        """Every experiment, whichever worker learns."""
+
+    @property
+    def ready(self) -> bool: ...
+
+    @property
+    def learns(self) -> bool:
+        """Whether this worker runs learn now, and so is the one that exports the experiments' series."""
+
+    async def refresh(self) -> None:
+        """Bring `table` up to date, so that an experiment that was just applied is known."""
+
+    async def assign(self, exposures: Sequence[bytes]) -> Sequence[bytes | None]:
+        """A decision for each valid exposure, or None where its shard did not answer in time."""
+
+    async def record(self, outcomes: Sequence[bytes]) -> None:
+        """Return once these valid outcomes are durable."""

@@ -1,0 +1,72 @@
+"""One worker's own metrics. The experiments' series are in metrics.py."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.metrics import disable_created_metrics
+from prometheus_client.registry import Collector
+
+from stream_app.engine.events import Fault
+
+LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600)
+
+
+class Health(Collector):
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.events = Counter(
+            "armstream_events", "Valid events that this worker routed.", ["kind"], registry=registry
+        )
+        self.dead_letters = Counter(
+            "armstream_dead_letters", "Events sent to the dead-letter topic.", ["reason"], registry=registry
+        )
+        self.expired = Counter(
+            "armstream_expired_records",
+            "Input records that Kafka's retention removed before they were read.",
+            registry=registry,
+        )
+        # Plain mappings, since they change with every fetch and are read only by a scrape.
+        self.lag: dict[tuple[str, int], int] = {}
+        self.watermarks_ms: dict[int, int] = {}
+        registry.register(self)
+        self.decision_latency = Histogram(
+            "armstream_decision_latency_seconds",
+            "From the arrival of a block's oldest exposure to its decisions being durable.",
+            buckets=LATENCY_BUCKETS_S,
+            registry=registry,
+        )
+        self.request_latency = Histogram(
+            "armstream_http_request_duration_seconds",
+            "Time to answer an HTTP request.",
+            ["route", "status"],
+            buckets=LATENCY_BUCKETS_S,
+            registry=registry,
+        )
+        for kind in ("exposure", "outcome"):
+            self.events.labels(kind)
+        for reason in get_args(Fault):
+            self.dead_letters.labels(reason)
+
+    def forget_partitions(self) -> None:
+        self.lag, self.watermarks_ms = {}, {}
+
+    def collect(self) -> Iterator[Metric]:
+        lag = GaugeMetricFamily(
+            "armstream_lag_records",
+            "Unread records of each partition that this worker owns.",
+            labels=["topic", "partition"],
+        )
+        for (topic, partition), records in self.lag.copy().items():
+            lag.add_metric([topic, str(partition)], records)
+        watermark = GaugeMetricFamily(
+            "armstream_watermark_timestamp_seconds",
+            "The arrival time up to which each shard of this worker has read all of its sources.",
+            labels=["shard"],
+        )
+        for shard, watermark_ms in self.watermarks_ms.copy().items():
+            watermark.add_metric([str(shard)], watermark_ms / 1000)
+        yield from (lag, watermark)
