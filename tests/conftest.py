@@ -1,10 +1,9 @@
 """Fixtures for the whole suite."""
 
-import os
-
 import pytest
 
 from tests.support.local_kafka import KafkaUnavailable, LocalKafka
+from tests.support.programs import give_up
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +12,6 @@ def kafka():
     try:
         broker = LocalKafka()
     except KafkaUnavailable as error:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up(str(error))
     with broker:
         yield broker
