@@ -3,24 +3,24 @@
 from dataclasses import dataclass
 
 from stream_app.stats.arrays import Bools, Floats
-from stream_app.stats.boundary import tabulated_boundary
 from stream_app.stats.evidence import Evidence
 
 
 @dataclass(frozen=True)
 class Contest:
-    lead: Floats  # [i, j]: how far i is ahead of j, as a share of what it takes to beat j
-    deficit: Floats  # the greatest lead that any arm has over this one
+    deficit: Floats  # the greatest lead of any arm over this one, as a share of what it takes to beat it
     active: Bools
 
 
-def judge(evidence: Evidence, level: float) -> Contest:
-    """Tests every ordered pair, one-sided at `level`."""
+def judge(evidence: Evidence, confidence: float) -> Contest:
+    """An arm is active unless an unbeaten arm beats it, so a sole active arm has beaten every other.
+
+    To be left alone wrongly, an arm must beat one particular arm that is no worse. That makes K one-sided
+    tests, where the intervals need K (K - 1).
+    """
     total = evidence.pair_total[..., 0, :, :]
-    variance = evidence.pair_variance[..., 0, :, :]
-    threshold = tabulated_boundary(variance + variance.mT, level)
-    lead = (total - total.mT if evidence.scales[0].higher_is_better else total.mT - total) / threshold
+    lead = (total - total.mT) / evidence.margins((1 - confidence) / evidence.arms, 0)
+    if not evidence.scales[0].higher_is_better:
+        lead = lead.mT
     deficit = lead.max(axis=-2)
-    unbeaten = deficit <= 1
-    # Pairs weigh time differently, so effects that change can leave every arm beaten.
-    return Contest(lead, deficit, unbeaten | ~unbeaten.any(axis=-1, keepdims=True))
+    return Contest(deficit, ~((lead > 1) & (deficit <= 1)[..., None]).any(axis=-2))

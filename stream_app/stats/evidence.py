@@ -8,6 +8,7 @@ import numpy as np
 
 from stream_app.errors import ArmstreamError
 from stream_app.stats.arrays import Floats
+from stream_app.stats.boundary import tabulated_boundary
 
 # An arm's prediction is its own mean, shrunk towards the pooled mean by this many units.
 _SHRINK_UNITS = 10.0
@@ -51,14 +52,16 @@ class Evidence:
         "pair_weight",
         "pair_total",
         "pair_variance",
+        "pair_slack",
     )
 
     def __init__(self, arms: int, scales: Sequence[Scale], runs: tuple[int, ...] = ()) -> None:
         self.arms = arms
         self.scales = tuple(scales)
         self.spans = np.array([[scale.span] for scale in scales], dtype=np.float64)
+        self._lows = np.array([[scale.low] for scale in scales]) / self.spans
         # Most units of most metrics are worth nothing, so zero is the best first guess.
-        self._first_guess = np.array([[min(max(0, s.low), s.high)] for s in scales]) / self.spans
+        self._first_guess = np.clip(0.0, self._lows, self._lows + 1)
         metrics = len(scales)
         self.counts = np.zeros((*runs, arms))
         self.sums = np.zeros((*runs, metrics, arms))
@@ -69,6 +72,8 @@ class Evidence:
         self.pair_weight = np.zeros((*runs, arms, arms))  # w
         self.pair_total = np.zeros((*runs, metrics, arms, arms))  # z + w m(i)
         self.pair_variance = np.zeros((*runs, metrics, arms, arms))  # z^2
+        # (1 - c) z^2 of both arms, where c is the furthest that z could have gone against i and for j.
+        self.pair_slack = np.zeros((*runs, metrics, arms, arms))
 
     def fold(self, propensities: Floats, counts: Floats, sums: Floats, squares: Floats) -> None:
         # Predictions must not have seen the tally: the intervals' theorem rests on that.
@@ -84,7 +89,10 @@ class Evidence:
         self.pair_weight += share * expected[..., None]
         share = share[..., None, :, :]
         self.pair_total += share * (errors + expected[..., None, :] * predicted)[..., None]
-        self.pair_variance += share * share * squared_errors[..., None]
+        variance = share * share * squared_errors[..., None]
+        self.pair_variance += variance
+        fall = share * (predicted - self._lows)[..., None]
+        self.pair_slack += variance * (1 - fall) + (variance * (1 - share + fall)).mT
         self.counts += counts
         self.sums += sums
         self.squares += squares
@@ -102,6 +110,17 @@ class Evidence:
         """Closed units, with an axis of length 1 in the arms' place."""
         total: Floats = self.counts.sum(axis=-1, keepdims=True)
         return total
+
+    def margins(self, level: float, metrics: int | slice = slice(None)) -> Floats:
+        """[i, j]: what the weighted sum for i minus j ever overshoots by with probability at most `level`."""
+        variance = self.pair_variance[..., metrics, :, :]
+        return tabulated_boundary(variance + variance.mT, level, slack=self.pair_slack[..., metrics, :, :])
+
+    def against_reference(self, pairs: Floats) -> Floats:
+        """From [..., M, K, K], each arm against the one that was given the most traffic."""
+        return np.take_along_axis(pairs, self.expected.argmax(axis=-1)[..., None, None, None], axis=-1)[
+            ..., 0
+        ]
 
     def means(self) -> Floats:
         """Each metric's sample mean by arm; 0 for an arm with no units."""

@@ -63,14 +63,11 @@ class Learner:
         self.evidence.fold(propensities, counts, sums, squares)
 
     def allocate(self) -> Allocation:
-        arms = self.settings.arms
-        # To be named wrongly an arm must beat one particular arm that is no worse: K tests in all.
-        contest = judge(self.evidence, (1 - self.settings.confidence) / arms)
-        beats_all = (contest.lead > 1).sum(axis=-1) == arms - 1
-        if beats_all.any():
-            named = (self._winner < 0) & beats_all.any(axis=-1)
-            np.copyto(self._winner, beats_all.argmax(axis=-1), where=named)
-        beaten = ((np.arange(arms) == self._winner[..., None]) & (contest.deficit > 1)).any(axis=-1)
+        contest = judge(self.evidence, self.settings.confidence)
+        named = (self._winner < 0) & (contest.active.sum(axis=-1) == 1)
+        np.copyto(self._winner, contest.active.argmax(axis=-1), where=named)
+        is_winner = np.arange(self.settings.arms) == self._winner[..., None]
+        beaten = (is_winner & (contest.deficit > 1)).any(axis=-1)
         propensities, active = self.policy.allocate(self.evidence, contest)
         if self.settings.runs:
             return Allocation(propensities, active, self._winner.copy(), beaten)

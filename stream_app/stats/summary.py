@@ -12,6 +12,8 @@ from stream_app.stats.sample_ratio import MISMATCH_LEVEL, sample_ratio_p
 
 # The part of a metric's error budget that bounds the lifts' denominators. The effects have the rest.
 BASELINE_BUDGET = 0.1
+# Of the way to the interval's nearer end: about one standard error.
+_INDIRECT_REACH = 0.25
 
 
 class Interval(NamedTuple):
@@ -46,11 +48,16 @@ def effect_level(arms: int, confidence: float) -> float:
 
 
 def effects(evidence: Evidence, confidence: float) -> Interval:
-    total, variance = evidence.pair_total, evidence.pair_variance
-    bound = tabulated_boundary(variance + variance.mT, effect_level(evidence.arms, confidence))
-    bound *= 1 - np.eye(evidence.arms)
+    total = evidence.pair_total - evidence.pair_total.mT
+    margin = evidence.margins(effect_level(evidence.arms, confidence)) * (1 - np.eye(evidence.arms))
     spans = evidence.spans[..., None]
-    return _averaged(evidence, total - total.mT, bound, -spans, spans)
+    direct, lower, upper = _averaged(evidence, total, margin, margin.mT, -spans, spans)
+    # Two arms that had their traffic at different times compare better through the busiest arm. That is
+    # biased if effects change over time, so it may only move the estimate a little.
+    relative = evidence.against_reference(direct)
+    indirect = relative[..., None] - relative[..., None, :]
+    reach = _INDIRECT_REACH * np.minimum(direct - lower, upper - direct)
+    return Interval(np.clip(indirect, direct - reach, direct + reach), lower, upper)
 
 
 def lifts(evidence: Evidence, confidence: float, effect: Interval) -> Interval:
@@ -58,7 +65,7 @@ def lifts(evidence: Evidence, confidence: float, effect: Interval) -> Interval:
     level = (1 - confidence) * BASELINE_BUDGET / (2 * evidence.arms * (evidence.arms - 1))
     low, high = np.array([(s.low, s.high) for s in evidence.scales], dtype=np.float64).T[..., None, None]
     bound = tabulated_boundary(evidence.pair_variance.mT, level)
-    baseline = _averaged(evidence, evidence.pair_total.mT, bound, low, high)
+    baseline = _averaged(evidence, evidence.pair_total.mT, bound, bound, low, high)
     least = np.maximum(np.maximum(baseline.lower, -baseline.upper), 0.0) + 0.0  # never -0.0
     most = np.maximum(baseline.upper, -baseline.lower)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -70,12 +77,14 @@ def lifts(evidence: Evidence, confidence: float, effect: Interval) -> Interval:
     return Interval(np.maximum(estimate, limit), np.maximum(lower, limit), np.maximum(upper, limit))
 
 
-def _averaged(evidence: Evidence, total: Floats, bound: Floats, low: Floats, high: Floats) -> Interval:
+def _averaged(
+    evidence: Evidence, total: Floats, below: Floats, above: Floats, low: Floats, high: Floats
+) -> Interval:
     """Weighted sums and their bounds as averages in natural units, held to what is possible."""
     weight = evidence.pair_weight[..., None, :, :]
     empty = weight == 0
     unit = evidence.spans[..., None] / np.where(empty, np.nan, weight)
-    estimate, lower, upper = (np.clip(x * unit, low, high) for x in (total, total - bound, total + bound))
+    estimate, lower, upper = (np.clip(x * unit, low, high) for x in (total, total - below, total + above))
     return Interval(estimate, np.where(empty, -np.inf, lower), np.where(empty, np.inf, upper))
 
 

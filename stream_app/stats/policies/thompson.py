@@ -20,10 +20,9 @@ class Thompson(Policy):
     """
 
     def shares(self, evidence: Evidence, contest: Contest) -> Floats:
-        counts, total = evidence.counts, evidence.pair_total[..., 0, :, :]
-        effects = (total - total.mT) / np.maximum(evidence.pair_weight, 1e-300)
-        reference = evidence.expected.argmax(axis=-1)[..., None, None]
-        centres = np.take_along_axis(effects, reference, axis=-1)[..., 0] * evidence.scales[0].sign
+        counts, total = evidence.counts, evidence.pair_total[..., :1, :, :]
+        effects = (total - total.mT) / np.maximum(evidence.pair_weight[..., None, :, :], 1e-300)
+        centres = evidence.against_reference(effects)[..., 0, :] * evidence.scales[0].sign
         spread = evidence.variances()[..., 0, :] * counts
         pooled = (spread.sum(axis=-1, keepdims=True) + _WIDEST_VARIANCE) / (evidence.units + 1)
         variances = (spread + _SHRINK_UNITS * pooled) / (counts + _SHRINK_UNITS)
