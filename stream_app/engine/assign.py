@@ -133,10 +133,10 @@ class Shard:
         if silent:
             return None
         prefix = f"{self.header.shard}-{position}-"
-        return render(prefix, rows, block.units, answers, experiments, variants, self._labels)
+        return render(prefix, rows, block.texts[0], answers, experiments, variants, self._labels)
 
     def _hold(self, position: int, block: Outcomes) -> None:
-        self.outcomes.reserve(len(block.units))
+        self.outcomes.reserve(len(block.rows))
         self.outcomes.size = loops.hold_outcomes(
             block.rows,
             self.header.sources.admit(block),

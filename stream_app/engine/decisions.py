@@ -1,22 +1,18 @@
 """Decisions as JSON lines. This is their only writer, so HTTP, Kafka and a replay get the same bytes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from stream_app.engine.compiled import compiled_unchecked
 from stream_app.engine.config import ExperimentConfig
 from stream_app.engine.events import Reason
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.loops import REPEAT, STICKY
-from stream_app.engine.records import Rows
-
-Bytes = NDArray[np.uint8]
-Integers = NDArray[np.int64]
+from stream_app.engine.records import PackedTexts, Rows
+from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes
 
 # The fixed pieces of a line. The five reasons come first, at their own indices.
 _PIECES = [f',"reason":"{reason}","ts":'.encode() for reason in get_args(Reason)]
@@ -57,45 +53,31 @@ class Labels:
     def joined(self) -> tuple[Bytes, Integers, int]:
         """The text, each piece's start and the longest piece."""
         if self._joined is None:
-            text, ends = join(self._pieces)
-            self._joined = text, np.append(0, ends), max(map(len, self._pieces))
+            pieces = Texts.of(self._pieces)
+            self._joined = pieces.array, pieces.bounds(), int(pieces.lengths.max())
         return self._joined
-
-
-def join(texts: Sequence[bytes]) -> tuple[Bytes, Integers]:
-    ends = np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
-    return np.frombuffer(b"".join(texts), np.uint8), ends
 
 
 def render(
     id_prefix: str,
     rows: Rows,
-    units: Sequence[bytes],
+    units: PackedTexts,
     answers: Integers,
     experiments: Rows,
     variants: Rows,
     labels: Labels,
 ) -> Decisions:
-    unit_text, unit_ends = join(units)
+    names = Texts(units.joined, units.lengths)
+    unit_text, unit_ends = names.array, names.bounds()[1:]
     text, starts, longest = labels.joined()
     opening = np.frombuffer(b'{"id":"' + id_prefix.encode(), np.uint8)
-    room = (
-        len(rows) * (len(opening) + 2 * longest + _LINE_BYTES_BESIDE_NAMES) + len(unit_text) * _ESCAPE_BYTES
-    )
-    lines = np.empty(room, np.uint8)
+    line_bytes = len(opening) + 2 * longest + _LINE_BYTES_BESIDE_NAMES
+    lines = np.empty(len(rows) * line_bytes + len(unit_text) * _ESCAPE_BYTES, np.uint8)
     ends = _write_lines(
         lines, opening, rows, unit_text, unit_ends, answers, experiments, variants, text, starts
     )
-    used = lines[: ends[-1] if len(ends) else 0].copy()
-    return Decisions(used, ends, unit_text, unit_ends, answers[:, 0], answers[:, 1])
-
-
-@compiled_unchecked
-def copy_bytes(out: Bytes, at: int, text: Bytes, start: int, stop: int) -> int:
-    # Unsigned indices spare numba a test for negative ones, which would stop it from vectorising.
-    for step in range(stop - start):
-        out[np.uint64(at + step)] = text[np.uint64(start + step)]
-    return at + stop - start
+    lines.resize(ends[-1] if len(ends) else 0, refcheck=False)
+    return Decisions(lines, ends, unit_text, unit_ends, answers[:, 0], answers[:, 1])
 
 
 @compiled_unchecked

@@ -1,6 +1,7 @@
 """The records of the shard log and the tally log. Their fields are a stored format."""
 
-from typing import Any, Literal
+from itertools import pairwise
+from typing import Any, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -28,42 +29,56 @@ class Record(msgspec.Struct, array_like=True, tag=True, gc=False):
     pass
 
 
+class PackedTexts(msgspec.Struct, array_like=True, gc=False):
+    joined: bytes
+    packed_lengths: bytes  # two bytes each, little-endian
+
+    @property
+    def lengths(self) -> NDArray[np.uint16]:
+        return np.frombuffer(self.packed_lengths, "<u2")
+
+    def split(self) -> list[bytes]:
+        return [self.joined[start:stop] for start, stop in pairwise([0, *self.lengths.cumsum().tolist()])]
+
+
 class Block(Record):
     """Many events of one shard. A row's `source` is an index into `sources`."""
 
+    compressed: ClassVar[bool] = False  # ids hardly compress, and trying takes a tenth of a worker's time
+    row_dtype: ClassVar[np.dtype[Any]]
     sources: list[Source]
     packed_rows: bytes
-    units: list[bytes]
+    texts: list[PackedTexts]  # the units and, for outcomes, the metrics and ids
 
-    def _view(self, dtype: np.dtype[Any]) -> Rows:
-        return np.frombuffer(self.packed_rows, dtype)
-
-    def _check_lengths(self, dtype: np.dtype[Any], *columns: list[Any]) -> None:
-        if any(len(column) * dtype.itemsize != len(self.packed_rows) for column in columns):
+    def __post_init__(self) -> None:
+        rows = len(self.packed_rows) / self.row_dtype.itemsize
+        if {len(column.packed_lengths) / 2 for column in self.texts} != {rows}:
             raise ValueError("a block's columns differ in length")
+
+    @property
+    def rows(self) -> Rows:
+        return np.frombuffer(self.packed_rows, self.row_dtype)
+
+    @property
+    def units(self) -> list[bytes]:
+        return self.texts[0].split()
 
 
 class Exposures(Block):
+    row_dtype = EXPOSURE_ROW
     reply_to: bytes = b""  # names the HTTP request that waits for these decisions
-
-    def __post_init__(self) -> None:
-        self._check_lengths(EXPOSURE_ROW, self.units)
-
-    @property
-    def rows(self) -> Rows:
-        return self._view(EXPOSURE_ROW)
 
 
 class Outcomes(Block):
-    metrics: list[str]
-    ids: list[bytes]
-
-    def __post_init__(self) -> None:
-        self._check_lengths(OUTCOME_ROW, self.units, self.metrics, self.ids)
+    row_dtype = OUTCOME_ROW
 
     @property
-    def rows(self) -> Rows:
-        return self._view(OUTCOME_ROW)
+    def metrics(self) -> list[str]:
+        return [name.decode() for name in self.texts[1].split()]
+
+    @property
+    def ids(self) -> list[bytes]:
+        return self.texts[2].split()
 
 
 class InputTopic(msgspec.Struct, array_like=True):

@@ -1,6 +1,6 @@
 """The route stage: checked events in, blocks for each shard out. It has no state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,11 @@ from stream_app.engine.records import (
     OUTCOME_ROW,
     Exposures,
     Outcomes,
+    PackedTexts,
     Rows,
     Source,
 )
+from stream_app.engine.texts import Texts
 
 MAX_BLOCK_ROWS = 8_192
 MAX_BLOCK_BYTES = 800_000
@@ -47,18 +49,33 @@ class Routed:
     picked: NDArray[np.intp]  # each row's place among the decoded events
 
 
+@dataclass(slots=True)
+class Columns:
+    """Events that are hashed, but not yet cut by shard."""
+
+    kind: type[Exposures] | type[Outcomes]
+    rows: Rows
+    shard_of: NDArray[np.uint16]
+    texts: list[Texts]
+
+
 def route_exposures(decoded: Decoded[Exposure], origins: Origins, shards: int) -> list[Routed]:
+    return cut_blocks([exposure_columns(decoded, origins, shards)], origins.sources)
+
+
+def route_outcomes(decoded: Decoded[Outcome], origins: Origins, shards: int) -> list[Routed]:
+    return cut_blocks([outcome_columns(decoded, origins, shards)], origins.sources)
+
+
+def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) -> Columns:
     units = _as_bytes([event.unit for event in decoded.events])
     rows, shard_of = _placed_rows(EXPOSURE_ROW, decoded, origins, units, shards)
     salts, rows["salt"] = _name_hashes([event.experiment for event in decoded.events])
     rows["ticket"] = hashing.draw_tickets(units, salts)
-    return [
-        Routed(shard, Exposures(origins.sources, rows.take(picked).tobytes(), *texts), picked)  # type: ignore[arg-type]
-        for shard, picked, texts in _split(shard_of, [units])
-    ]
+    return Columns(Exposures, rows, shard_of, [Texts.of(units)])
 
 
-def route_outcomes(decoded: Decoded[Outcome], origins: Origins, shards: int) -> list[Routed]:
+def outcome_columns(decoded: Decoded[Outcome], origins: Origins, shards: int) -> Columns:
     events = decoded.events
     units = _as_bytes([event.unit for event in events])
     ids = _as_bytes(["" if event.id is None else event.id for event in events])
@@ -67,10 +84,37 @@ def route_outcomes(decoded: Decoded[Outcome], origins: Origins, shards: int) -> 
     rows["metric"] = _name_hashes(metrics)[1]
     rows["id"] = hashing.id_keys(ids)
     rows["value"] = [event.value for event in events]
-    return [
-        Routed(shard, Outcomes(origins.sources, rows.take(picked).tobytes(), *texts), picked)
-        for shard, picked, texts in _split(shard_of, [units, metrics, ids])
+    return Columns(
+        Outcomes, rows, shard_of, [Texts.of(column) for column in (units, _as_bytes(metrics), ids)]
+    )
+
+
+def cut_blocks(parts: Sequence[Columns], sources: list[Source]) -> list[Routed]:
+    """Blocks that fit a Kafka record, with each shard's rows in the order that they came in."""
+    shard_of = np.concatenate([part.shard_of for part in parts])
+    if not len(shard_of):
+        return []
+    kind, order = parts[0].kind, shard_of.argsort(kind="stable")
+    rows = np.frombuffer(b"".join(part.rows.view(np.uint8).data for part in parts), kind.row_dtype).take(
+        order
+    )
+    texts = [
+        Texts.concatenate(column).reordered(order) for column in zip(*(p.texts for p in parts), strict=True)
     ]
+    widest = rows.itemsize + sum(int(column.lengths.max()) + 2 for column in texts)
+    step = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // widest)
+    bounded = [(column.joined, column.lengths, column.bounds()) for column in texts]
+    routed, end = [], 0
+    for shard, count in enumerate(np.bincount(shard_of).tolist()):
+        first, end = end, end + count
+        for start in range(first, end, step):
+            stop = min(start + step, end)
+            packed = [
+                PackedTexts(joined[bounds[start] : bounds[stop]], lengths[start:stop].tobytes())
+                for joined, lengths, bounds in bounded
+            ]
+            routed.append(Routed(shard, kind(sources, rows[start:stop].tobytes(), packed), order[start:stop]))
+    return routed
 
 
 def _as_bytes(ids: list[Any]) -> list[bytes]:
@@ -100,22 +144,3 @@ def _placed_rows(
     rows["ts"] = np.where(np.isnan(decoded.ts_ms), origins.stamp_ms[kept], decoded.ts_ms)
     shard_of, rows["key"] = hashing.locate(units, shards)
     return rows, shard_of
-
-
-def _split(
-    shard_of: NDArray[np.uint16], columns: Sequence[list[Any]]
-) -> Iterator[tuple[int, NDArray[np.intp], list[list[Any]]]]:
-    """Cut rows into blocks that fit a Kafka record, keeping their order within a shard."""
-    if not len(shard_of):
-        return
-    order = shard_of.argsort(kind="stable")
-    ordered = [np.fromiter(column, object, len(column)).take(order).tolist() for column in columns]
-    # A metric's name is counted in characters, of up to four bytes each.
-    widest = sum(max(map(len, column)) * (4 if isinstance(column[0], str) else 1) for column in columns)
-    step = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // (widest + OUTCOME_ROW.itemsize + 10))
-    end = 0
-    for shard, count in enumerate(np.bincount(shard_of).tolist()):
-        first, end = end, end + count
-        for start in range(first, end, step):
-            stop = min(start + step, end)
-            yield shard, order[start:stop], [column[start:stop] for column in ordered]

@@ -64,7 +64,9 @@ class DurableShard:
 
     def apply(self, position: int, data: bytes, *, silent: bool = False) -> tuple[ShardRecord, Output]:
         record = read_shard_record(data, self.number, position)
-        self._work += RECORD_WORK + (len(record.units) if isinstance(record, Block) else 0)
+        self._work += RECORD_WORK + (
+            len(record.packed_rows) // record.row_dtype.itemsize if isinstance(record, Block) else 0
+        )
         return record, self.shard.apply(position, record, silent=silent)
 
     def snapshot_is_due(self) -> bool:

@@ -40,7 +40,7 @@ class Moment(msgspec.Struct, array_like=True):
     packed: bytes
 
     def columns(self) -> NDArray[np.float32]:
-        """By arm: closed units, propensity, and the first metric's estimate, lower and upper against control."""
+        """By arm: closed units, propensity, and the first metric's effect, lower and upper over control."""
         return np.frombuffer(self.packed, "<f4").reshape(5, -1)
 
 

@@ -1,8 +1,9 @@
 """Kafka record batches (format 2): building them, and opening those of a fetch."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import google_crc32c
@@ -57,16 +58,37 @@ def seal(batch: memoryview, count: int) -> bytes:
     return bytes(batch)
 
 
-@dataclass(slots=True)
+@dataclass
 class Opened:
+    """The committed batches of one partition's fetch. Each can be read once."""
+
+    position: int
     next_offset: int
-    records: list[RawRecord] = field(default_factory=list)
+    batches: list[DefaultRecordBatch] = field(default_factory=list)
     stamped_by_broker: bool = True
+
+    @cached_property
+    def records(self) -> list[RawRecord]:
+        return [record for run in self.runs(1) for record in run]
+
+    def runs(self, length: int) -> Iterator[list[RawRecord]]:
+        """The records in lists of about this length. A batch is decompressed only when its turn comes."""
+        run: list[RawRecord] = []
+        while self.batches:
+            batch = self.batches.pop()
+            run += (
+                batch
+                if batch.base_offset >= self.position
+                else [r for r in batch if r.offset >= self.position]
+            )
+            if run and (len(run) >= length or not self.batches):
+                yield run
+                run = []
 
 
 def open_batches(data: bytes, position: int, aborted: Sequence[tuple[int, int]]) -> Opened:
-    """The committed records from `position` on. `aborted` holds each aborted transaction's producer and start."""
-    opened, view, start = Opened(position), memoryview(data), 0
+    """`aborted` holds the producer and the first offset of each aborted transaction."""
+    opened, view, start = Opened(position, position), memoryview(data), 0
     upcoming = sorted(aborted, key=lambda transaction: transaction[1], reverse=True)
     aborting = set()
     while start + HEADER.size <= len(data):
@@ -85,7 +107,6 @@ def open_batches(data: bytes, position: int, aborted: Sequence[tuple[int, int]])
                 aborting.discard(batch.producer_id)
         elif not (batch.is_transactional and batch.producer_id in aborting):
             opened.stamped_by_broker &= batch.timestamp_type == DefaultRecordBase.LOG_APPEND_TIME
-            opened.records += (
-                batch if first_offset >= position else [r for r in batch if r.offset >= position]
-            )
+            opened.batches.append(batch)
+    opened.batches.reverse()  # so that they can be taken, and freed, from the end
     return opened

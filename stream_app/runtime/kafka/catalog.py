@@ -1,7 +1,9 @@
 """Every worker's copy of the policy table, kept by following its changelog."""
 
 import asyncio
+from collections.abc import Sequence
 
+from stream_app.engine.events import Decoded, Exposure, decode_exposures
 from stream_app.engine.standing import PolicyTable
 from stream_app.runtime.kafka.connection import ENDLESS, connect
 from stream_app.runtime.kafka.stage import Context, Stage
@@ -29,6 +31,16 @@ class Catalog(Stage):
                     )(key)
                 async with self._moved:
                     self._moved.notify_all()
+
+    async def decode_exposures(self, values: Sequence[bytes]) -> Decoded[Exposure]:
+        """Calls an experiment unknown only after making sure that it was not just created."""
+        decoded = decode_exposures(values, self.table.standings)
+        if any(problem.reason == "unknown_experiment" for problem in decoded.problems):
+            known = len(self.table.standings)
+            await self.reach_end()
+            if len(self.table.standings) > known:
+                return decode_exposures(values, self.table.standings)
+        return decoded
 
     async def reach_end(self) -> None:
         ranges = await asyncio.to_thread(self.context.admin.offset_ranges, [self._partition])

@@ -3,7 +3,8 @@
 import numpy as np
 
 from stream_app.engine.compiled import compiled_unchecked
-from stream_app.engine.decisions import Bytes, Decisions, Integers, copy_bytes
+from stream_app.engine.decisions import Decisions
+from stream_app.engine.texts import Bytes, Integers, copy_bytes
 from stream_app.runtime.kafka.batches import HEADER, MAX_BATCH_BYTES, seal
 
 _MAX_FRAMING_BYTES = 32

@@ -3,20 +3,18 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
-from stream_app.engine.events import MAX_TS_MS, MIN_TS_MS, Decoded, decode_exposures, decode_outcomes
+from stream_app.engine.events import Decoded, decode_outcomes
 from stream_app.engine.framing import pack
 from stream_app.engine.records import InputTopic, Watermark
-from stream_app.engine.route import Origins, route_exposures, route_outcomes
+from stream_app.engine.route import cut_blocks, exposure_columns, outcome_columns
 from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.runtime import pacing
 from stream_app.runtime.kafka.admin import Partition, TopicFacts
 from stream_app.runtime.kafka.batches import Message, batches_of, batches_of_values
 from stream_app.runtime.kafka.catalog import Catalog
+from stream_app.runtime.kafka.chunks import chunks
 from stream_app.runtime.kafka.connection import Connection, Fetched, MissingOffsetError, connect
 from stream_app.runtime.kafka.dead_letters import dead_letter
 from stream_app.runtime.kafka.progress import SourceProgress
@@ -71,7 +69,7 @@ class RouteStage(Stage):
             fetched = await connection.fetch(positions, wait_ms, FETCH_BYTES, PARTITION_BYTES)
         except MissingOffsetError as error:
             raise UnavailableError(str(error)) from None
-        context.has_news |= any(part.opened.records for part in fetched)
+        context.has_news |= any(part.opened.batches for part in fetched)
         watermark_is_due = self._watermark_is_due(0)
         if watermark_is_due:
             await self._check_inputs()
@@ -79,7 +77,7 @@ class RouteStage(Stage):
             logged: list[list[bytes]] = [[] for _ in range(context.shards)]
             refused: list[Message] = []
             for topic in self._inputs:
-                parts = [part for part in fetched if part.partition[0] == topic and part.opened.records]
+                parts = [part for part in fetched if part.partition[0] == topic and part.opened.batches]
                 if parts:
                     await self._route(topic, parts, logged, refused)
             for part in fetched:
@@ -98,51 +96,26 @@ class RouteStage(Stage):
     async def _route(
         self, topic: str, parts: list[Fetched], logged: list[list[bytes]], refused: list[Message]
     ) -> None:
-        context, origins = self.context, self._origins(topic, parts)
-        records = [record for part in parts for record in part.opened.records]
-        values = [record.value or b"" for record in records]
-        decoded: Decoded[Any]
-        if topic == self.topics.exposures:
-            decoded = decode_exposures(values, self._catalog.table.standings)
-            if any(problem.reason == "unknown_experiment" for problem in decoded.problems):
-                await self._catalog.reach_end()
-                decoded = decode_exposures(values, self._catalog.table.standings)
-            kind, routed = "exposure", route_exposures(decoded, origins, context.shards)
-        else:
-            decoded = decode_outcomes(values)
-            kind, routed = "outcome", route_outcomes(decoded, origins, context.shards)
-        for each in routed:
-            logged[each.shard].append(pack(each.block))
-        context.health.events.labels(kind).inc(len(decoded.events))
-        for problem in decoded.problems:
-            partition = parts[origins.source[problem.index]].partition
-            refused.append(dead_letter(records[problem.index], partition, problem))
-            context.health.dead_letters.labels(problem.reason).inc()
-
-    def _origins(self, topic: str, parts: list[Fetched]) -> Origins:
-        columns: dict[str, list[Any]] = defaultdict(list)
-        now_ms = self.context.clock.now_ms()
-        for part in parts:
-            records = part.opened.records
-            first, last = records[0].offset, records[-1].offset
-            gapless = last - first + 1 == len(records)
-            columns["offset"].append(np.arange(first, last + 1) if gapless else [r.offset for r in records])
-            stamps_ms = np.array([record.timestamp or 0 for record in records], np.int64)
-            source = self._sources[part.partition]
-            columns["stamp"].append(stamps_ms)
-            columns["arrival"].append(source.arrivals(stamps_ms, part.opened.stamped_by_broker, now_ms))
-        offset, arrival_ms, stamp_ms = (
-            np.concatenate(columns[name]) for name in ("offset", "arrival", "stamp")
-        )
-        unreal = (stamp_ms < MIN_TS_MS) | (stamp_ms >= MAX_TS_MS)
-        stamp_ms[unreal] = arrival_ms[unreal] = now_ms
-        return Origins(
-            [(self._facts[topic].id, part.partition[1]) for part in parts],
-            np.arange(len(parts)).repeat([len(part.opened.records) for part in parts]),
-            offset,
-            arrival_ms,
-            stamp_ms,
-        )
+        context = self.context
+        sources = [(self._facts[topic].id, part.partition[1]) for part in parts]
+        progress = [self._sources[part.partition] for part in parts]
+        columns = []
+        for records, origins in chunks(parts, sources, progress, context.clock.now_ms()):
+            values = [record.value or b"" for record in records]
+            decoded: Decoded[Any]
+            if topic == self.topics.exposures:
+                kind, decoded = "exposure", await self._catalog.decode_exposures(values)
+                columns.append(exposure_columns(decoded, origins, context.shards))
+            else:
+                kind, decoded = "outcome", decode_outcomes(values)
+                columns.append(outcome_columns(decoded, origins, context.shards))
+            context.health.events.labels(kind).inc(len(decoded.events))
+            for problem in decoded.problems:
+                partition = parts[origins.source[problem.index]].partition
+                refused.append(dead_letter(records[problem.index], partition, problem))
+                context.health.dead_letters.labels(problem.reason).inc()
+        for routed in cut_blocks(columns, sources) if columns else ():
+            logged[routed.shard].append(pack(routed.block))
 
     async def _write(self, connection: Connection, logged: list[list[bytes]], refused: list[Message]) -> None:
         batches = {
