@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from stream_app.cli import experiment, plan, simulate, status, worker
+from stream_app.cli import experiment, plan, report, simulate, status, worker
 from stream_app.errors import ArmstreamError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command()(worker.worker)
 app.command()(status.status)
+app.command()(report.report)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
 app.add_typer(experiment.app, name="experiment")

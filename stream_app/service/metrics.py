@@ -1,55 +1,149 @@
 """The experiments' Prometheus series. Only the worker that runs learn exports them."""
 
-from collections.abc import Iterator
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import get_args
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
-from stream_app.engine.standing import Standing
+from stream_app.engine.records import FINAL_STATES, NEVER_MS, State
+from stream_app.engine.standing import Checkpoint, Standing
 from stream_app.engine.status import Status
 from stream_app.service.backend import Backend
-from stream_app.service.statuses import StatusCache
+from stream_app.service.statuses import StatusCache, against_control, finding
 
-EXPERIMENT = ("experiment",)
-ARM = ("experiment", "arm")
-PAIR = ("experiment", "metric", "arm", "versus")
+# With more arms than this, only the pairs against the control have series, so they grow linearly.
+MAX_ARMS_FOR_ALL_PAIRS = 10
+# Long enough for the last results to be scraped and looked at. After it an experiment costs nothing.
+KEEP_FINISHED_S = 24 * 3600
+
 FAMILIES = {
-    "effect_estimate": (PAIR, "The effect of arm over versus."),
-    "effect_lower": (PAIR, "The lower limit of the effect's always-valid interval."),
-    "effect_upper": (PAIR, "The upper limit of the effect's always-valid interval."),
-    "regret_estimate": (EXPERIMENT, "Estimated reward lost to arms other than the best."),
-    "propensity": (ARM, "The chance that a new unit is drawn into the arm."),
-    "arm_active": (ARM, "1 unless the arm is eliminated."),
+    "experiment_state": "1 for the state that the experiment is in.",
+    "metric_info": "An experiment's metric, whether it is optimised or watched, and which way is better.",
+    "pair_info": "A pair of arms that has effect series.",
+    "epoch": "The number of the policy's latest epoch.",
+    "last_epoch_timestamp_seconds": "When the latest epoch was cut.",
+    "units_total": "Units drawn into the arm.",
+    "closed_units_total": "Units of the arm whose window has closed.",
+    "propensity": "The chance that a new unit is drawn into the arm.",
+    "arm_active": "1 unless the arm is eliminated.",
+    "winner": "1 for the first arm to have beaten all others.",
+    "winner_beaten": "1 while another arm beats the winner.",
+    "effect_estimate": "The effect of arm over versus.",
+    "effect_lower": "The lower limit of the effect's always-valid interval.",
+    "effect_upper": "The upper limit of the effect's always-valid interval.",
+    "lift_estimate": "The effect over the control, as a share of the control's mean.",
+    "lift_lower": "The lower limit of the lift's always-valid interval.",
+    "lift_upper": "The upper limit of the lift's always-valid interval.",
+    "harmed": "1 if the arm is significantly worse than the control on this watched metric.",
+    "regret_estimate": "Estimated reward lost to arms other than the best.",
+    "regret_lower": "The lower limit of the regret.",
+    "regret_upper": "The upper limit of the regret.",
+    "regret_even_split": "Estimated regret of an even split of the same units.",
+    "sample_ratio_p_value": "Always-valid p-value that arms get the units that their propensities promise.",
+    "sample_ratio_mismatch": "1 if that p-value is too low for the results to be trusted.",
+    "conversions_total": "Closed units that converted.",
+    "capped_units_total": "Closed units whose total was capped to the metric's range.",
+    "late_outcomes_total": "Outcomes that arrived after their unit had closed.",
+    "unmatched_outcomes_total": "Outcomes that no experiment counted.",
+    "next_close_timestamp_seconds": "When the next window is due to close, as far as learn knows.",
 }
 
-Sample = tuple[str, tuple[str, ...], float | None]
+Reading = tuple[str, dict[str, str], float | None]
+Samples = dict[str, list[Sample]]  # by family
 
 
 class ExperimentCollector(Collector):
     def __init__(self, backend: Backend, statuses: StatusCache) -> None:
         self._backend, self._statuses = backend, statuses
+        self._samples: dict[tuple[str, int], Samples] = {}  # by experiment and position
 
     def collect(self) -> Iterator[Metric]:
-        if not self._backend.learns:
+        backend, learns = self._backend, self._backend.learns
+        yield GaugeMetricFamily("armstream_ready", "1 while this worker can decide.", backend.ready)
+        yield GaugeMetricFamily("armstream_learner", "1 on the worker that runs learn.", learns)
+        if not learns:
             return
-        families = {
-            name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
-                f"armstream_{name}", text, labels=labels
-            )
-            for name, (labels, text) in FAMILIES.items()
+        table, kept_since_ms = backend.table, (time.time() - KEEP_FINISHED_S) * 1000
+        self._samples = by_experiment = {
+            (name, standing.position): self._samples.get((name, standing.position))
+            or _samples(_readings(standing, self._statuses.of(standing)), experiment=name)
+            for name, standing in table.standings.copy().items()
+            if standing.state not in FINAL_STATES or standing.epoch_ms > kept_since_ms
         }
-        for standing in list(self._backend.table.standings.values()):
-            for name, labels, value in _samples(standing, self._statuses.of(standing)):
-                if value is not None:
-                    families[name].add_metric((standing.config.name, *labels), value)
-        yield from families.values()
+        parts = [*by_experiment.values(), _samples(_deployment_readings(table.checkpoint))]
+        for name, text in FAMILIES.items():
+            kind = "counter" if name.endswith("_total") else "gauge"
+            family = Metric(f"armstream_{name.removesuffix('_total')}", text, kind)
+            family.samples = [sample for part in parts for sample in part.get(name, ())]
+            yield family
 
 
-def _samples(standing: Standing, status: Status) -> Iterator[Sample]:
-    yield "regret_estimate", (), status.regret.estimate
+def _samples(readings: Iterable[Reading], **shared_labels: str) -> Samples:
+    samples: Samples = defaultdict(list)
+    for name, labels, value in readings:
+        if value is not None:
+            samples[name].append(Sample(f"armstream_{name}", shared_labels | labels, float(value)))
+    return samples
+
+
+def _deployment_readings(checkpoint: Checkpoint) -> Iterator[Reading]:
+    yield "unmatched_outcomes_total", {}, checkpoint.unmatched
+    if checkpoint.earliest_close_ms < NEVER_MS:
+        yield "next_close_timestamp_seconds", {}, checkpoint.earliest_close_ms / 1000
+
+
+def _readings(standing: Standing, status: Status) -> Iterator[Reading]:
+    for state in get_args(State):
+        yield "experiment_state", {"state": state}, state == status.state
+    yield "epoch", {}, status.epoch
+    yield "last_epoch_timestamp_seconds", {}, standing.epoch_ms / 1000
+    yield "winner_beaten", {}, status.winner_beaten
+    for part in ("estimate", "lower", "upper", "even_split"):
+        yield f"regret_{part}", {}, getattr(status.regret, part)
+    yield "sample_ratio_p_value", {}, status.sample_ratio.p_value
+    yield "sample_ratio_mismatch", {}, status.sample_ratio.mismatch
+    yield "late_outcomes_total", {}, status.late_outcomes
     for arm in status.arms:
-        yield "propensity", (arm.arm,), arm.propensity
-        yield "arm_active", (arm.arm,), arm.active
+        labels = {"arm": arm.arm}
+        yield "units_total", labels, arm.units
+        yield "closed_units_total", labels, arm.closed
+        yield "propensity", labels, arm.propensity
+        yield "arm_active", labels, arm.active
+        yield "winner", labels, arm.arm == status.winner
+    yield from _metric_readings(standing, status)
+    yield from _pair_readings(standing, status)
+
+
+def _metric_readings(standing: Standing, status: Status) -> Iterator[Reading]:
+    for watched, (metric, effects) in enumerate(against_control(standing.config, status)):
+        labels = {"metric": metric.name}
+        role = "watched" if watched else "optimised"
+        yield "metric_info", labels | {"role": role, "better": metric.better}, 1
+        if metric.kind == "conversion":
+            yield "conversions_total", labels, sum(arm.totals[metric.name] for arm in status.arms)
+        else:
+            yield "capped_units_total", labels, status.capped_units[metric.name]
+        for effect in effects:
+            of_arm = labels | {"arm": effect.arm}
+            yield "lift_estimate", of_arm, effect.lift
+            yield "lift_lower", of_arm, effect.lift_lower
+            yield "lift_upper", of_arm, effect.lift_upper
+            if watched:
+                yield "harmed", of_arm, finding(effect, metric) == "worse"
+
+
+def _pair_readings(standing: Standing, status: Status) -> Iterator[Reading]:
+    config = standing.config
     for effect in status.effects:
-        for part in ("estimate", "lower", "upper"):
-            yield f"effect_{part}", (effect.metric, effect.arm, effect.versus), getattr(effect, part)
+        if effect.versus == config.arms[0] or len(config.arms) <= MAX_ARMS_FOR_ALL_PAIRS:
+            pair = {"arm": effect.arm, "versus": effect.versus}
+            if effect.metric == config.metrics[0].name:
+                yield "pair_info", pair | {"pair": f"{effect.arm} vs {effect.versus}"}, 1
+            labels = pair | {"metric": effect.metric}
+            yield "effect_estimate", labels, effect.estimate
+            yield "effect_lower", labels, effect.lower
+            yield "effect_upper", labels, effect.upper

@@ -1,0 +1,38 @@
+"""armstream report"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stream_app.cli.options import AsJson, Target, with_option_groups
+from stream_app.cli.output import print_json
+from stream_app.errors import ArmstreamError
+
+
+@with_option_groups
+def report(
+    target: Target,
+    name: Annotated[str, typer.Argument(help="The experiment.")],
+    out: Annotated[Path, typer.Option(help="The page to write.", metavar="FILE.html")],
+    as_json: AsJson = False,
+) -> None:
+    """Write an experiment's report as one HTML file that needs no network."""
+    from stream_app.engine.commands import find
+    from stream_app.engine.status import status_of
+    from stream_app.runtime.clock import wall_ms
+    from stream_app.service.report.pages import report_page
+    from stream_app.service.report.verdict import verdict_of
+
+    with target.open() as deployment:
+        standing = find(deployment.table().standings, name)
+    status = status_of(standing)
+    try:
+        out.write_text(report_page(standing, status, wall_ms()), "utf-8")
+    except OSError as error:
+        raise ArmstreamError(f"cannot write {out}: {error.strerror}") from None
+    verdict = verdict_of(standing.config, status)
+    if as_json:
+        print_json({"experiment": name, "out": str(out), "verdict": verdict})
+    else:
+        typer.echo("\n".join([f"{verdict.headline}.", *verdict.warnings, f"Wrote {out}"]))

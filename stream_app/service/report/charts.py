@@ -1,0 +1,140 @@
+"""The geometry of the report's charts, in percent of their boxes, so that they fit any width."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_app.engine.config import Metric
+from stream_app.engine.history import moment_of
+from stream_app.engine.standing import Standing
+from stream_app.engine.status import Effect, Status
+from stream_app.service.report import wording
+
+Column = NDArray[np.float64]
+
+MAX_ARMS_FOR_ALL_PAIRS = 5
+COLOURS = 8  # as many as the style sheet has; the arms with the fewest units share one more
+MAX_BANDS = 6
+# Intervals start as wide as the metric's range. Those before this share of the units do not set the scale.
+SETTLED_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, values: Iterable[float | None], margin: float = 0.05) -> "Axis":
+        """Holds zero and every known value."""
+        known = [0.0, *(value for value in values if value is not None and math.isfinite(value))]
+        low, high = min(known), max(known)
+        room = (high - low) * margin
+        return cls(low - room, high + room) if high > low else cls(-1, 1)
+
+    def place(self, value: float) -> float:
+        """A value far outside, such as an infinite limit, is drawn nearer, and cut off by the box."""
+        return round(min(max((value - self.low) / (self.high - self.low), -10.0), 10.0) * 100, 2)
+
+    def ticks(self, factor: float = 1) -> list[tuple[float, str]]:
+        """The places and labels of a few round values."""
+        rough = (self.high - self.low) / 6
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(power * multiple for multiple in (1, 2, 5, 10) if power * multiple >= rough)
+        multiples = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+        return [(self.place(n * step), wording.tick(n * step * factor)) for n in multiples]
+
+
+@dataclass(frozen=True)
+class Forest:
+    metric: Metric
+    axis: Axis
+    effects: list[Effect]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    colour: int
+    outline: str
+
+
+@dataclass(frozen=True)
+class Band(Layer):
+    line: str
+
+
+@dataclass(frozen=True)
+class History:
+    """Both charts run along the number of closed units."""
+
+    units: Axis
+    effects: Axis
+    allocation: list[Layer]
+    bands: list[Band]
+
+
+def forests(standing: Standing, status: Status) -> list[Forest]:
+    config, shown = standing.config, {metric.name: list[Effect]() for metric in standing.config.metrics}
+    for effect in status.effects:
+        if effect.versus == config.arms[0] or len(config.arms) <= MAX_ARMS_FOR_ALL_PAIRS:
+            shown[effect.metric].append(effect)
+    return [
+        Forest(metric, Axis.around(end for each in effects for end in (each.lower, each.upper)), effects)
+        for metric, effects in zip(config.metrics, shown.values(), strict=True)
+    ]
+
+
+def colours(standing: Standing) -> list[int]:
+    """Each arm's colour. COLOURS itself is the shared one."""
+    own = sorted([0, *_busiest_first(standing)[: COLOURS - 1]])
+    return [own.index(arm) if arm in own else COLOURS for arm in range(len(standing.units))]
+
+
+def history(standing: Standing) -> History:
+    """Needs a closed unit."""
+    now = moment_of(standing, standing.learner(), standing.epoch_ms)
+    moments = [*(moment for moment in standing.history if moment.closed < now.closed), now]
+    closed = np.array([moment.closed for moment in moments], np.float64)
+    _, shares, estimate, lower, upper = np.stack([each.columns() for each in moments], 2).astype(np.float64)
+    units, names, colour = Axis(0, now.closed), standing.config.arms, colours(standing)
+
+    allocation, floor = [], np.zeros_like(closed)
+    for each in sorted(set(colour)):
+        arms = [arm for arm in range(len(names)) if colour[arm] == each]
+        name = names[arms[0]] if len(arms) == 1 else f"{len(arms)} other arms"
+        top = floor + shares[arms].sum(axis=0)
+        allocation.append(Layer(name, each, _between(units, Axis(0, 1), closed, floor, top)))
+        floor = top
+
+    banded = sorted(_busiest_first(standing)[:MAX_BANDS])
+    settled = closed >= now.closed * SETTLED_SHARE
+    effects = Axis.around(np.stack([lower, upper])[:, banded][..., settled].ravel().tolist())
+    bands = [
+        Band(
+            names[arm],
+            colour[arm],
+            _between(units, effects, closed, lower[arm], upper[arm]),
+            " ".join(_points(units, effects, closed, estimate[arm])),
+        )
+        for arm in banded
+    ]
+    return History(units, effects, allocation, bands)
+
+
+def _busiest_first(standing: Standing) -> Sequence[int]:
+    """The arms but the control. The winner and the shipped arm lead, however few units they have."""
+    chosen = standing.winner, standing.shipped_arm
+    return sorted(range(1, len(standing.units)), key=lambda arm: (arm not in chosen, -standing.units[arm]))
+
+
+def _points(across: Axis, up: Axis, xs: Column, ys: Column) -> list[str]:
+    pairs = zip(xs.tolist(), ys.tolist(), strict=True)
+    return [f"{across.place(x):g},{100 - up.place(y):g}" for x, y in pairs if not math.isnan(y)]
+
+
+def _between(across: Axis, up: Axis, xs: Column, bottom: Column, top: Column) -> str:
+    return " ".join([*_points(across, up, xs, top), *reversed(_points(across, up, xs, bottom))])

@@ -1,0 +1,83 @@
+"""Numbers and names as people read them."""
+
+import math
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from stream_app.engine.config import UNIT_MS, Metric
+from stream_app.engine.status import Effect
+
+UNKNOWN = "\N{EN DASH}"
+MINUS = "\N{MINUS SIGN}"
+MAX_NAMES_LISTED = 4
+
+
+def number(value: float | None, *, signed: bool = False, like: float | None = None) -> str:
+    """To the third significant digit of `like`, or of the value itself, and with all of a whole part."""
+    if value is None:
+        return UNKNOWN
+    if value == 0:
+        return "0"
+    decimals = max(0, 2 - math.floor(math.log10(abs(like or value))))
+    digits = f"{abs(value):,.{decimals}f}" if decimals <= 8 else f"{abs(value):.2e}"
+    return (MINUS if value < 0 else "+" if signed else "") + digits
+
+
+def percent(share: float | None, *, signed: bool = False) -> str:
+    return UNKNOWN if share is None else f"{number(share * 100, signed=signed)}%"
+
+
+def tick(value: float) -> str:
+    """A round number, as short as it can be."""
+    size, suffix = next(
+        (step for step in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if abs(value) >= step[0]), (1, "")
+    )
+    return f"{value / size:g}{suffix}".replace("-", MINUS)
+
+
+def effect_factor(metric: Metric) -> int:
+    """Effects on a conversion rate are shown in percentage points."""
+    return 100 if metric.kind == "conversion" else 1
+
+
+def effect_unit(metric: Metric) -> str:
+    return "percentage points" if metric.kind == "conversion" else "per unit"
+
+
+def effect_figures(effect: Effect, metric: Metric) -> tuple[str, str]:
+    """The estimate and the interval, only as precise as the interval's width deserves."""
+    if effect.estimate is None or effect.lower is None or effect.upper is None:
+        return UNKNOWN, "no data"
+    factor = effect_factor(metric)
+    estimate, lower, upper = (
+        number(value * factor, signed=True, like=(effect.upper - effect.lower) * factor)
+        for value in (effect.estimate, effect.lower, effect.upper)
+    )
+    return estimate, f"{lower} to {upper}"
+
+
+def mean(value: float | None, metric: Metric) -> str:
+    return percent(value) if metric.kind == "conversion" else number(value)
+
+
+def count(how_many: int, noun: str) -> str:
+    return f"{how_many:,} {noun}{'' if how_many == 1 else 's'}"
+
+
+def names(some: Sequence[str]) -> str:
+    if len(some) > MAX_NAMES_LISTED:
+        some = [*some[: MAX_NAMES_LISTED - 1], f"{len(some) - MAX_NAMES_LISTED + 1} others"]
+    return " and ".join(filter(None, [", ".join(some[:-1]), some[-1]]))
+
+
+def duration(length_ms: int) -> str:
+    """As the experiments file spells it."""
+    parts = []
+    for unit, unit_ms in reversed(UNIT_MS.items()):
+        whole, length_ms = divmod(length_ms, unit_ms)
+        parts += [f"{whole}{unit}"] if whole else []
+    return " ".join(parts) or "0s"
+
+
+def moment(at_ms: int) -> str:
+    return datetime.fromtimestamp(at_ms / 1000, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
