@@ -21,6 +21,9 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m tests.benchmarks.throughput
 
+results: $(READY)
+	$(BIN)/python -m tests.studies
+
 constraints: $(READY)
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
