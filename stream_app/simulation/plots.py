@@ -38,7 +38,7 @@ def draw(studies: Sequence[Study], frontier: Sequence[Study]) -> Figure:
         bottom.legend(
             *axes.get_legend_handles_labels(),
             title="arm's mean",
-            loc="outside right",
+            loc="outside right center",
             reverse=True,
             frameon=False,
         )

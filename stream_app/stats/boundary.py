@@ -15,7 +15,7 @@ from scipy.special import gammainc, gammaln
 
 from stream_app.stats.arrays import Floats
 
-DEFAULT_RHO = 20.0
+DEFAULT_RHO = 10.0
 
 _NEWTON_STEPS = 12
 _TABLE_TOP = 1e16
