@@ -1,0 +1,43 @@
+"""Runs the fault simulator over many seeds: python -m tests.faults.simulate --seeds 3000"""
+
+import argparse
+import sys
+import traceback
+from collections import Counter
+
+from tests.faults.checker import check
+from tests.faults.simulation import Simulation
+
+
+def run_seed(seed):
+    """The faults that were injected and the rules that were exercised. A failure names the seed."""
+    try:
+        simulation = Simulation(seed)
+        return check(simulation.run()) + simulation.faults
+    except Exception as error:
+        error.add_note(f"repeat with: python -m tests.faults.simulate --first {seed} --seeds 1")
+        raise
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, default=1_000, help="how many to run")
+    options = parser.parse_args()
+    totals, failed = Counter(), []
+    for done, seed in enumerate(range(options.first, options.first + options.seeds), 1):
+        try:
+            totals += run_seed(seed)
+        except Exception:
+            traceback.print_exc(limit=-3)
+            failed.append(seed)
+        if done % 100 == 0:
+            print(f"{done} seeds, {len(failed)} failed", file=sys.stderr)
+    for name, count in sorted(totals.items()):
+        print(f"{count:12,}  {name}")
+    print(f"{options.seeds - len(failed):,} of {options.seeds:,} seeds passed. Failed: {failed or 'none'}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
