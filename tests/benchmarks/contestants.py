@@ -136,7 +136,8 @@ CONTESTANTS = {
             "store": "hash",
             "cache": "false",
             "compression.type": "none",
-            "jvm": "-Xms3g -Xmx6g -Xmn1g -XX:+UseSerialGC -XX:+UseTransparentHugePages",
+            "jvm": "-Xms4g -Xmx8g -Xmn2500m -XX:+UseParallelGC -XX:MaxTenuringThreshold=0 "
+            "-XX:+UseTransparentHugePages -XX:+AlwaysPreTouch",
         },
     ),
     "quix": Contestant(_quix, 1 / 5, {"store": "memory", "compression.type": "none"}),

@@ -2,7 +2,7 @@
 
 Each contestant has a fresh broker and goes through the same steps:
 
-1. It starts, and drains a warm-up backlog a fifth of the size, through to closing its last window.
+1. It starts, and drains two warm-up backlogs of a fifth of the size, each through to its last window.
 2. It is frozen while the real backlog is loaded, so that it finds all of it waiting.
 3. It is timed, as the CPU of its whole process tree, until every decision is on the decisions topic and
    its totals hold every unit. What it then still spends, as on a last commit, is `trailing_cpu_seconds`.
@@ -10,6 +10,7 @@ Each contestant has a fresh broker and goes through the same steps:
 
 The peers' job is a little easier than armstream's. They draw with fixed propensities and learn nothing,
 and they rely on both topics being keyed by unit and on each unit being in one experiment.
+Kafka Streams is tuned for speed alone: its peak memory is the heap that it is given, not the least it needs.
 """
 
 import argparse
@@ -33,15 +34,19 @@ from tests.benchmarks.backlog import GRACE_MS, PARTITIONS, WINDOW_MS, Backlog, S
 from tests.benchmarks.contestants import COMMIT_INTERVAL_S, CONTESTANTS, PREFIX, Arena, Running
 from tests.support.local_kafka import BUILD, KafkaUnavailable, LocalKafka
 
-WARM_UP_SHARE = 0.2
+# A JVM recompiles much of its code when load resumes after a pause, so one warm-up is too few.
+ROUND_SHARES = (0.2, 0.2, 1)
 TICK_DELAY_S = (WINDOW_MS + GRACE_MS) / 1000 + 0.6
 DECISIONS = f"{PREFIX}.decisions"
 
 
 @functools.lru_cache(maxsize=1)
-def backlogs(events: int, shape: Shape, seed: int) -> tuple[Backlog, Backlog]:
-    """The warm-up and the real backlog, which share no unit."""
-    return Backlog(round(events * WARM_UP_SHARE), shape, 2 * seed), Backlog(events, shape, 2 * seed + 1)
+def backlogs(events: int, shape: Shape, seed: int) -> list[Backlog]:
+    """The warm-ups and then the real backlog, which share no unit."""
+    return [
+        Backlog(round(events * share), shape, len(ROUND_SHARES) * seed + index)
+        for index, share in enumerate(ROUND_SHARES)
+    ]
 
 
 def drain(running: Running, broker: str, backlog: Backlog, earlier: list[Backlog]) -> dict[str, float]:
@@ -77,16 +82,16 @@ def drain(running: Running, broker: str, backlog: Backlog, earlier: list[Backlog
 def measure(name: str, events: int, shape: Shape, seed: int, tuning: dict[str, str]) -> dict[str, Any]:
     """One contestant's figures, once its output has passed the recount."""
     contestant = CONTESTANTS[name]
-    warm_up, backlog = backlogs(round(events * contestant.backlog_share), shape, seed)
+    rounds = backlogs(round(events * contestant.backlog_share), shape, seed)
     with LocalKafka() as kafka:
         create_topics(kafka.address, PREFIX, ["exposures", "outcomes", "decisions"])
         arena = Arena(kafka.address, kafka.directory / name, shape, contestant.tuning | tuning)
         arena.directory.mkdir()
         with contestant.start(arena) as running:
-            drain(running, kafka.address, warm_up, earlier=[])
-            figures = drain(running, kafka.address, backlog, earlier=[warm_up])
+            for index, backlog in enumerate(rounds):
+                figures = drain(running, kafka.address, backlog, earlier=rounds[:index])
             totals = running.totals()
-        recount.check([warm_up, backlog], recount.read_decisions(kafka.address, DECISIONS), totals)
+        recount.check(rounds, recount.read_decisions(kafka.address, DECISIONS), totals)
     return figures | {"tuning": arena.tuning}
 
 

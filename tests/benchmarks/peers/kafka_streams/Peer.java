@@ -227,7 +227,7 @@ public final class Peer implements Processor<byte[], byte[], byte[], byte[]> {
         config.put("rocksdb.config.setter", RocksDbTuning.class);
         config.put("statestore.cache.max.bytes", 256 << 20);
         config.put("buffered.records.per.partition", 100_000);
-        config.put("max.poll.records", 10_000);
+        config.put("max.poll.records", 1000);
         config.put("receive.buffer.bytes", 4 << 20);
         config.put("send.buffer.bytes", 4 << 20);
         config.put("acks", "all");
