@@ -1,17 +1,43 @@
 """armstream worker"""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
 from stream_app.cli.options import Creation, Target, setting, with_option_groups
+from stream_app.errors import ArmstreamError
+
+
+@dataclass(frozen=True)
+class Access:
+    """The token of the HTTP API."""
+
+    token: Annotated[str | None, setting("token", "The API's bearer token. Prefer ARMSTREAM_TOKEN.")] = field(
+        default=None, repr=False
+    )
+    token_file: Annotated[Path | None, setting("token-file", "A file that holds the token.", "FILE")] = None
+
+    def read(self) -> str | None:
+        if self.token_file is None:
+            # A secret that was made with echo ends in a newline.
+            return self.token and self.token.strip()
+        if self.token is not None:
+            raise ArmstreamError("give --token or --token-file, not both (ARMSTREAM_ variables count too)")
+        try:
+            return self.token_file.read_text("utf-8-sig", errors="replace").strip()
+        except OSError as error:
+            raise ArmstreamError(f"--token-file {self.token_file}: {error.strerror}") from None
 
 
 @with_option_groups
 def worker(
     target: Target,
     creation: Creation,
+    access: Access,
     config: Annotated[Path | None, setting("config", "Experiments to apply at start.", "FILE")] = None,
-    host: Annotated[str, setting("host", "Address to serve HTTP on.")] = "127.0.0.1",
+    host: Annotated[
+        str, setting("host", "Address to serve on. Off loopback it needs a token.")
+    ] = "127.0.0.1",
     port: Annotated[int, setting("port", "Port to serve HTTP on.", min=1, max=65535)] = 6066,
     session_timeout: Annotated[
         float, setting("session-timeout", "Seconds of silence before a worker's shards move.", min=6, max=300)
@@ -27,7 +53,7 @@ def worker(
     from stream_app.service.server import HttpSettings
 
     logs.configure(log_level, log_format == "json")
+    http = HttpSettings(host, port, access.read())
     experiments = read_experiments(config) if config else []
-    http = HttpSettings(host, port)
     with target.open(create=True, shards=creation.shards, replicas=creation.replication_factor) as deployment:
         run_until_signalled(worker_for(deployment, experiments, session_timeout), http)

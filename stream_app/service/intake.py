@@ -14,11 +14,14 @@ class Intake:
         self._exposures = Batcher(backend.assign)
         self._outcomes = Batcher(backend.record)
 
+    def require_ready(self) -> None:
+        if not self._backend.ready:
+            raise UnavailableError("the worker is starting, rebalancing or stopping; retry shortly")
+
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes]:
         """Each exposure's decision, as JSON."""
         backend = self._backend
-        if not backend.ready:
-            raise UnavailableError("the worker is starting, rebalancing or stopping; retry shortly")
+        self.require_ready()
         problems = decode_exposures(exposures, backend.table.standings).problems
         if any(problem.reason == "unknown_experiment" for problem in problems):
             await backend.refresh()

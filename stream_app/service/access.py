@@ -1,0 +1,61 @@
+"""Who may call the HTTP API: the holder of the token or, without one, programs on this machine."""
+
+import base64
+import hmac
+import ipaddress
+import re
+
+from aiohttp import web
+
+from stream_app.service.replies import RequestError
+
+PROBES = ("/healthz", "/readyz")
+READING_METHODS = ("GET", "HEAD")
+
+
+def is_loopback(host: str) -> bool:
+    """Other names are not looked up, since their address can change after the check."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def admit(request: web.Request, token: str | None) -> None:
+    if request.path in PROBES:
+        return
+    if token is None:
+        _refuse_other_sites(request)
+    elif not hmac.compare_digest(_offered_token(request), token.encode()):
+        challenge = 'Basic realm="armstream"' if request.method in READING_METHODS else "Bearer"
+        raise RequestError(
+            401,
+            "the token is missing or wrong; send the header 'Authorization: Bearer TOKEN'",
+            {"WWW-Authenticate": challenge},
+        )
+
+
+def _offered_token(request: web.Request) -> bytes:
+    scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+    offered = credentials.strip().encode(errors="replace")
+    if scheme.lower() == "bearer":
+        return offered
+    # A browser adds a remembered password to any page's requests, so a password can only read.
+    if scheme.lower() == "basic" and request.method in READING_METHODS:
+        try:
+            return base64.b64decode(offered).partition(b":")[2]
+        except ValueError:
+            pass
+    return b""
+
+
+def _refuse_other_sites(request: web.Request) -> None:
+    host = request.headers.get("Host", "localhost").lower()
+    # A page that points its own name at this machine (DNS rebinding) still sends that name.
+    if not re.fullmatch(r"(localhost|\d+(\.\d+){3}|\[[\da-f:.]+\])(:\d+)?", host):
+        raise RequestError(
+            403, "a worker with no token answers only as localhost or by its address; see --token"
+        )
+    # Browsers name the page's origin on every POST. Other programs send none.
+    if request.headers.get("Origin", f"http://{host}").lower() != f"http://{host}":
+        raise RequestError(403, "a page on another origin cannot call this worker")
