@@ -81,6 +81,7 @@ async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterat
 class Connection:
     def __init__(self, client: AIOKafkaClient) -> None:
         self._client = client
+        self.failures = 0
         self._quiet_until_s = 0.0
         self._fetching: dict[asyncio.Task[Any], tuple[int, dict[Partition, int], float]] = {}
 
@@ -203,6 +204,7 @@ class Connection:
             return error
 
     async def _recover(self, failures: list[KafkaError], retry: bool) -> None:
+        self.failures += 1
         refreshed = self._client.force_metadata_update()
         for failure in failures:
             if not (retry and failure.retriable):

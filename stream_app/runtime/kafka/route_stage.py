@@ -39,7 +39,7 @@ class RouteStage(Stage):
         self._inputs = [self.topics.exposures, self.topics.outcomes]
         self._facts: dict[str, TopicFacts] = {}
         self._sources: dict[Partition, SourceProgress] = {}
-        self._watermark_at_ms = self._described_at_ms = 0
+        self._watermark_at_ms = self._described_at_ms = self._failures_checked = 0
 
     async def run(self) -> None:
         context = self.context
@@ -69,9 +69,14 @@ class RouteStage(Stage):
             fetched = await connection.fetch(positions, wait_ms, FETCH_BYTES, PARTITION_BYTES)
         except MissingOffsetError as error:
             raise UnavailableError(str(error)) from None
-        context.has_news |= any(part.opened.batches for part in fetched)
+        has_records = any(part.opened.batches for part in fetched)
+        context.has_news |= has_records
         watermark_is_due = self._watermark_is_due(0)
-        if watermark_is_due:
+        # Fetches go by a topic's name, so records may be those of a topic that replaced it.
+        unchecked_ms = context.clock.now_ms() - self._described_at_ms
+        in_doubt = connection.failures != self._failures_checked or unchecked_ms > pacing.BUSY_WATERMARK_MS
+        if watermark_is_due or (has_records and in_doubt):
+            self._failures_checked = connection.failures
             await self._check_inputs()
         async with self.busy:
             logged: list[list[bytes]] = [[] for _ in range(context.shards)]
@@ -118,15 +123,14 @@ class RouteStage(Stage):
             logged[routed.shard].append(pack(routed.block))
 
     async def _write(self, connection: Connection, logged: list[list[bytes]], refused: list[Message]) -> None:
+        # Dead letters go first: once a later row is in a shard, a retry of theirs is dropped as a repeat.
+        await connection.write({(self.topics.dead_letters, 0): batches_of(refused)})
         batches = {
             (self.topics.shards, shard): batches_of_values(records) for shard, records in enumerate(logged)
         }
-        batches[self.topics.dead_letters, 0] = batches_of(refused)
         sent_at_s = time.monotonic()
         acknowledged = await connection.write(batches)
-        stamps_ms = [
-            ack.timestamp_ms for (topic, _), ack in acknowledged.items() if topic == self.topics.shards
-        ]
+        stamps_ms = [each.timestamp_ms for each in acknowledged.values()]
         if stamps_ms:
             if min(stamps_ms) < 0:
                 raise ArmstreamError(f"topic {self.topics.shards} needs message.timestamp.type=LogAppendTime")
