@@ -1,0 +1,195 @@
+"""The Kafka worker against a real broker, fed by kafka-python."""
+
+import json
+import os
+import struct
+import time
+from collections import Counter
+
+import pytest
+from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
+
+from tests.kafka import end_to_end
+from tests.kafka.verifier import read_all
+from tests.support.local_kafka import free_ports
+from tests.support.workers import Worker, armstream, eventually, new_prefix
+
+CONFIG = """
+[experiments.shop]
+arms = ["a", "b"]
+metrics = [{ name = "spend", kind = "sum", range = [0, 100] }]
+window = "2s"
+grace = "1s"
+"""
+
+
+class Cluster:
+    def __init__(self, kafka, folder):
+        self.broker, self.prefix, self.config = kafka.address, new_prefix(), folder / "experiments.toml"
+        self.config.write_text(CONFIG)
+        self.target = "--broker", self.broker, "--topic-prefix", self.prefix
+        self.admin = KafkaAdminClient(bootstrap_servers=self.broker)
+
+    def worker(self, *more):
+        return Worker(*self.target, "--config", self.config, "--shards", 2, *more)
+
+    def create(self, role, partitions, **configs):
+        topic = {f"{self.prefix}.{role}": {"num_partitions": partitions, "configs": configs}}
+        self.admin.create_topics(topic, wait_for_metadata=True)
+
+    def send(self, role, events, **options):
+        """An event is a dict, raw bytes, or either with the arguments of `send`."""
+        producer = KafkaProducer(bootstrap_servers=self.broker, **options)
+        sent = []
+        for event in events:
+            value, how = event if isinstance(event, tuple) else (event, {})
+            value = json.dumps(value).encode() if isinstance(value, dict) else value
+            sent.append(producer.send(f"{self.prefix}.{role}", value, **how))
+        places = [each.get(60) for each in sent]
+        producer.close()
+        return places
+
+    def read(self, role):
+        return read_all(self.broker, f"{self.prefix}.{role}")
+
+    def decisions(self):
+        return [json.loads(record.value) for record in self.read("decisions")]
+
+
+@pytest.fixture
+def cluster(kafka, tmp_path):
+    cluster = Cluster(kafka, tmp_path)
+    yield cluster
+    cluster.admin.close()
+
+
+def exposure(unit, **more):
+    return {"experiment": "shop", "unit": unit, **more}
+
+
+def spend(status):
+    return sum(arm["totals"]["spend"] for arm in status["arms"])
+
+
+def test_two_workers_find_the_best_arm_and_match_the_shops_own_books(kafka, tmp_path):
+    end_to_end.run(kafka.address, 20_000, tmp_path, grace_s=8)
+
+
+def test_any_producer_is_understood_and_bad_events_are_dead_lettered_whole(cluster):
+    cluster.create("exposures", 3)
+    cluster.create("outcomes", 1)
+    with cluster.worker() as worker:
+        for codec in (None, "gzip", "snappy", "lz4", "zstd"):
+            events = [
+                (exposure(f"{codec}-{n}"), {"key": os.urandom(4) if n % 2 else None}) for n in range(50)
+            ]
+            cluster.send("exposures", events, compression_type=codec, linger_ms=50)
+        cluster.send("exposures", [struct.pack(">bi", 0, 17) + json.dumps(exposure("framed")).encode()])
+
+        producer = KafkaProducer(bootstrap_servers=cluster.broker, transactional_id=new_prefix())
+        producer.init_transactions()
+        for unit in ("aborted", "committed", "aborted-too"):
+            producer.begin_transaction()
+            producer.send(
+                f"{cluster.prefix}.exposures", json.dumps(exposure(unit)).encode(), partition=0
+            ).get(60)
+            producer.commit_transaction() if unit == "committed" else producer.abort_transaction()
+        producer.close()
+
+        bad = [
+            ("malformed", b"\xff\xfe"),
+            ("malformed", None),
+            ("malformed", b'{"experiment": "shop", "unit": NaN}'),
+            ("invalid", b'{"experiment": "shop"}'),
+            ("invalid", b'{"experiment": "shop", "unit": 1, "ts": 1767225600}'),
+            ("unknown_experiment", b'{"experiment": "shoop", "unit": 1}'),
+            ("oversized", json.dumps(exposure(1, padding="x" * 20_000_000)).encode()),
+        ]
+        how = {"partition": 1, "key": b"key", "headers": [("trace", b"7")]}
+        mixed = [
+            each for n, (_, value) in enumerate(bad) for each in ((value, how), (exposure(f"near-{n}"), how))
+        ]
+        places = cluster.send("exposures", mixed, compression_type="zstd", max_request_size=30_000_000)[::2]
+
+        worker.wait_status("shop", closed=250 + 2 + len(bad))
+        metrics = worker.request("/metrics")[1]
+    units = {decision["unit"] for decision in cluster.decisions()}
+    assert {"framed", "committed", "zstd-49", "near-6"} <= units
+    assert not {"aborted", "aborted-too"} & units
+    for letter, (reason, value), place in zip(cluster.read("dead-letters"), bad, places, strict=True):
+        headers = {name: text.decode() for name, text in letter.headers}
+        assert (letter.key, letter.value, headers["trace"]) == (b"key", value, "7")
+        assert (headers["armstream.reason"], headers["armstream.offset"]) == (reason, str(place.offset))
+        assert (headers["armstream.topic"], headers["armstream.partition"]) == (place.topic, "1")
+    for reason, count in Counter(reason for reason, _ in bad).items():
+        assert f'armstream_dead_letters_total{{reason="{reason}"}} {count}.0' in metrics
+
+
+def test_a_waiting_backlog_with_one_future_stamp_loses_no_outcome(cluster):
+    cluster.create("exposures", 1)
+    cluster.create("outcomes", 1)
+    hour_ago, next_year = int(time.time() * 1000) - 3_600_000, int(time.time() * 1000) + 3 * 10**10
+    stamps = [{"timestamp_ms": hour_ago + 5_000 * unit} for unit in range(100)]
+    stray = {"timestamp_ms": int(time.time() * 1000) + 3_000_000}
+    cluster.send(
+        "exposures",
+        [(exposure("stray", ts=next_year), stray), *zip(map(exposure, range(100)), stamps, strict=True)],
+    )
+    outcomes = [{"unit": unit, "metric": "spend", "value": 0.1} for unit in range(100)]
+    cluster.send(
+        "outcomes", [({"unit": "nobody", "metric": "spend"}, stray), *zip(outcomes, stamps, strict=True)]
+    )
+    with cluster.worker() as worker:
+        status = worker.wait_status("shop", closed=101)
+    assert (spend(status), status["late_outcomes"]) == (pytest.approx(10), 0)
+
+
+def test_a_recreated_topic_is_a_new_source_and_a_restart_repeats_nothing(cluster):
+    cluster.create("exposures", 1)
+    with cluster.worker() as worker:
+        cluster.send("exposures", map(exposure, range(20)))
+        worker.wait_status("shop", units=20)
+        cluster.admin.delete_topics([f"{cluster.prefix}.exposures"])
+        eventually(lambda: f"{cluster.prefix}.exposures" not in cluster.admin.list_topics())
+        cluster.create("exposures", 1)
+        cluster.send("exposures", map(exposure, range(10, 50)))
+        worker.wait_status("shop", closed=50)
+        assert worker.stop() == 0
+    with cluster.worker() as worker:
+        cluster.send("exposures", [exposure(50), exposure(0)])
+        worker.wait_status("shop", closed=51)
+    assert Counter(decision["reason"] for decision in cluster.decisions()) == {"new": 51, "sticky": 11}
+
+
+def test_commands_reach_the_shards_and_frozen_fields_are_refused(cluster):
+    def answer(unit):
+        decision = worker.request("/v1/assign", exposure(unit))[1]
+        return decision["reason"], decision["arm"]
+
+    with cluster.worker() as worker:
+        _, arm = answer("old")
+        assert armstream("experiment", "pause", "shop", *cluster.target).returncode == 0
+        assert [answer("old"), answer("fresh")] == [("sticky", arm), ("paused", "a")]
+        assert armstream("experiment", "ship", "shop", "b", *cluster.target).returncode == 0
+        assert [answer("old"), answer("fresh")] == [("shipped", "b")] * 2
+    status = json.loads(armstream("status", "shop", "--json", *cluster.target).stdout)
+    assert (status["state"], status["shipped"], status["units"]) == ("shipped", "b", 1)
+    assert "which is final" in armstream("experiment", "resume", "shop", *cluster.target).stderr
+
+    cluster.config.write_text(CONFIG.replace("2s", "3s"))
+    refused = armstream("worker", *cluster.target, "--config", cluster.config, "--port", *free_ports(1))
+    assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
+    assert "its window cannot change" in refused.stderr
+
+
+def test_a_log_that_lost_records_stops_the_worker_instead_of_being_skipped(cluster):
+    with cluster.worker() as worker:
+        worker.request("/v1/assign", exposure(1))
+    cluster.admin.delete_records({TopicPartition(f"{cluster.prefix}.shards", 1): 1})
+    failed = armstream("worker", *cluster.target, "--port", *free_ports(1))
+    assert (failed.returncode, "Traceback" in failed.stderr) == (2, False)
+    assert f"offset 0 is not in partition 1 of topic {cluster.prefix}.shards" in failed.stderr
+
+    cluster.admin.create_partitions({f"{cluster.prefix}.shards": 3})
+    failed = armstream("worker", *cluster.target, "--port", *free_ports(1))
+    assert "partitions of armstream's own topics cannot change" in failed.stderr
