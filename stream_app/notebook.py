@@ -1,0 +1,128 @@
+"""An experiment inside your own process: the production stages, with no server."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from stream_app.engine.config import build_experiment, parse_duration_ms
+from stream_app.engine.events import Decision, Exposure, Outcome
+from stream_app.engine.records import Apply, Change, State
+from stream_app.engine.status import Status, status_of
+from stream_app.errors import ArmstreamError
+from stream_app.runtime import pacing
+from stream_app.runtime.clock import wall_ms
+from stream_app.runtime.embedded.pipeline import Pipeline
+from stream_app.runtime.embedded.store import Store
+
+Unit = str | int
+
+
+def _plain(value: Any) -> Any:
+    """numpy's scalars, which a notebook's ids and values often are."""
+    if hasattr(value, "item"):
+        return value.item()
+    raise ArmstreamError(f"{value!r} is not a string or a number")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_decode_decisions = msgspec.json.Decoder(Decision).decode_lines
+
+
+class Experiment:
+    """The arguments are the keys of the experiments file; a metric may be just its name.
+
+    Time is the wall clock plus whatever `skip` has added. With `data_dir` everything is durable, and
+    the `armstream` commands can read it; without, it lives in memory.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arms: Sequence[str],
+        metrics: Sequence[str | Mapping[str, Any]],
+        window: str,
+        *,
+        data_dir: str | PathLike[str] | None = None,
+        **settings: Any,
+    ) -> None:
+        if isinstance(metrics, str):
+            raise ArmstreamError(f"metrics is {metrics!r}; give a list, such as [{metrics!r}]")
+        tables = [{"name": metric} if isinstance(metric, str) else dict(metric) for metric in metrics]
+        self.config = build_experiment(name, {"arms": arms, "metrics": tables, "window": window, **settings})
+        self._store = Store(None if data_dir is None else Path(data_dir), create=True)
+        try:
+            self._pipeline = Pipeline(self._store)
+            # Time that an earlier run skipped stays skipped.
+            self._skipped_ms = max(0, *(at_ms - wall_ms() for at_ms in self._pipeline.watermarks_ms))
+            self._advanced_at_ms = self._now_ms()
+            self._pipeline.execute(Apply(self._now_ms(), [self.config]))
+        except BaseException:
+            self._store.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._advance()
+        self._store.close()
+
+    def assign(self, unit: Unit) -> Decision:
+        return self.assign_many([unit])[0]
+
+    def assign_many(self, units: Iterable[Unit]) -> list[Decision]:
+        if isinstance(units, str):
+            raise ArmstreamError(f"units is the string {units!r}; give a list, or call assign")
+        if pacing.watermark_is_due(self._now_ms(), self._advanced_at_ms, True, 0):
+            self._advance()
+        exposures = [_encode(Exposure(self.config.name, unit)) for unit in units]
+        return _decode_decisions(b"\n".join(self._pipeline.assign(exposures, self._now_ms())))
+
+    def track(self, unit: Unit, metric: str, value: float = 1.0, id: Unit | None = None) -> None:
+        self.track_many([Outcome(unit, metric, value, id)])
+
+    def track_many(self, outcomes: Iterable[Outcome]) -> None:
+        self._pipeline.record(list(map(_encode, outcomes)), self._now_ms())
+
+    def skip(self, duration: str | timedelta | None = None) -> None:
+        """Move time on: by default far enough to close every open window."""
+        if duration is None:
+            self._skipped_ms += self.config.window_ms + self.config.grace_ms
+        else:
+            text = f"{duration.total_seconds():f}s" if isinstance(duration, timedelta) else duration
+            self._skipped_ms += parse_duration_ms("duration", text)
+        self._advance()
+
+    def status(self) -> Status:
+        self._advance()
+        return status_of(self._pipeline.table.standings[self.config.name])
+
+    def pause(self) -> None:
+        self._change("paused")
+
+    def resume(self) -> None:
+        self._change("running")
+
+    def stop(self) -> None:
+        self._change("stopped")
+
+    def ship(self, arm: str) -> None:
+        self._change("shipped", arm)
+
+    def _change(self, state: State, arm: str | None = None) -> None:
+        self._advance()
+        self._pipeline.execute(Change(self._now_ms(), self.config.name, state, arm))
+
+    def _advance(self) -> None:
+        self._advanced_at_ms = self._now_ms()
+        self._pipeline.advance(self._advanced_at_ms)
+
+    def _now_ms(self) -> int:
+        return wall_ms() + self._skipped_ms
