@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from stream_app.cli import experiment, plan, report, simulate, status, worker
+from stream_app.cli import analyze, experiment, plan, report, simulate, status, worker
 from stream_app.errors import ArmstreamError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command()(status.status)
 app.command()(report.report)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
+app.command()(analyze.analyze)
 app.add_typer(experiment.app, name="experiment")
 
 

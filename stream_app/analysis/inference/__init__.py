@@ -1,0 +1,1 @@
+"""Intervals and checks for a whole log. docs/analyze.md states the theorems."""

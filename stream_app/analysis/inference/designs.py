@@ -1,0 +1,62 @@
+"""Chooses the method that fits what is known about how arms were assigned."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stream_app.analysis.inference.bounded import bounded_limits, unknown_split_limits
+from stream_app.analysis.inference.limits import Limits
+from stream_app.analysis.inference.ordered import ordered_limits, predict
+from stream_app.analysis.inference.ratio_checks import check_split, check_weights
+from stream_app.analysis.inference.sums import Rows, Sums
+from stream_app.analysis.inference.weighted import capped_sums, weighted_limits
+from stream_app.analysis.result import Design, RatioCheck
+from stream_app.stats.arrays import Floats, normalised
+
+# Lets three arms at 0.33 count as a whole split.
+_ROUNDING = 0.011
+
+
+@dataclass(frozen=True)
+class Fit:
+    design: Design
+    sums: Sums
+    means: Floats
+    limits: Limits
+    check: RatioCheck | None
+    note: str
+
+
+def fit_split(rows: Rows, split: Floats | None, order: Floats | None, budget: float) -> Fit:
+    sums = rows.sums()
+    if split is None:
+        note = (
+            "Assumes a fixed split: each unit had the same chances of each arm. If they changed, give "
+            "--propensity. Give --split to have the sample ratio checked."
+        )
+        return Fit("assumed-split", sums, sums.means(), unknown_split_limits(sums, budget), None, note)
+    check, note = check_split(sums.w, split), "Assumes that the split was fixed for the whole log."
+    if order is None:
+        return Fit("known-split", sums, sums.means(), bounded_limits(sums, budget, split), check, note)
+    predicted = predict(rows, order, split)
+    return Fit("ordered", sums, predicted.means, ordered_limits(predicted, split, budget), check, note)
+
+
+def fit_propensities(rows: Rows, propensity: Floats, floor: float | None, budget: float) -> Fit:
+    split = np.zeros(rows.arms)
+    split[rows.arm] = propensity
+    if split.all() and abs(split.sum() - 1) < _ROUNDING and np.array_equal(split[rows.arm], propensity):
+        return fit_split(rows, normalised(split), None, budget)
+    note = "Rows are weighted by their inverse propensities. "
+    if floor is not None:
+        note += f"Assumes that no arm's propensity was ever below {floor:g}."
+    elif rows.arms == 2:
+        note += "Assumes that the system had only these two arms."
+    else:
+        note += (
+            "Intervals allow for any arm's having had no chance on some rows; --min-propensity narrows them."
+        )
+    sums, capped = rows.sums(1 / propensity), capped_sums(rows, propensity)
+    limits = weighted_limits(rows, propensity, capped, floor, budget)
+    check = check_weights(sums, capped, float(rows.count.sum()), floor)
+    return Fit("inverse-weighted", sums, sums.means(), limits, check, note)

@@ -1,0 +1,46 @@
+"""What an analysis reports."""
+
+from typing import Literal
+
+import msgspec
+
+from stream_app.engine.status import Effect
+
+Design = Literal["assumed-split", "known-split", "ordered", "inverse-weighted"]
+
+
+class ArmResult(msgspec.Struct):
+    """`mean` is weighted where the log has propensities. An arm that was never shown has nulls."""
+
+    arm: str
+    units: int
+    mean: float | None
+    lower: float | None
+    upper: float | None
+    effective_sample_size: float
+
+
+class RatioCheck(msgspec.Struct):
+    test: Literal["chi-square", "sequential", "weights"]
+    p_value: float
+    sequential_p_value: float  # valid however often a growing log is checked
+    mismatch: bool
+
+
+class Weighting(msgspec.Struct):
+    effective_sample_size: float
+    least_propensity: float
+    uniform_policy_value: float  # plain inverse weighting: the mean reward had all arms been equally likely
+
+
+class Analysis(msgspec.Struct):
+    design: Design
+    confidence: float
+    units: int
+    reward_range: tuple[float, float]
+    capped_units: int
+    arms: list[ArmResult]
+    effects: list[Effect]
+    sample_ratio: RatioCheck | None
+    weighting: Weighting | None
+    notes: list[str]  # what was assumed, and what was done to the input
