@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from stream_app.cli import analyze, experiment, plan, report, simulate, status, worker
+from stream_app.cli import analyze, dead_letters, demo, experiment, plan, report, simulate, status, worker
 from stream_app.errors import ArmstreamError
 
 app = typer.Typer(
@@ -14,12 +14,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command()(demo.demo)
 app.command()(worker.worker)
 app.command()(status.status)
 app.command()(report.report)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
 app.command()(analyze.analyze)
+app.command()(dead_letters.dead_letters)
 app.add_typer(experiment.app, name="experiment")
 
 

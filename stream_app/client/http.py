@@ -1,0 +1,140 @@
+"""Assigns and tracks over HTTP."""
+
+import logging
+import random
+import re
+import time
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import msgspec
+import urllib3
+
+from stream_app.client.events import Decision, Exposure, Outcome, Time, Unit, encode
+from stream_app.errors import ArmstreamError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+FIRST_PAUSE_S = 0.05
+LONGEST_PAUSE_S = 1.0
+KEPT_CONNECTIONS = 16
+WARNING_INTERVAL_S = 10
+
+T = TypeVar("T")
+
+
+class RefusedError(ArmstreamError):
+    """The worker refused the request, and would refuse it again."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Refusal(msgspec.Struct):
+    error: str
+
+
+class _Accepted(msgspec.Struct):
+    accepted: int
+
+
+class Client:
+    """Threads may share one. A call retries until `timeout` seconds have passed; every retry is safe."""
+
+    def __init__(self, url: str = "http://127.0.0.1:6066", *, token: str | None = None, timeout: float = 1.0):
+        # Neither value is quoted in its message, since both may hold a secret.
+        if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
+            raise ArmstreamError("the URL is written http://HOST:PORT or https://HOST:PORT, with no password")
+        if token and not re.fullmatch(r"[!-~]+", token.strip()):
+            raise ArmstreamError("a token has only ASCII characters, and no space")
+        if not timeout > 0:
+            raise ArmstreamError(f"timeout is {timeout}; it must be above 0")
+        self._url, self._timeout = url.rstrip("/"), timeout
+        headers = {"Content-Type": "application/json"}
+        if token:
+            headers["Authorization"] = f"Bearer {token.strip()}"
+        self._pool = urllib3.PoolManager(headers=headers, maxsize=KEPT_CONNECTIONS, retries=False)
+        self._jitter = random.Random()
+        self._quiet_until_s = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    def assign(
+        self, experiment: str, unit: Unit, *, fallback: str | None = None, ts: Time = None
+    ) -> Decision:
+        """The unit's arm. With a `fallback` arm, a failure is logged and not raised."""
+        return self.assign_many(experiment, [unit], fallback=fallback, ts=ts)[0]
+
+    def assign_many(
+        self, experiment: str, units: Iterable[Unit], *, fallback: str | None = None, ts: Time = None
+    ) -> list[Decision]:
+        """One request, so at most 10,000 units."""
+        exposures = [Exposure(experiment, unit, ts) for unit in units]
+        try:
+            return self._call("/v1/assign", exposures, list[Decision])
+        except ArmstreamError as error:
+            if fallback is None:
+                raise
+            if time.monotonic() >= self._quiet_until_s:
+                self._quiet_until_s = time.monotonic() + WARNING_INTERVAL_S
+                log.warning("using the fallback arm of %r: %s", experiment, error)
+            return [Decision(experiment, str(each.unit), fallback, "fallback") for each in exposures]
+
+    def track(
+        self,
+        unit: Unit,
+        metric: str,
+        value: float | Decimal = 1.0,
+        *,
+        id: Unit | None = None,
+        ts: Time = None,
+    ) -> None:
+        """Return once the outcome is durable. To call again after an error, give an `id`."""
+        self.track_many([Outcome(unit, metric, value, id, ts)])
+
+    def track_many(self, outcomes: Iterable[Outcome]) -> None:
+        """One request, so at most 10,000 outcomes. After an error the same objects may be sent again."""
+        self._call("/v1/outcomes", list(outcomes), _Accepted)
+
+    def status(self, experiment: str) -> dict[str, Any]:
+        return self._call(f"/v1/experiments/{quote(experiment, safe='')}", None, dict[str, Any])
+
+    def _call(self, path: str, events: list[Any] | None, reply_type: type[T]) -> T:
+        body = None if events is None else encode(events)
+        deadline_s, pause_s = time.monotonic() + self._timeout, FIRST_PAUSE_S
+        left_s = self._timeout
+        while True:
+            try:
+                return self._attempt(path, body, reply_type, left_s)
+            except (urllib3.exceptions.HTTPError, msgspec.DecodeError, UnavailableError) as error:
+                wait_s = pause_s * self._jitter.uniform(0.5, 1)
+                left_s = deadline_s - time.monotonic() - wait_s
+                if left_s <= 0:
+                    raise UnavailableError(
+                        f"no answer from {self._url} within {self._timeout:g} s: {error}"
+                    ) from None
+            time.sleep(wait_s)
+            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+
+    def _attempt(self, path: str, body: bytes | None, reply_type: type[T], timeout_s: float) -> T:
+        method, timeout = "GET" if body is None else "POST", urllib3.Timeout(total=timeout_s)
+        response = self._pool.request(method, self._url + path, body=body, timeout=timeout, redirect=False)
+        if response.status < 300:
+            return msgspec.json.decode(response.data, type=reply_type)
+        try:
+            message = msgspec.json.decode(response.data, type=_Refusal).error
+        except msgspec.DecodeError:  # a proxy's own page
+            message = f"HTTP {response.status} from {self._url}"
+        if response.status in (408, 429) or response.status >= 500:
+            raise UnavailableError(message)
+        raise RefusedError(response.status, message)

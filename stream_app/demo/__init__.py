@@ -1,0 +1,1 @@
+"""Simulated shoppers, and a worker of their own to show them to."""
