@@ -4,7 +4,20 @@ import sys
 
 import typer
 
-from stream_app.cli import analyze, dead_letters, demo, experiment, plan, report, simulate, status, worker
+from stream_app.cli import (
+    analyze,
+    dead_letters,
+    demo,
+    experiment,
+    explain,
+    export,
+    plan,
+    replay,
+    report,
+    simulate,
+    status,
+    worker,
+)
 from stream_app.errors import ArmstreamError
 
 app = typer.Typer(
@@ -20,6 +33,9 @@ app.command()(status.status)
 app.command()(report.report)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
+app.command()(export.export)
+app.command()(replay.replay)
+app.command()(explain.explain)
 app.command()(analyze.analyze)
 app.command()(dead_letters.dead_letters)
 app.add_typer(experiment.app, name="experiment")

@@ -1,0 +1,1 @@
+"""Recomputes what a deployment published from its logs, with the code that produced it."""

@@ -1,0 +1,160 @@
+"""An archive: a folder with a copy of the logs, tables made from them, a manifest and checksums."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stream_app.audit.findings import Counts
+from stream_app.audit.logs import Cut, Entry, Log, Logs, Place, pages
+from stream_app.audit.results import SCHEMAS
+from stream_app.errors import ArmstreamError, FormatError
+
+ARCHIVE_VERSION = 1
+FORMAT_NAME = "armstream-archive"
+MANIFEST = "manifest.json"
+CHECKSUMS = "SHA256SUMS"
+LOG_SCHEMA = pa.schema(
+    [
+        pa.field(*each, nullable=False)
+        for each in zip(Entry.__struct_fields__, ("int64", "binary", "string"), strict=True)
+    ]
+)
+
+
+class _Stamp(msgspec.Struct):
+    format: str
+    version: int
+
+
+class Manifest(_Stamp):
+    cut: Cut
+    decisions_kept_from: list[Place]
+    # What the export's own replay found. Null if it found a difference, and then there are no tables.
+    digest: str | None = None
+    counts: Counts | None = None
+
+    def __post_init__(self) -> None:
+        if not self.cut.shards == len(self.cut.acknowledged) == len(self.decisions_kept_from):
+            raise ValueError("its lists differ in the number of shards")
+
+    def logs(self) -> list[tuple[Log, int]]:
+        return logs_in(self.cut)
+
+    def files(self) -> list[str]:
+        tables = map(table_file, SCHEMAS if self.digest else [])
+        return [MANIFEST, *(log_file(*each) for each in self.logs()), *tables]
+
+
+def logs_in(cut: Cut) -> list[tuple[Log, int]]:
+    """Those that a broker may trim come first."""
+    shards = range(cut.shards)
+    return [
+        ("policies", 0),
+        *(("decisions", n) for n in shards),
+        ("tally", 0),
+        *(("shard", n) for n in shards),
+    ]
+
+
+def log_file(log: Log, shard: int = 0) -> str:
+    return f"logs/{log}-{shard}.parquet" if log in ("shard", "decisions") else f"logs/{log}.parquet"
+
+
+def table_file(table: str) -> str:
+    return f"{table}.parquet"
+
+
+def write_log(path: Path, entries: Iterable[Entry]) -> None:
+    with pq.ParquetWriter(
+        path, LOG_SCHEMA, compression="zstd", use_dictionary=False, write_statistics=False
+    ) as writer:
+        for page in pages(entries):
+            columns = zip(*map(msgspec.structs.astuple, page), strict=True)
+            writer.write_batch(pa.record_batch(list(columns), LOG_SCHEMA))
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    """Write the manifest and the checksums, and see everything onto the disk."""
+    (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    lines = [f"{_sha256(folder / name)}  {name}\n" for name in manifest.files()]
+    (folder / CHECKSUMS).write_text("".join(lines))
+    for name in [*manifest.files(), CHECKSUMS, "logs", "."]:
+        sync(folder / name)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Archive(Logs):
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest, self.cut = folder, manifest, manifest.cut
+
+    @classmethod
+    def open(cls, folder: Path) -> "Archive":
+        """Refuses an archive that is damaged or newer, naming the file."""
+        if not os.path.isfile(folder / MANIFEST):  # noqa: PTH113 - this one never raises
+            raise ArmstreamError(
+                f"{folder} is not an armstream archive: it has no {MANIFEST}; a data folder takes --data-dir"
+            )
+        manifest = _read_manifest(folder / MANIFEST)
+        with reading(folder / CHECKSUMS):
+            listed = {line[66:]: line[:64] for line in (folder / CHECKSUMS).read_text("ascii").splitlines()}
+        for name in manifest.files():
+            with reading(folder / name):
+                if _sha256(folder / name) != listed.get(name):
+                    raise FormatError(f"{folder / name} is damaged: it does not match {CHECKSUMS}")
+        return cls(folder, manifest)
+
+    def read(self, log: Log, shard: int = 0) -> Iterator[Entry]:
+        path = self.folder / log_file(log, shard)
+        with reading(path), pq.ParquetFile(path, pre_buffer=False) as file:
+            if file.schema_arrow != LOG_SCHEMA:
+                raise FormatError(f"{path} is damaged: it has other columns than a log")
+            for group in range(file.num_row_groups):
+                columns = file.read_row_group(group, use_threads=False).columns
+                yield from map(Entry, *(column.to_pylist() for column in columns))
+
+    def decisions_kept_from(self, shard: int) -> Place:
+        return self.manifest.decisions_kept_from[shard]
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise FormatError(f"the archive is damaged: {path} is missing") from None
+    except PermissionError as error:
+        raise ArmstreamError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, pa.ArrowException, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
+
+
+def _read_manifest(path: Path) -> Manifest:
+    with reading(path):
+        data = path.read_bytes()
+        stamp = msgspec.json.decode(data, type=_Stamp)
+        if stamp.format != FORMAT_NAME:
+            raise FormatError(f"{path} is not the manifest of an armstream archive")
+        if stamp.version != ARCHIVE_VERSION:
+            raise FormatError(
+                f"{path} has format version {stamp.version}, and this release reads version "
+                f"{ARCHIVE_VERSION}; upgrade armstream"
+            )
+        return msgspec.json.decode(data, type=Manifest)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,105 @@
+"""Replays an archive: its logs, and also its tables and what its manifest says of them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stream_app.audit.archive import Archive, Manifest, reading, table_file
+from stream_app.audit.digest import Digest
+from stream_app.audit.findings import Counts, Report, quoted
+from stream_app.audit.logs import Progress, no_progress
+from stream_app.audit.replay import replay
+from stream_app.audit.results import BATCH_ROWS, SCHEMAS
+
+
+def replay_archive(folder: Path, expected: Digest | None = None, progress: Progress = no_progress) -> Report:
+    archive = Archive.open(folder)
+    manifest = archive.manifest
+    checks = {table: _TableCheck(folder, table) for table in SCHEMAS if manifest.digest}
+    report = replay(
+        archive, expected, progress, (lambda t, rows: checks[t].compare(rows)) if checks else None
+    )
+    if report.counts is None:
+        return report
+    differences = [*_unlike_manifest(manifest, report.counts), *(check.finish() for check in checks.values())]
+    if report.digest != manifest.digest:
+        differences.append(
+            f"the logs have the digest {report.digest}, and the manifest {quoted(manifest.digest)}"
+        )
+    difference = next(filter(None, differences), None)
+    return Report(False, difference) if difference else report
+
+
+def _unlike_manifest(manifest: Manifest, counts: Counts) -> Iterator[str]:
+    """Output that was there at the export cannot pass for unpublished, nor a repeat come or go."""
+    if manifest.counts is None:
+        yield "the manifest says that the export found a difference, and the logs now have none"
+        return
+    for (kind, now), then in zip(counts.outputs().items(), manifest.counts.outputs().values(), strict=True):
+        if now.unpublished > then.unpublished:
+            yield f"{now.first_unpublished} is missing from the archive"
+        # A later algorithm takes some epochs unchecked, and does not count their copies.
+        elif kind != "epochs":
+            held, exported = (
+                each.matched + each.repeats + (each.unchecked if kind == "policy rows" else 0)
+                for each in (now, then)
+            )
+            if held != exported:
+                yield f"the archive holds {held:,} published {kind}, and was exported with {exported:,}"
+
+
+class _TableCheck:
+    """Keeps its first difference for later, since one in the logs would explain it."""
+
+    def __init__(self, folder: Path, table: str) -> None:
+        self._name, self._schema = table_file(table), SCHEMAS[table]
+        self._difference: str | None = None
+        self._batches = self._read(folder / self._name)
+        self._stored: pa.RecordBatch | None = None
+        self._row = 0
+
+    def compare(self, recomputed: pa.RecordBatch) -> None:
+        while len(recomputed) and not self._difference:
+            if (stored := self._next_stored()) is None:
+                self._differ(f"ends at row {self._row:,}, and the log goes on with {_shown(recomputed, 0)}")
+                return
+            count = min(len(stored), len(recomputed))
+            if not stored[:count].equals(recomputed[:count]):
+                row = next(n for n in range(count) if not stored[n : n + 1].equals(recomputed[n : n + 1]))
+                self._differ(
+                    f"has {_shown(stored, row)} in row {self._row + row:,}, "
+                    f"and the log gives {_shown(recomputed, row)}"
+                )
+            self._stored, recomputed = stored[count:], recomputed[count:]
+            self._row += count
+
+    def finish(self) -> str | None:
+        if not self._difference and (stored := self._next_stored()) is not None:
+            self._differ(f"has {_shown(stored, 0)} in row {self._row:,}, and the log gives no more rows")
+        return self._difference
+
+    def _differ(self, how: str) -> None:
+        self._difference = self._difference or f"{self._name} {how}"
+
+    def _next_stored(self) -> pa.RecordBatch | None:
+        if self._stored is None or not len(self._stored):
+            self._stored = next(filter(len, self._batches), None)
+        return self._stored
+
+    def _read(self, path: Path) -> Iterator[pa.RecordBatch]:
+        with reading(path), pq.ParquetFile(path, pre_buffer=False) as file:
+            if file.schema_arrow == self._schema:
+                yield from file.iter_batches(BATCH_ROWS, use_threads=False)
+            else:
+                self._differ(
+                    f"has other columns: {quoted([f'{f.name} {f.type}' for f in file.schema_arrow])}"
+                )
+
+
+def _shown(batch: pa.RecordBatch, row: int) -> str:
+    try:
+        return quoted(batch[row : row + 1].to_pylist()[0])
+    except UnicodeDecodeError:
+        return "text that is not UTF-8"

@@ -1,0 +1,88 @@
+"""Reads a shard's log, and checks that what route derived from each event's texts follows from them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stream_app.audit.findings import Difference, decoded, quoted
+from stream_app.audit.logs import Entry, pages
+from stream_app.engine import hashing
+from stream_app.engine.records import Block, Exposures, Outcomes, Rows, ShardRecord, read_shard_record
+
+# A field's name, and by row what the log has and what the texts give.
+_Derived = tuple[str, NDArray[Any], NDArray[Any]]
+
+
+def record_of(entry: Entry, shard: int) -> ShardRecord:
+    return decoded(entry.data, lambda data: read_shard_record(data, shard, entry.position))
+
+
+def checked_records(entries: Iterable[Entry], shard: int, shards: int) -> Iterator[tuple[int, ShardRecord]]:
+    for page in pages(entries):
+        records = [record_of(entry, shard) for entry in page]
+        # Hashing a page at once spares small blocks their overhead. Only a bad page is looked into.
+        try:
+            sound = all(np.array_equal(logged, made) for _, logged, made in _derived(records, shard, shards))
+        except (ValueError, IndexError):
+            sound = False
+        for entry, record in zip(page, records, strict=True):
+            if not sound and isinstance(record, Block):
+                check_block(entry.position, record, shard, shards)
+            yield entry.position, record
+
+
+def check_block(position: int, block: Exposures | Outcomes, shard: int, shards: int) -> None:
+    try:
+        fields = list(_derived([block], shard, shards))
+    except (ValueError, IndexError) as error:
+        raise Difference(f"record {position} of shard {shard} has malformed texts: {error}") from None
+    for field, logged, made in fields:
+        for row in np.flatnonzero(logged != made)[:1]:
+            raise Difference(
+                f"row {row} of record {position} of shard {shard}, for unit {quoted(block.units[row])}, "
+                f"has {field} {logged[row]}, and its text gives {made[row]}"
+            )
+
+
+def strings(offsets: Rows, text: Rows | bytes) -> pa.Array:
+    """A view, not a copy."""
+    return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
+
+
+def _derived(records: Sequence[ShardRecord], shard: int, shards: int) -> Iterator[_Derived]:
+    for kind in (Exposures, Outcomes):
+        blocks: list[Block] = [record for record in records if isinstance(record, kind)]
+        if not blocks:
+            continue
+        rows = np.frombuffer(b"".join([block.packed_rows for block in blocks]), kind.row_dtype)
+        units = _as_bytes(_column(blocks, 0))
+        shard_of, keys = hashing.locate(units, shards)
+        yield "key", rows["key"], keys
+        yield "shard", np.full(len(rows), shard, shard_of.dtype), shard_of
+        if kind is Exposures:
+            yield "ticket", rows["ticket"], hashing.draw_tickets(units, rows["salt"].tolist())
+            continue
+        metrics = _column(blocks, 1).dictionary_encode()
+        metric_keys = np.array(list(map(hashing.name_hash, metrics.dictionary.to_pylist())), np.uint64)
+        yield "metric key", rows["metric"], metric_keys[metrics.indices.to_numpy()]
+        yield "id key", rows["id"], hashing.id_keys(_as_bytes(_column(blocks, 2)))
+
+
+def _column(blocks: Sequence[Block], index: int) -> pa.Array:
+    """One column of texts, over all the blocks."""
+    parts = [block.texts[index] for block in blocks]
+    offsets = np.append(0, np.frombuffer(b"".join([part.packed_lengths for part in parts]), "<u2"))
+    offsets = offsets.cumsum(dtype=np.int64)
+    block_ends = offsets[np.cumsum([len(part.packed_lengths) // 2 for part in parts])]
+    if not np.array_equal(block_ends, np.cumsum([len(part.joined) for part in parts])):
+        raise ValueError("their lengths do not add up")
+    column = strings(offsets, b"".join([part.joined for part in parts]))
+    column.validate(full=True)  # as UTF-8
+    return column
+
+
+def _as_bytes(column: pa.Array) -> list[bytes]:
+    return column.view(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,112 @@
+"""The logs of a deployment on Kafka, whether or not workers are writing them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+
+from stream_app.audit.logs import NOWHERE, Cut, Entry, Log, Logs, Place
+from stream_app.audit.spool import Spool
+from stream_app.engine.records import Epochs, read_shard_record
+from stream_app.errors import ArmstreamError, FormatError
+from stream_app.runtime.kafka.admin import Partition
+from stream_app.runtime.kafka.batches import RawRecord
+from stream_app.runtime.kafka.deployment import KafkaDeployment
+
+# Neighbouring decisions of one block, or else one line of anything.
+_RUN = re.compile(rb'(\{"id":"(\d{1,9})-(\d{1,18})-)(\d{1,9}).*\n(?:\1.*\n)*+|.*\n')
+
+
+class BrokerLogs(Logs):
+    def __init__(self, deployment: KafkaDeployment, spool: Spool[Entry]) -> None:
+        """`spool` takes the decisions, which the topic holds in no order that a replay could follow."""
+        self._deployment, self._spool = deployment, spool
+        admin, topics = deployment.admin, deployment.settings.topics
+        shards = [(topics.shards, shard) for shard in range(deployment.shards)]
+        outputs = [topics.decisions, topics.policies, topics.tallies]
+        facts = admin.describe([topics.shards, *outputs])
+        for topic in outputs:
+            if topic not in facts:
+                raise ArmstreamError(f"topic {topic} does not exist; name the topics as the workers do")
+        self._decisions = [(topics.decisions, number) for number in range(facts[topics.decisions].partitions)]
+        # Effects are measured before their causes, so that every cause is inside the cut.
+        committed = admin.committed()
+        self._offsets = admin.offset_ranges([*self._decisions, (topics.policies, 0), *shards])
+        self._offsets |= admin.offset_ranges([(topics.tallies, 0)])
+        tally_end = self._offsets[topics.tallies, 0].stop
+        for partition, offsets in admin.offset_ranges(shards).items():
+            newest = range(self._offsets[partition].stop, offsets.stop)
+            self._offsets[partition] = range(offsets.start, self._end_within(partition, newest, tally_end))
+        commits = [committed.get(partition, (0, "")) for partition in shards]
+        self.cut = Cut(
+            tally_end,
+            [self._offsets[partition].stop for partition in shards],
+            [position if topic_id == facts[topics.shards].id else 0 for position, topic_id in commits],
+            atomic=False,
+        )
+
+    def read(self, log: Log, shard: int = 0) -> Iterator[Entry]:
+        if log == "decisions":
+            _ = self._kept_from  # fills the spool
+            return (entry for _, entry in self._spool.read(shard))
+        topics = self._deployment.settings.topics
+        partition = {"shard": topics.shards, "tally": topics.tallies, "policies": topics.policies}[log], shard
+        return (
+            Entry(record.offset, record.value or b"", (record.key or b"").decode(errors="replace"))
+            for records in self._fetches(partition, self._offsets[partition])
+            for record in records
+        )
+
+    def decisions_kept_from(self, shard: int) -> Place:
+        return self._kept_from[shard]
+
+    def _end_within(self, partition: Partition, newest: range, tally_end: int) -> int:
+        """The two logs feed each other, so a shard is cut before any epoch made after `tally_end`."""
+        for records in self._fetches(partition, newest):
+            for raw in records:
+                with suppress(FormatError):  # the replay reports it
+                    record = read_shard_record(raw.value or b"", partition[1], raw.offset)
+                    if isinstance(record, Epochs) and record.position >= tally_end:
+                        return int(raw.offset)
+        return newest.stop
+
+    def _fetches(self, partition: Partition, offsets: range) -> Iterator[list[RawRecord]]:
+        for records in self._deployment.read(partition, offsets):
+            if records and records[-1].offset >= offsets.stop:
+                records = [record for record in records if record.offset < offsets.stop]
+            yield records
+
+    @cached_property
+    def _kept_from(self) -> list[Place]:
+        """Spools every decision, and returns the place from which each shard's are all still there."""
+        oldest: dict[int, Place] = {}
+        expired = False
+        for partition in self._decisions:
+            start = self._deployment.admin.offset_ranges([partition])[partition].start
+            expired |= start > 0
+            firsts: dict[int, Place] = {}
+            for records in self._fetches(partition, range(start, self._offsets[partition].stop)):
+                for shard, row, entry in _runs(records, partition, self.cut.shards):
+                    self._spool.add(entry.position, entry, shard)
+                    firsts.setdefault(shard, (entry.position, row))
+            # A shard moves to another partition when the topic gains some, and each expires by itself.
+            oldest |= {shard: max(place, oldest.get(shard, place)) for shard, place in firsts.items()}
+        return [
+            oldest.get(shard, (acknowledged, 0)) if expired else (0, 0)
+            for shard, acknowledged in enumerate(self.cut.acknowledged)
+        ]
+
+
+def _runs(records: list[RawRecord], partition: Partition, shards: int) -> Iterator[tuple[int, int, Entry]]:
+    """Each run's shard, its first row and its lines. What names no shard goes to the first."""
+    # A record is one line, whatever it holds.
+    text = b"\n".join([*[(record.value or b"").replace(b"\n", b"\\n") for record in records], b""])
+    done = 0
+    for run in _RUN.finditer(text):
+        lines = run[0]
+        label = f"partition {partition[1]} of {partition[0]}, from offset {records[done].offset}"
+        done += lines.count(b"\n")
+        if run[1] and int(run[2]) < shards:
+            yield int(run[2]), int(run[4]), Entry(int(run[3]), lines, label)
+        else:
+            yield 0, 0, Entry(NOWHERE, lines, label)

@@ -1,0 +1,75 @@
+"""A digest names the lengths of the logs and hashes that much of them, so it outlasts their growth."""
+
+import hashlib
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from stream_app.audit.findings import Difference, quoted
+from stream_app.audit.logs import Cut, Entry
+from stream_app.errors import ArmstreamError
+
+_LENGTH = struct.Struct(">Q")
+
+
+@dataclass(frozen=True)
+class Digest:
+    lengths: tuple[int, ...]  # of the tally log, then of each shard's
+    sha256: str
+
+    def __str__(self) -> str:
+        return f"v1-{'.'.join(map(str, self.lengths))}-{self.sha256}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Digest":
+        match = re.fullmatch(r"v1-([0-9]{1,18}(?:\.[0-9]{1,18})+)-([0-9a-f]{64})", text.strip().lower())
+        if not match:
+            raise ArmstreamError(
+                f"{quoted(text)} is not a digest; one looks like v1-12.345- and 64 hexadecimal digits"
+            )
+        return cls(tuple(map(int, match[1].split("."))), match[2])
+
+
+def log_name(index: int) -> str:
+    return f"shard {index - 1}" if index else "the tally log"
+
+
+class Digester:
+    """Logs are numbered as in `Digest.lengths`."""
+
+    def __init__(self, cut: Cut, expected: Digest | None) -> None:
+        self._lengths = cut.tally_end, *cut.shard_ends
+        self._expected = expected
+        self._earlier_lengths = expected.lengths if expected else self._lengths
+        if len(self._earlier_lengths) != len(self._lengths):
+            raise Difference(
+                f"the expected digest is of {len(self._earlier_lengths) - 1} shards, "
+                f"and this log has {cut.shards}"
+            )
+        self._hashes = [hashlib.sha256() for _ in self._lengths]
+        self._earlier = [each.digest() for each in self._hashes]
+
+    def hashing(self, index: int, entries: Iterable[Entry]) -> Iterator[Entry]:
+        running, last_expected = self._hashes[index], self._earlier_lengths[index] - 1
+        for entry in entries:
+            running.update(_LENGTH.pack(len(entry.data)))
+            running.update(entry.data)
+            if entry.position == last_expected:
+                self._earlier[index] = running.digest()
+            yield entry
+
+    def finish(self) -> Digest:
+        """Raises if the logs do not start with what the expected digest was taken of."""
+        for index, (length, earlier) in enumerate(zip(self._lengths, self._earlier_lengths, strict=True)):
+            if length < earlier:
+                raise Difference(
+                    f"{log_name(index)} has {length:,} records, and had {earlier:,} at the expected digest"
+                )
+        if self._expected and (found := _combined(self._earlier_lengths, self._earlier)) != self._expected:
+            raise Difference(f"the logs no longer start with what had the expected digest: it is now {found}")
+        return _combined(self._lengths, [each.digest() for each in self._hashes])
+
+
+def _combined(lengths: tuple[int, ...], hashes: list[bytes]) -> Digest:
+    return Digest(lengths, hashlib.sha256(b"".join(hashes)).hexdigest())

@@ -1,0 +1,70 @@
+"""Writes an archive."""
+
+import secrets
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stream_app.audit import archive
+from stream_app.audit.findings import Report
+from stream_app.audit.logs import Logs, Meter, Progress, no_progress
+from stream_app.audit.replay import replay
+from stream_app.audit.results import SCHEMAS
+from stream_app.errors import ArmstreamError
+
+_FEW_VALUES = ["experiment", "arm", "propensity", "epoch", "reason", "state", "metric", "value"]
+
+
+def export(
+    logs: Logs, out: Path, copying: Progress = no_progress, replaying: Progress = no_progress
+) -> Report:
+    """Copies the logs, and replays the copy to make the tables. `out` appears whole or not at all.
+
+    Logs with a difference are still archived, as evidence, but without tables.
+    """
+    try:
+        whole = out.resolve()
+        if whole.exists() and not (whole.is_dir() and not any(whole.iterdir())):
+            raise ArmstreamError(f"{out} exists; an archive needs a new or empty folder")
+        partial = whole.with_name(f"{whole.name}.partial-{secrets.token_hex(4)}")
+        (partial / "logs").mkdir(parents=True)
+        try:
+            report = _fill(partial, logs, copying, replaying)
+            partial.rename(whole)
+            archive.sync(whole.parent)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise ArmstreamError(f"cannot write the archive {out}: {error.strerror or error}") from None
+    return report
+
+
+def _fill(folder: Path, logs: Logs, copying: Progress, replaying: Progress) -> Report:
+    meter = Meter(copying, logs.cut.records)
+    for log, shard in archive.logs_in(logs.cut):
+        entries = logs.read(log, shard)
+        counted = meter.counting(entries) if log in ("shard", "tally") else entries
+        archive.write_log(folder / archive.log_file(log, shard), counted)
+    kept_from = [logs.decisions_kept_from(shard) for shard in range(logs.cut.shards)]
+    manifest = archive.Manifest(archive.FORMAT_NAME, archive.ARCHIVE_VERSION, logs.cut, kept_from)
+    paths = {table: folder / archive.table_file(table) for table in SCHEMAS}
+    with ExitStack() as stack:
+        writers = {
+            table: stack.enter_context(pq.ParquetWriter(path, SCHEMAS[table], use_dictionary=_FEW_VALUES))
+            for table, path in paths.items()
+        }
+
+        def write(table: str, rows: pa.RecordBatch) -> None:
+            if len(rows):
+                writers[table].write_batch(rows)
+
+        report = replay(archive.Archive(folder, manifest), None, replaying, write)
+    if not report.ok:
+        for path in paths.values():
+            path.unlink()
+    manifest.digest, manifest.counts = report.digest, report.counts
+    archive.seal(folder, manifest)
+    return report

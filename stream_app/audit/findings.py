@@ -1,0 +1,95 @@
+"""What a replay finds."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import msgspec
+
+from stream_app.audit.logs import Entry
+from stream_app.engine.framing import FORMAT_VERSION, MARK
+from stream_app.engine.status import Status
+from stream_app.errors import ArmstreamError, FormatError
+
+MAX_QUOTED_CHARS = 1_000
+# What the stages raise on a record that no worker would write.
+UNUSABLE = (FormatError, LookupError, ValueError, OverflowError)
+
+T = TypeVar("T")
+
+
+class Difference(ArmstreamError):
+    """The logs, or what was published, are not what the production code makes."""
+
+
+class Compared(msgspec.Struct):
+    """One kind of output."""
+
+    matched: int = 0
+    repeats: int = 0
+    unpublished: int = 0  # follows from the end of the log, and no worker has written it yet
+    first_unpublished: str | None = None
+    # Decisions that have expired from their topic; epochs and policy rows of an older algorithm.
+    unchecked: int = 0
+
+    def await_publication(self, what: str, count: int = 1) -> None:
+        self.unpublished += count
+        self.first_unpublished = self.first_unpublished or what
+
+
+class Counts(msgspec.Struct):
+    exposures: int = 0
+    outcomes: int = 0
+    decisions: Compared = msgspec.field(default_factory=Compared)
+    tallies: Compared = msgspec.field(default_factory=Compared)
+    epochs: Compared = msgspec.field(default_factory=Compared)
+    policy_rows: Compared = msgspec.field(default_factory=Compared)
+
+    def outputs(self) -> dict[str, Compared]:
+        return {
+            "decisions": self.decisions,
+            "tallies": self.tallies,
+            "epochs": self.epochs,
+            "policy rows": self.policy_rows,
+        }
+
+
+class Report(msgspec.Struct):
+    """With a difference, the replay stopped early and the rest is null."""
+
+    ok: bool
+    difference: str | None = None
+    digest: str | None = None
+    counts: Counts | None = None
+    experiments: list[Status] | None = None
+
+
+def quoted(value: object) -> str:
+    """Stored data, short and safe to print."""
+    text = repr(value.decode(errors="replace") if isinstance(value, bytes) else value)
+    return text if len(text) <= MAX_QUOTED_CHARS else text[:MAX_QUOTED_CHARS] + "..."
+
+
+def unbroken(entries: Iterable[Entry], end: int, log: str) -> Iterator[Entry]:
+    """Passes on a log that has every position before `end`, once and in order."""
+    expected = 0
+    for entry in entries:
+        if entry.position > expected:
+            break
+        if entry.position < expected or expected == end:
+            raise Difference(f"record {entry.position} of {log} was added")
+        yield entry
+        expected += 1
+    else:
+        if expected == end:
+            return
+    raise Difference(f"record {expected} of {log} is missing")
+
+
+def decoded(data: bytes, read: Callable[[bytes], T]) -> T:
+    """A record that cannot be read is a difference, unless a newer release wrote it."""
+    try:
+        return read(data)
+    except FormatError as error:
+        if data.startswith(MARK) and data[len(MARK) :][:1] > bytes([FORMAT_VERSION]):
+            raise
+        raise Difference(str(error)) from None

@@ -1,0 +1,51 @@
+"""The logs of a data folder, whether or not a worker is using it."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from stream_app.audit.logs import Cut, Entry, Log, Logs, pages
+from stream_app.engine.framing import unpack
+from stream_app.errors import FormatError
+from stream_app.runtime.embedded import store as stored
+from stream_app.runtime.embedded.pipeline import StoredDecisions
+
+_DECISIONS = msgspec.msgpack.Decoder(StoredDecisions)
+
+
+class FolderLogs(Logs):
+    def __init__(self, store: stored.Store) -> None:
+        self._store = store
+        with store.transaction(write=False):
+            shards = range(store.shards)
+            ends: dict[stored.Log, list[int]] = {
+                "tally": [store.end("tally")],
+                "shard": [store.end("shard", shard) for shard in shards],
+                "decisions": [store.end("decisions", shard) for shard in shards],
+            }
+            self._policy_rows = store.policy_rows()
+        self._ends = ends
+        self.cut = Cut(ends["tally"][0], ends["shard"], acknowledged=ends["shard"], atomic=True)
+
+    def read(self, log: Log, shard: int = 0) -> Iterator[Entry]:
+        if log == "policies":
+            return (Entry(number, data, key) for number, (key, data) in enumerate(self._policy_rows.items()))
+        entries = self._paged(log, shard)
+        return map(_opened, entries) if log == "decisions" else entries
+
+    def _paged(self, log: stored.Log, shard: int) -> Iterator[Entry]:
+        # A query that stayed open would keep a live worker from emptying its write-ahead log.
+        start, end = 0, self._ends[log][shard]
+        while start < end:
+            page = next(pages(Entry(*row) for row in self._store.read(log, shard, start)), [])
+            yield from (entry for entry in page if entry.position < end)
+            start = page[-1].position + 1 if page else end
+
+
+def _opened(entry: Entry) -> Entry:
+    what = f"record {entry.position} of the stored decisions"
+    try:
+        return Entry(entry.position, unpack(entry.data, _DECISIONS, what).lines, what)
+    except FormatError as error:
+        # Passed on as it is, so that an export keeps the evidence and a replay reports it in its turn.
+        return Entry(entry.position, entry.data, str(error))

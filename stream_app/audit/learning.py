@@ -1,0 +1,216 @@
+"""Runs learn over the tally log again, and compares its epochs and policy rows with the published ones."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import msgspec
+
+from stream_app.audit.closeness import first_mismatch
+from stream_app.audit.findings import UNUSABLE, Counts, Difference, decoded, quoted
+from stream_app.audit.logs import Cut, Entry
+from stream_app.audit.spool import Queue, Spool
+from stream_app.engine.hashing import TICKETS
+from stream_app.engine.learn import Learn, Learned
+from stream_app.engine.records import Epoch, Epochs, read_tally_record
+from stream_app.engine.standing import CHECKPOINT_KEY, Checkpoint, PolicyTable, Standing
+from stream_app.errors import FormatError
+from stream_app.stats.learner import ALGORITHM_VERSION
+
+# What follows from commands and tallies alone, under any algorithm.
+COMMANDED_FIELDS = ("state", "shipped_arm", "config")
+COUNTED_FIELDS = (*COMMANDED_FIELDS, "created_ms", "units", "closed", "sums", "capped", "late", "marks")
+
+
+class LoggedEpoch(msgspec.Struct, array_like=True):
+    shard: int
+    at: int  # in the shard's log
+    algorithm: int
+    epoch: Epoch
+
+    def __str__(self) -> str:
+        return f"{_name(self.epoch)} in record {self.at} of shard {self.shard}"
+
+
+class LearningCheck:
+    """Give it every policy row and epoch first, then `run` it."""
+
+    def __init__(self, cut: Cut, counts: Counts) -> None:
+        self._cut, self._counts = cut, counts
+        self._epochs, self._rows = Spool(LoggedEpoch), Spool(Entry)
+        self.newest_epochs = [-1] * cut.shards  # by shard, as positions of the tally log
+        self._newest_rows: dict[str, int] = {}
+        self._last_at = [-1] * cut.shards
+        # Experiments that an older algorithm has run. Their epochs are facts that this one cannot remake.
+        self._inherited: set[str] = set()
+        self._recomputed: dict[str, bytes] = {}
+        self._recomputed_at: dict[str, int] = {}
+
+    def close(self) -> None:
+        self._epochs.close()
+        self._rows.close()
+
+    def add_policy_row(self, entry: Entry) -> None:
+        row = _row_of(entry.label, entry.data)
+        if isinstance(row, Checkpoint) != (entry.label == CHECKPOINT_KEY):
+            raise Difference(f"policy row {quoted(entry.label)} is of the wrong kind")
+        self._check_position(row.position, f"policy row {quoted(entry.label)}")
+        if isinstance(row, Standing):
+            _refuse_newer(row.algorithm, f"policy row {quoted(entry.label)}")
+        self._newest_rows[entry.label] = max(row.position, self._newest_rows.get(entry.label, -1))
+        self._rows.add(row.position, entry)
+
+    def add_epochs(self, shard: int, at: int, record: Epochs) -> None:
+        what = f"record {at} of shard {shard}"
+        self._check_position(record.position, what)
+        _refuse_newer(record.algorithm, what)
+        if record.algorithm < 1 or not record.epochs:
+            raise Difference(f"{what} names no algorithm or holds no epoch")
+        for epoch in record.epochs:
+            logged = LoggedEpoch(shard, at, record.algorithm, epoch)
+            if sum(epoch.tickets) != TICKETS or min(epoch.tickets) < 1:
+                raise Difference(f"{logged} has tickets {quoted(epoch.tickets)}, which are not a draw")
+            self._epochs.add(record.position, logged)
+        self.newest_epochs[shard] = max(self.newest_epochs[shard], record.position)
+
+    def run(self, entries: Iterable[Entry], learned_through: int) -> None:
+        """All output of the tally log's records up to `learned_through` must have been published."""
+        # Rows are written only after their epochs are in every shard.
+        epochs_through = max([learned_through, *self._newest_rows.values()])
+        learn, epochs, rows = Learn(PolicyTable()), Queue(self._epochs.read()), Queue(self._rows.read())
+        for entry in entries:
+            position = entry.position
+            try:
+                learned = learn.apply(position, read_tally_record(entry.data, position))
+            except UNUSABLE as error:
+                raise Difference(f"learn cannot take record {position} of the tally log: {error}") from None
+            self._recomputed |= learned.rows
+            self._compare_epochs(position, epochs.take_through(position), learned, epochs_through)
+            self._compare_rows(position, rows.take_through(position), learned)
+            for key in learned.rows:
+                self._recomputed_at[key] = position
+                self._require_row(key, position, learned_through)
+
+    def finish(self) -> PolicyTable:
+        """The recomputed policy table."""
+        for key, position in self._recomputed_at.items():
+            if self._newest_rows.get(key, -1) < position:
+                self._counts.policy_rows.await_publication(_row_name(key, position))
+        return PolicyTable(self._recomputed)
+
+    def _check_position(self, position: int, what: str) -> None:
+        if not 0 <= position < self._cut.tally_end:
+            raise Difference(f"{what} was made from record {position} of the tally log, which is missing")
+
+    def _compare_epochs(
+        self, position: int, logged: list[LoggedEpoch], learned: Learned, through: int
+    ) -> None:
+        counts = self._counts.epochs
+        made = {epoch.experiment: epoch for record in learned.epochs for epoch in record.epochs}
+        copies: dict[str, list[LoggedEpoch]] = defaultdict(list)
+        for each in logged:
+            copies[each.epoch.experiment].append(each)
+            if each.algorithm < ALGORITHM_VERSION:
+                self._inherited.add(each.epoch.experiment)
+        for name in [*made, *(name for name in copies if name not in made)]:
+            if name in self._inherited:
+                self._take_as_fact(copies[name], made.get(name))
+                continue
+            if name not in made:
+                raise Difference(f"{copies[name][0]} does not follow from record {position} of the tally log")
+            first_at = self._compare_copies(copies[name], made[name])
+            counts.matched += bool(first_at)
+            counts.repeats += len(copies[name]) - len(first_at)
+            absent = [shard for shard in range(self._cut.shards) if shard not in first_at]
+            for shard in absent:
+                if position <= through or position < self.newest_epochs[shard]:
+                    raise Difference(f"{_name(made[name])} is missing from shard {shard}")
+            if absent:
+                counts.await_publication(f"{_name(made[name])} in shard {absent[0]}")
+        self._check_order(logged)
+
+    def _compare_copies(self, copies: list[LoggedEpoch], made: Epoch) -> set[int]:
+        """Returns the shards that have the epoch."""
+        for copy in copies:
+            if mismatch := first_mismatch(copy.epoch, made, Epoch.__struct_fields__):
+                raise Difference(f"{copy} {mismatch}")
+            if copy.epoch != copies[0].epoch:
+                raise Difference(f"{copy} has tickets {copy.epoch.tickets}, unlike {copies[0]}")
+        return {copy.shard for copy in copies}
+
+    def _check_order(self, logged: list[LoggedEpoch]) -> None:
+        """A shard takes an overtaken epoch for a repeat, and never draws by it."""
+        firsts: dict[int, LoggedEpoch] = {}
+        for each in logged:
+            if each.epoch.experiment not in self._inherited:
+                firsts.setdefault(each.shard, each)
+        for shard, first in firsts.items():
+            if first.at < self._last_at[shard]:
+                raise Difference(f"{first} is out of order")
+            self._last_at[shard] = first.at
+
+    def _take_as_fact(self, copies: list[LoggedEpoch], made: Epoch | None) -> None:
+        for copy in copies:
+            name = copy.epoch.experiment
+            if name not in self._recomputed:
+                raise Difference(f"{copy} belongs to no experiment that the tally log creates")
+            if made is None:
+                row = PolicyTable({name: self._recomputed[name]}).standings[name]
+                made = Epoch(name, row.epoch, row.state, row.tickets, row.shipped_arm, None)
+            if mismatch := first_mismatch(copy.epoch, made, COMMANDED_FIELDS):
+                raise Difference(f"{copy} {mismatch}")
+        self._counts.epochs.unchecked += bool(copies)
+
+    def _compare_rows(self, position: int, published: list[Entry], learned: Learned) -> None:
+        counts, keys = self._counts.policy_rows, {entry.label for entry in published}
+        for entry in published:
+            key = entry.label
+            if key not in learned.rows:
+                raise Difference(f"{_row_name(key, position)} does not follow from the log")
+            if entry.data != learned.rows[key] and (
+                mismatch := self._row_mismatch(key, _row_of(key, entry.data), _row_of(key, learned.rows[key]))
+            ):
+                raise Difference(f"{_row_name(key, position)} {mismatch}")
+        counts.matched += len(keys - self._inherited)
+        counts.unchecked += len(keys & self._inherited)
+        counts.repeats += len(published) - len(keys)
+
+    def _row_mismatch(
+        self, key: str, found: Standing | Checkpoint, made: Standing | Checkpoint
+    ) -> str | None:
+        if isinstance(found, Checkpoint) and isinstance(made, Checkpoint):
+            # After a crash between rows and their checkpoint, learn starts with rows from further on.
+            made.rows |= {
+                name: at for name, at in found.rows.items() if made.position < at < self._cut.tally_end
+            }
+        return first_mismatch(
+            found, made, COUNTED_FIELDS if key in self._inherited else made.__struct_fields__
+        )
+
+    def _require_row(self, key: str, position: int, learned_through: int) -> None:
+        # On Kafka a zombie's older row may be all that compaction has left, but the key never goes.
+        vouched_for = key not in self._newest_rows and position <= self._newest_rows.get(CHECKPOINT_KEY, -1)
+        if self._cut.atomic:
+            vouched_for = position <= max(learned_through, self._newest_rows.get(CHECKPOINT_KEY, -1))
+        if vouched_for and self._newest_rows.get(key, -1) < position:
+            raise Difference(f"{_row_name(key, position)} is missing, and there is no later one")
+
+
+def _row_of(key: str, data: bytes) -> Standing | Checkpoint:
+    table = decoded(data, lambda row: PolicyTable({key: row}))
+    return table.standings.get(key, table.checkpoint)
+
+
+def _refuse_newer(algorithm: int, what: str) -> None:
+    if algorithm > ALGORITHM_VERSION:
+        raise FormatError(
+            f"{what} was made by algorithm version {algorithm}, and this release has version "
+            f"{ALGORITHM_VERSION}; upgrade armstream"
+        )
+
+
+def _name(epoch: Epoch) -> str:
+    return f"epoch {epoch.number} of {quoted(epoch.experiment)}"
+
+
+def _row_name(key: str, position: int) -> str:
+    return f"policy row {quoted(key)} as of record {position} of the tally log"

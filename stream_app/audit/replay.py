@@ -1,0 +1,134 @@
+"""Runs assign and learn over the logs again, and compares what they make with what was published."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import islice
+
+from stream_app.audit.blocks import checked_records
+from stream_app.audit.digest import Digest, Digester, log_name
+from stream_app.audit.findings import UNUSABLE, Counts, Difference, Report, decoded, unbroken
+from stream_app.audit.learning import LearningCheck
+from stream_app.audit.logs import Entry, Logs, Meter, Progress, no_progress
+from stream_app.audit.results import Results, Sink
+from stream_app.audit.shard_output import DecisionCheck, LoggedTallies, TallyCheck
+from stream_app.audit.spool import Spool
+from stream_app.engine.assign import Output, Shard, ShardHeader
+from stream_app.engine.records import (
+    NEVER_MS,
+    Command,
+    Epochs,
+    Exposures,
+    Outcomes,
+    ShardRecord,
+    Tallies,
+    read_tally_record,
+)
+from stream_app.engine.status import status_of
+
+
+def replay(
+    logs: Logs, expected: Digest | None = None, progress: Progress = no_progress, tables: Sink | None = None
+) -> Report:
+    """`tables` is given the rows of the archive's tables."""
+    counts = Counts()
+    try:
+        with closing(Spool(LoggedTallies)) as tallies, closing(LearningCheck(logs.cut, counts)) as learning:
+            digester = Digester(logs.cut, expected)
+            _Replay(logs, counts, digester, tallies, learning, progress, tables).run()
+            standings = learning.finish().standings
+        statuses = [status_of(standings[name]) for name in sorted(standings)]
+        return Report(True, None, str(digester.finish()), counts, statuses)
+    except Difference as difference:
+        return Report(False, str(difference))
+
+
+def applied(shard: Shard, position: int, record: ShardRecord, *, silent: bool = False) -> Output:
+    try:
+        return shard.apply(position, record, silent=silent)
+    except UNUSABLE as error:
+        number = shard.header.shard
+        raise Difference(f"assign cannot take record {position} of shard {number}: {error}") from None
+
+
+class _Replay:
+    """Takes one shard at a time, so it needs the memory of the largest and not of all."""
+
+    def __init__(
+        self,
+        logs: Logs,
+        counts: Counts,
+        digester: Digester,
+        tallies: Spool[LoggedTallies],
+        learning: LearningCheck,
+        progress: Progress,
+        tables: Sink | None,
+    ) -> None:
+        self._logs, self._counts, self._digester = logs, counts, digester
+        self._tallies, self._learning, self._tables = tallies, learning, tables
+        self._meter = Meter(progress, logs.cut.records + logs.cut.tally_end)
+
+    def run(self) -> None:
+        logs, learning = self._logs, self._learning
+        last_by_worker = self._sort_tallies()
+        failures = []
+        for shard in range(logs.cut.shards):
+            try:
+                self._replay_shard(shard)
+            except Difference as difference:
+                failures.append((learning.newest_epochs[shard], shard, difference))
+                self._tables = None
+        # One change spreads around the loop of shards, tallies and epochs. To name it and not an effect
+        # of it, the epochs that a failed shard had already taken are checked first, and later ones never.
+        end = min(failures)[0] + 1 if failures else logs.cut.tally_end
+        entries = self._meter.counting(islice(logs.read("tally"), end))
+        learning.run(entries, last_by_worker if logs.cut.atomic else -1)
+        if failures:
+            raise min(failures)[2]
+
+    def _entries(self, index: int, entries: Iterable[Entry], end: int) -> Iterator[Entry]:
+        return self._meter.counting(self._digester.hashing(index, unbroken(entries, end, log_name(index))))
+
+    def _sort_tallies(self) -> int:
+        """Returns the position of the last record that is not a command, which anyone may append."""
+        cut, last_by_worker = self._logs.cut, -1
+        # Policy rows go first, before compaction can trade them for rows from beyond the cut.
+        for entry in self._logs.read("policies"):
+            self._learning.add_policy_row(entry)
+        for entry in self._entries(0, self._logs.read("tally"), cut.tally_end):
+            record = decoded(entry.data, partial(read_tally_record, position=entry.position))
+            if not isinstance(record, Command):
+                last_by_worker = entry.position
+            if isinstance(record, Tallies):
+                if not (0 <= record.shard < cut.shards and 0 <= record.position < NEVER_MS):
+                    raise Difference(f"record {entry.position} of the tally log is from no shard's record")
+                self._tallies.add(record.position, LoggedTallies(entry.position, record), record.shard)
+        return last_by_worker
+
+    def _replay_shard(self, number: int) -> None:
+        logs, counts, cut = self._logs, self._counts, self._logs.cut
+        shard = Shard(ShardHeader(number))
+        decisions = DecisionCheck(logs, number, counts.decisions)
+        tallies = TallyCheck(self._tallies.read(number), cut.acknowledged[number], counts.tallies)
+        results = Results(shard, self._tables) if self._tables else None
+        end = max(cut.shard_ends[number], cut.acknowledged[number])
+        entries = self._entries(number + 1, logs.read("shard", number), end)
+        for position, record in checked_records(entries, number, cut.shards):
+            if isinstance(record, Epochs):
+                self._learning.add_epochs(number, position, record)
+                if results:
+                    results.before_epochs(record)
+            output = applied(shard, position, record)
+            decisions.compare(position, output.decisions)
+            tallies.compare(position, output.tallies)
+            if isinstance(record, Outcomes):
+                counts.outcomes += len(record.rows)
+            elif isinstance(record, Exposures):
+                counts.exposures += len(record.rows)
+                if results and output.decisions:
+                    results.add_decisions(position, record, output.decisions)
+        decisions.finish()
+        tallies.finish()
+        if results:
+            results.finish()
+        shard.on_close = None  # or the two would hold each other in memory

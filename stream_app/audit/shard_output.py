@@ -1,0 +1,153 @@
+"""Compares a shard's recomputed decisions and tallies with those that were published.
+
+A shard's output is published in order. So what is absent is only awaited if nothing later is there, and
+no worker has vouched for it.
+"""
+
+import re
+from collections.abc import Iterable
+
+import msgspec
+import numpy as np
+
+from stream_app.audit.findings import Compared, Difference, quoted
+from stream_app.audit.logs import Entry, Logs
+from stream_app.audit.spool import Queue
+from stream_app.engine.cells import cells_of
+from stream_app.engine.decisions import Decisions
+from stream_app.engine.loops import REPEAT
+from stream_app.engine.records import Tallies, Tally
+
+_ID = re.compile(rb'\{"id":"[^"]*"')
+
+
+class DecisionCheck:
+    def __init__(self, logs: Logs, shard: int, counts: Compared) -> None:
+        self._shard, self._counts = shard, counts
+        self._acknowledged, self._kept_from = logs.cut.acknowledged[shard], logs.decisions_kept_from(shard)
+        self._queue = Queue((entry.position, entry) for entry in logs.read("decisions", shard))
+
+    def compare(self, position: int, decisions: Decisions | None) -> None:
+        published = self._queue.take_through(position)
+        if decisions is None:
+            self._refuse_strangers(published, {})
+            return
+        made, text = decisions.reasons != REPEAT, decisions.lines.tobytes()
+        if b"".join([entry.data for entry in published]) == text:
+            self._counts.matched += int(np.count_nonzero(made))
+            return
+        rows = dict(zip(text.splitlines(keepends=True), np.flatnonzero(made).tolist(), strict=True))
+        lines = self._refuse_strangers(published, rows)
+        seen = {rows[line] for line in lines}
+        self._counts.matched += len(seen)
+        self._counts.repeats += len(lines) - len(seen)
+        absent = [line for line, row in rows.items() if row not in seen]
+        awaited = [line for line in absent if (position, rows[line]) >= self._kept_from]
+        self._counts.unchecked += len(absent) - len(awaited)
+        if awaited:
+            row = rows[awaited[0]]
+            what = f"decision {self._shard}-{position}-{row}"
+            if position < self._acknowledged or self._queue.head or row < max(seen, default=0):
+                raise Difference(f"{what} is missing; the log gives {quoted(awaited[0].rstrip())}")
+            self._counts.await_publication(what, len(awaited))
+
+    def finish(self) -> None:
+        if self._queue.head:
+            position, entry = self._queue.head
+            self._refuse_strangers([entry], {})
+            raise Difference(f"shard {self._shard} has no record {position}, and decisions are stored for it")
+
+    def _refuse_strangers(self, published: list[Entry], rows: dict[bytes, int]) -> list[bytes]:
+        """The published lines, all of which are among `rows`."""
+        every = []
+        for entry in published:
+            lines = entry.data.splitlines(keepends=True)
+            for line in lines:
+                if line not in rows:
+                    raise Difference(_describe_stranger(line, entry.label, rows))
+            every += lines
+        return every
+
+
+def _describe_stranger(line: bytes, where: str, expected: Iterable[bytes]) -> str:
+    found = f"a published decision ({quoted(where)[1:-1]}) is {quoted(line.rstrip())}"
+    id_ = _ID.match(line)
+    for other in expected:
+        if id_ and other.startswith(id_[0]):
+            return f"{found}, and the log gives {quoted(other.rstrip())}"
+    return f"{found}, and no exposure in the log accounts for it"
+
+
+class LoggedTallies(msgspec.Struct, array_like=True):
+    at: int  # in the tally log
+    record: Tallies
+
+
+class TallyCheck:
+    def __init__(
+        self, logged: Iterable[tuple[int, LoggedTallies]], acknowledged: int, counts: Compared
+    ) -> None:
+        self._queue, self._acknowledged, self._counts = Queue(logged), acknowledged, counts
+        self._last_at = -1
+
+    def compare(self, position: int, records: list[Tallies]) -> None:
+        published = self._queue.take_through(position)
+        first_at: dict[int, int] = {}
+        for logged in published:
+            record = logged.record
+            if record.position != position or not 0 <= record.part < len(records):
+                raise _added(logged)
+            if record != records[record.part]:
+                raise Difference(
+                    f"record {logged.at} of the tally log, {_name(record)}, "
+                    + _describe_change(record, records[record.part])
+                )
+            first_at.setdefault(record.part, logged.at)
+        self._counts.matched += len(first_at)
+        self._counts.repeats += len(published) - len(first_at)
+        for record in records:
+            if record.part in first_at:
+                # learn would take an overtaken tally for a repeat, and never count it.
+                if first_at[record.part] < self._last_at:
+                    raise Difference(f"{_name(record)} is out of order in the tally log")
+                self._last_at = first_at[record.part]
+            elif position < self._acknowledged or self._queue.head or record.part < max(first_at, default=0):
+                raise Difference(f"{_name(record)} is missing from the tally log")
+            else:
+                self._counts.await_publication(_name(record))
+
+    def finish(self) -> None:
+        if self._queue.head:
+            raise _added(self._queue.head[1])
+
+
+def _name(record: Tallies) -> str:
+    part = f" (part {record.part})" if record.part else ""
+    return f"the tally of record {record.position} of shard {record.shard}{part}"
+
+
+def _added(logged: LoggedTallies) -> Difference:
+    return Difference(
+        f"record {logged.at} of the tally log claims to be {_name(logged.record)}, and the log gives none"
+    )
+
+
+def _describe_change(published: Tallies, recomputed: Tallies) -> str:
+    for found, wanted in zip(published.tallies, recomputed.tallies, strict=False):
+        if found != wanted:
+            return f"has {_describe_tally(found, wanted)}, and the log gives {_describe_tally(wanted, found)}"
+    if len(published.tallies) != len(recomputed.tallies):
+        return f"has {len(published.tallies)} parts of epochs, and the log gives {len(recomputed.tallies)}"
+    field = next(f for f in Tallies.__struct_fields__ if getattr(published, f) != getattr(recomputed, f))
+    return (
+        f"has {field} {quoted(getattr(published, field))}, "
+        f"and the log gives {quoted(getattr(recomputed, field))}"
+    )
+
+
+def _describe_tally(tally: Tally, other: Tally) -> str:
+    name = f"epoch {tally.epoch} of {quoted(tally.experiment)}"
+    if (tally.tickets, len(tally.packed_cells)) == (other.tickets, len(other.packed_cells)):
+        for arm in np.flatnonzero((cells_of(tally) != cells_of(other)).any(axis=1))[:1]:
+            return f"{quoted(cells_of(tally)[arm].tolist())} (entered, closed, sums) in arm {arm} of {name}"
+    return f"{len(tally.packed_cells)} bytes of counts with tickets {quoted(tally.tickets)} in {name}"

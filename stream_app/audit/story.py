@@ -1,0 +1,78 @@
+"""One unit in one experiment, as `explain` tells it."""
+
+from typing import Literal
+
+import msgspec
+
+from stream_app.engine.events import Decision
+
+OutcomeFate = Literal[
+    "counted",
+    "late",
+    "repeated_id",
+    "before_exposure",
+    "after_window",
+    "too_early",
+    "waiting",
+    "unmatched",
+    "other_metric",
+    "dropped",
+    "redelivered",
+]
+
+
+class Share(msgspec.Struct):
+    """An arm's tickets run from `first_ticket` to `last_ticket`."""
+
+    arm: str
+    propensity: float
+    first_ticket: int
+    last_ticket: int
+
+
+class Draw(msgspec.Struct):
+    decision: str
+    epoch: int
+    ticket: int
+    arm: str
+    shares: list[Share]
+
+
+class Window(msgspec.Struct):
+    """Outcomes count if `start_ts <= ts < end_ts` and they arrive before `closes_at`."""
+
+    state: Literal["open", "closed", "dropped"]
+    start_ts: int
+    end_ts: int
+    closes_at: int
+
+
+class ToldOutcome(msgspec.Struct):
+    """While the window is open, `fate` is what it would be if nothing more came."""
+
+    place: str  # shard, record and row
+    metric: str
+    value: float
+    id: str | None
+    ts: int
+    arrival: int
+    fate: OutcomeFate
+
+
+class Reward(msgspec.Struct):
+    metric: str
+    value: float
+    capped: bool
+
+
+class Story(msgspec.Struct):
+    experiment: str
+    unit: str
+    shard: int
+    watermark: int = 0
+    decisions: list[Decision] = []
+    redelivered_exposures: int = 0
+    draw: Draw | None = None
+    window: Window | None = None
+    outcomes: list[ToldOutcome] = []
+    rewards: list[Reward] = []

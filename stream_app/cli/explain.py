@@ -1,0 +1,40 @@
+"""armstream explain"""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stream_app.cli.options import AsJson, Target, with_option_groups
+from stream_app.cli.output import print_json
+from stream_app.cli.replay import live_logs, refuse_two_sources, showing_progress
+
+
+@with_option_groups
+def explain(
+    target: Target,
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="The experiment.")],
+    unit: Annotated[str, typer.Argument(help="The unit's id.")],
+    archive: Annotated[
+        Path | None, typer.Option(help="Read an archive, not a deployment.", metavar="PATH")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say why a unit got its arm, and which of its outcomes counted."""
+    from stream_app.audit.archive import Archive
+    from stream_app.audit.explain import explain as story_of
+    from stream_app.audit.telling import story_lines
+
+    if archive:
+        refuse_two_sources(context)
+    with (
+        nullcontext(Archive.open(archive)) if archive else live_logs(target) as logs,
+        showing_progress("Replaying the unit's shard") as progress,
+    ):
+        story = story_of(logs, name, unit, progress)
+    if as_json:
+        print_json(story)
+    else:
+        typer.echo("\n".join(story_lines(story)))
