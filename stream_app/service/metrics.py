@@ -48,7 +48,7 @@ FAMILIES = {
     "conversions_total": "Closed units that converted.",
     "capped_units_total": "Closed units whose total was capped to the metric's range.",
     "late_outcomes_total": "Outcomes that arrived after their unit had closed.",
-    "unmatched_outcomes_total": "Outcomes that no experiment counted.",
+    "unmatched_outcomes_total": "Outcomes whose unit was in no experiment that has their metric.",
     "next_close_timestamp_seconds": "When the next window is due to close, as far as learn knows.",
 }
 

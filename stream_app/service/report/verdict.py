@@ -57,16 +57,14 @@ def _contest(config: ExperimentConfig, status: Status) -> tuple[Tone, str, list[
     if status.winner_beaten:
         why = f"Another arm is now significantly better on {metric.name}. The arms' effects may have changed."
         return "bad", f"{winner} won, but has since been beaten", [why]
-    best = f"{winner} is the best arm for {metric.name}"
-    if winner == control:
-        return "good", best, ["The control has beaten every other arm."]
-    effect = next(effect for effect in effects if effect.arm == winner)
-    details = [_describe(effect, metric)]
-    if finding(effect, metric) == "unclear":
+    details = [f"{winner} has beaten every other arm."] if winner == control else []
+    details += [_describe(effect, metric) for effect in effects if effect.arm == winner or len(effects) == 1]
+    leads = [e for e in status.effects if e.metric == metric.name and winner in (e.arm, e.versus)]
+    if any(finding(lead, metric) == "unclear" for lead in leads):
         details.append(
-            "The interval holds zero: it takes more evidence to size a lead than to name a winner."
+            "One of its intervals holds zero: sizing a lead takes more evidence than naming a winner."
         )
-    return "good", best, details
+    return "good", f"{winner} is the best arm for {metric.name}", details
 
 
 def _undecided(
@@ -91,8 +89,8 @@ def _undecided(
 
 
 def _describe(effect: Effect, metric: Metric) -> str:
-    estimate, interval = wording.effect_figures(effect, metric)
-    lift = "" if effect.lift is None else f" ({wording.percent(effect.lift, signed=True)})"
+    estimate, interval = wording.effect_figures(effect, metric, [effect])
+    lift = "" if effect.lift is None else f" ({wording.lift(effect.lift)})"
     direction = "; lower is better" if metric.better == "lower" else ""
     return (
         f"Against {effect.versus}, {effect.arm} changes {metric.name} by about {estimate} "

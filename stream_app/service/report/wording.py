@@ -23,8 +23,12 @@ def number(value: float | None, *, signed: bool = False, like: float | None = No
     return (MINUS if value < 0 else "+" if signed else "") + digits
 
 
-def percent(share: float | None, *, signed: bool = False) -> str:
-    return UNKNOWN if share is None else f"{number(share * 100, signed=signed)}%"
+def percent(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{number(share * 100)}%"
+
+
+def lift(share: float) -> str:
+    return f"{share:+,.1%}".replace("-", MINUS)
 
 
 def tick(value: float) -> str:
@@ -44,13 +48,14 @@ def effect_unit(metric: Metric) -> str:
     return "percentage points" if metric.kind == "conversion" else "per unit"
 
 
-def effect_figures(effect: Effect, metric: Metric) -> tuple[str, str]:
-    """The estimate and the interval, only as precise as the interval's width deserves."""
-    if effect.estimate is None or effect.lower is None or effect.upper is None:
+def effect_figures(effect: Effect, metric: Metric, beside: Sequence[Effect]) -> tuple[str, str]:
+    """The estimate and the interval, as precise as the narrowest interval of `beside` deserves."""
+    if effect.estimate is None:
         return UNKNOWN, "no data"
     factor = effect_factor(metric)
+    width = min(e.upper - e.lower for e in beside if e.lower is not None and e.upper is not None)
     estimate, lower, upper = (
-        number(value * factor, signed=True, like=(effect.upper - effect.lower) * factor)
+        number(value and value * factor, signed=True, like=width * factor)
         for value in (effect.estimate, effect.lower, effect.upper)
     )
     return estimate, f"{lower} to {upper}"

@@ -1,0 +1,150 @@
+import re
+
+import numpy as np
+import pytest
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from stream_app.engine.status import status_of
+from stream_app.service import statuses
+from stream_app.service.metrics import KEEP_FINISHED_S, MAX_ARMS_FOR_ALL_PAIRS, ExperimentCollector
+from tests.support.local_kafka import REPO
+from tests.support.prometheus import promtool
+from tests.support.standings import Past
+
+METRICS = [
+    {"name": "purchase"},
+    {"name": "revenue", "kind": "sum", "range": [0, 50]},
+    {"name": "refund", "better": "lower"},
+]
+ODD = 'a "quoted" \\ {arm="x"} é'
+
+
+def registry_of(backend):
+    backend.health.registry.register(ExperimentCollector(backend, statuses.StatusCache()))
+    return backend.health.registry
+
+
+def scrape(registry):
+    """Values by name, without the prefix, and then by their labels' values in the labels' order of name."""
+    values = {}
+    for family in text_string_to_metric_families(generate_latest(registry).decode()):
+        for sample in family.samples:
+            key = tuple(value for _, value in sorted(sample.labels.items()))
+            values.setdefault(sample.name.removeprefix("armstream_"), {})[key] = sample.value
+    return values
+
+
+@pytest.fixture(scope="module")
+def shop():
+    rates = [[0.1, 0.2, 0.1], [0.2, 0.4, 0.02], [0.1, 0.3, 0.01]]
+    past = Past().add("shop", ["control", "green", ODD], METRICS, exploration_decay=0)
+    return past.run("shop", rates, 30_000, rounds=10, late=2, unmatched=3)
+
+
+def test_series_hold_the_numbers_of_the_status(shop):
+    values, status = scrape(registry_of(shop.backend())), status_of(shop.table.standings["shop"])
+    for part in ("estimate", "lower", "upper"):
+        assert values[f"effect_{part}"] == {
+            (e.arm, "shop", e.metric, e.versus): getattr(e, part) for e in status.effects
+        }
+        assert values[f"regret_{part}"] == {("shop",): getattr(status.regret, part)}
+    for name, field in {
+        "lift_estimate": "lift",
+        "lift_lower": "lift_lower",
+        "lift_upper": "lift_upper",
+    }.items():
+        assert values[name] == {
+            (e.arm, "shop", e.metric): getattr(e, field) for e in status.effects if e.versus == "control"
+        }
+    assert values["propensity"] == {(arm.arm, "shop"): arm.propensity for arm in status.arms}
+    assert values["winner"] == {("control", "shop"): 0, ("green", "shop"): 1, (ODD, "shop"): 0}
+    assert sum(values["units_total"].values()) == sum(values["closed_units_total"].values()) == 30_000
+    assert values["conversions_total"]["shop", "purchase"] == sum(shop.table.standings["shop"].sums[0])
+    assert values["late_outcomes_total"] == {("shop",): 20}
+    assert values["unmatched_outcomes_total"] == {(): 30}
+    assert values["sample_ratio_mismatch"] == {("shop",): 0}
+
+
+def test_harm_follows_the_direction_of_each_watched_metric(shop):
+    assert scrape(registry_of(shop.backend()))["harmed"] == {
+        ("green", "shop", "revenue"): 0,
+        ("green", "shop", "refund"): 1,
+        (ODD, "shop", "revenue"): 1,
+        (ODD, "shop", "refund"): 0,
+    }
+
+
+def test_units_that_defy_their_propensities_are_a_mismatch():
+    past = Past().add("e", "ab", policy="uniform").run("e", [[0.1, 0.1]], 20_000, shares=[0.55, 0.45])
+    assert scrape(registry_of(past.backend()))["sample_ratio_mismatch"] == {("e",): 1}
+
+
+def test_a_new_experiment_starts_at_zero_and_has_no_effect_yet():
+    values = scrape(registry_of(Past().add("e", "ab", METRICS).backend()))
+    assert values["units_total"] == {("a", "e"): 0, ("b", "e"): 0}
+    assert set(values["harmed"].values()) == {0}
+    assert (
+        not {"effect_estimate", "effect_lower", "lift_upper", "next_close_timestamp_seconds"} & values.keys()
+    )
+
+
+def test_series_go_when_learn_leaves_the_worker(shop):
+    backend = shop.backend()
+    registry = registry_of(backend)
+    assert scrape(registry)["learner"] == {(): 1}
+    backend.learns = False
+    values = scrape(registry)
+    assert values["learner"] == {(): 0}
+    assert not any("shop" in key for series in values.values() for key in series)
+    assert "unmatched_outcomes_total" not in values
+
+
+@pytest.mark.parametrize(("arms", "pairs"), [(MAX_ARMS_FOR_ALL_PAIRS, 45), (11, 10), (100, 99)])
+def test_many_arms_have_only_their_pairs_against_the_control(arms, pairs):
+    past = Past().add("e", map(str, range(arms))).run("e", [np.full(arms, 0.1)], 10_000, rounds=3)
+    values = scrape(registry_of(past.backend()))
+    assert len(values["effect_estimate"]) == len(values["pair_info"]) == pairs
+    assert sum(key[-1] == "0" for key in values["effect_estimate"]) == arms - 1
+
+
+def test_a_finished_experiment_keeps_its_series_for_a_day(monkeypatch):
+    past = Past(start_ms=10**12).add("done", "ab").add("live", "ab").change("done", "shipped", "b")
+    registry = registry_of(past.backend())
+    monkeypatch.setattr("time.time", lambda: 10**9 + KEEP_FINISHED_S - 1)
+    values = scrape(registry)
+    assert values["experiment_state"]["done", "shipped"] == values["propensity"]["b", "done"] == 1
+    assert values["experiment_state"]["done", "running"] == 0
+    monkeypatch.setattr("time.time", lambda: 10**9 + KEEP_FINISHED_S + 1)
+    assert scrape(registry)["epoch"] == {("live",): 0}
+
+
+def test_a_scrape_recomputes_only_the_experiments_that_moved(monkeypatch):
+    past, computed = Past().add("still", "ab").add("moving", "ab"), []
+    monkeypatch.setattr(statuses, "status_of", lambda row: computed.append(row.config.name) or status_of(row))
+    registry = registry_of(past.backend())
+    scrape(registry)
+    past.run("moving", [[0.1, 0.1]], 100, rounds=1)
+    assert sum(scrape(registry)["units_total"].values()) == 100
+    assert computed == ["still", "moving", "moving"]
+
+
+def test_promtool_finds_no_fault(shop):
+    checked = promtool("check", "metrics", input=generate_latest(registry_of(shop.backend())).decode())
+    assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
+
+
+def test_the_reference_lists_every_metric_with_its_labels(shop):
+    backend = shop.backend()
+    backend.health.lag["topic", 0] = backend.health.watermarks_ms[0] = 1
+    backend.health.request_latency.labels("/", 200).observe(1)
+    exported = {}
+    for family in registry_of(backend).collect():
+        name = family.name + ("_total" if family.type == "counter" else "")
+        if name.startswith("armstream_"):
+            exported[name] = {label for sample in family.samples for label in sample.labels} - {"le"}
+    rows = re.findall(r"^\| (`armstream_.*?) \|(.*?)\|", (REPO / "docs/monitoring.md").read_text(), re.M)
+    documented = {
+        name: set(re.findall(r"\w+", labels)) for names, labels in rows for name in re.findall(r"\w+", names)
+    }
+    assert documented == exported
