@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo demo-kafka test lint bench results constraints
+.PHONY: schemas demo demo-kafka test lint bench results constraints
 
 demo: $(READY)
 	$(BIN)/armstream demo
@@ -23,6 +23,9 @@ bench: $(READY)
 
 results: $(READY)
 	$(BIN)/python -m tests.studies
+
+schemas: $(READY)
+	$(BIN)/python -m stream_app.service.openapi schemas
 
 constraints: $(READY)
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
