@@ -16,6 +16,7 @@ MAX_UNITS = 10**12
 
 _RUNS = 200
 _FEWEST_RUNS = 20
+_OBVIOUS_GAP = 5  # in precisions
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def plan(
     """Plans a conversion experiment whose intervals must all be within +/- `precision` after `days`.
 
     `precision` is absolute: 0.005 is half a point. One arm is taken to be better than `base_rate` by the
-    relative `lift`, and the others to be at it.
+    relative `lift`, and the others to be at it. The decay also keeps the precision if the winner is obvious.
     """
     check_range("units_per_day", units_per_day, 0.001, 10**10)
     check_range("base_rate", base_rate, 1e-9, 1)
@@ -68,15 +69,16 @@ def plan(
     units = round(units_per_day * entry_days)
     check_range("the number of units in the days", units, 1, MAX_UNITS)
 
-    means = [base_rate] * (arms - 1) + [min(base_rate * (1 + lift), 1.0)]
     runs = max(min(_RUNS, _RUNS * 100 // arms**2), _FEWEST_RUNS)
     epochs = min(DEFAULT_EPOCHS, units)
     delay = min(round(epochs * window_days / entry_days), epochs)
 
     @cache
-    def study(decay: float, size: int = units, steps: int = epochs, lag: int = delay) -> Study:
+    def study(
+        decay: float, gap: float = base_rate * lift, size: int = units, steps: int = epochs, lag: int = delay
+    ) -> Study:
         return simulate(
-            means,
+            [base_rate] * (arms - 1) + [min(base_rate + gap, 1.0)],
             size,
             exploration_decay=decay,
             confidence=confidence,
@@ -86,14 +88,21 @@ def plan(
             seed=seed,
         )
 
+    def too_wide(decay: float) -> bool:
+        # An obvious winner leaves the other arms least traffic, and the precision must not rest on a guess.
+        gaps = (_OBVIOUS_GAP * precision, base_rate * lift)
+        return any(study(decay, gap).half_width > precision for gap in gaps)
+
     feasible = study(0.0).half_width <= precision
     decay, needed = 0.0, None
     if feasible:
         # Intervals widen as the decay grows, so the decays that are precise enough come first.
-        decay = DECAYS[bisect_left(DECAYS, True, 1, key=lambda each: study(each).half_width > precision) - 1]
+        decay = DECAYS[bisect_left(DECAYS, True, 1, key=too_wide) - 1]
     else:
         sizes = [math.ceil(units * 1.02**step) for step in range(1, int(math.log(MAX_UNITS / units, 1.02)))]
-        found = bisect_left(sizes, True, key=lambda n: study(0.0, n, min(n, 20), 0).half_width <= precision)
+        found = bisect_left(
+            sizes, True, key=lambda n: study(0.0, size=n, steps=min(n, 20), lag=0).half_width <= precision
+        )
         needed = sizes[found] if found < len(sizes) else None
 
     chosen = study(decay)

@@ -80,7 +80,7 @@ class Revenue:
     def _orders(self) -> tuple[Floats, Floats]:
         logs = np.linspace(-2.5, np.log(self.cap / self.median_order), 12)
         below = ndtr((logs[1:] + logs[:-1]) / 2)
-        return self.median_order * np.exp(logs), np.diff(below, prepend=0, append=1)
+        return np.minimum(self.median_order * np.exp(logs), self.cap), np.diff(below, prepend=0, append=1)
 
 
 def _check_means(least: float, greatest: float, bound: float) -> None:

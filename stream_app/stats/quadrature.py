@@ -10,9 +10,9 @@ _REACH = 4.5  # standard deviations
 
 
 def chance_highest(means: Floats, deviations: Floats) -> Floats:
-    """Accurate to about 0.002, however unequal the deviations. Arms are the last axis."""
+    """Accurate to 0.005 if deviations differ by up to 100 times, and to 0.015 at 10,000 times."""
     means = means - means.max(axis=-1, keepdims=True)
-    deviations = np.maximum(deviations, 1e-3 * deviations.max(axis=-1, keepdims=True) + 1e-100)
+    deviations = np.maximum(deviations, 1e-5 * deviations.max(axis=-1, keepdims=True) + 1e-100)
     # The highest draw lies in [start, end], and a narrow arm matters only just above start.
     # So cells begin at the narrowest arm's width and grow geometrically.
     start = (means - _REACH * deviations).max(axis=-1, keepdims=True)
