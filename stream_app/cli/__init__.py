@@ -1,5 +1,6 @@
 """The `armstream` command. Each command imports its heavy parts when it runs, so `--help` stays quick."""
 
+import io
 import sys
 
 import typer
@@ -42,6 +43,8 @@ app.add_typer(experiment.app, name="experiment")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may hold what the terminal cannot show
     try:
         app(prog_name="armstream")
     except ArmstreamError as error:

@@ -25,6 +25,7 @@ from aiokafka.errors import (
     for_code,
 )
 from aiokafka.protocol.fetch import FetchRequest
+from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.protocol.produce import ProduceRequest
 
 from stream_app.runtime.kafka.admin import Partition
@@ -41,6 +42,9 @@ ENDLESS = 2**62
 READ_COMMITTED = 1
 ALL_REPLICAS = -1
 NO_LEADER = -1
+LATEST = -1
+# Kafka's DEBUGGING_REPLICA_ID. A consumer's id would be told the high watermark.
+ANY_REPLICA = -2
 WARNING_INTERVAL_S = 10
 # A socket of its own for fetches: a broker answers in order, so a write would wait behind a long poll.
 FETCH_SOCKET = ConnectionGroup.COORDINATION
@@ -157,6 +161,24 @@ class Connection:
         if failures:
             await self._recover(failures, retry=True)
         return fetched
+
+    async def log_ends(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+        """Where each leader's log ends, counting records that still wait for a slow replica.
+
+        A partition whose leader does not answer is left out.
+        """
+        asking = []
+        for leader, some in self._by_leader(dict.fromkeys(sorted(partitions))).items():
+            topics = _by_runs_of_topic((topic, (number, LATEST)) for topic, number in some)
+            asking.append(self._send(leader, OffsetRequest(ANY_REPLICA, 0, topics), ConnectionGroup.DEFAULT))
+        return {
+            (topic, number): offset
+            for response in await asyncio.gather(*asking)
+            if not isinstance(response, KafkaError)
+            for topic, answers in response.topics
+            for number, code, _, offset, *_ in answers
+            if not code
+        }
 
     async def follow(self, partition: Partition, offsets: range) -> AsyncIterator[list[RawRecord]]:
         """One partition's records, a fetch at a time, until the end of `offsets` is passed."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-# A broker stamps a record a little before it can be fetched.
+# A broker stamps a record a little before it is in the log.
 REPLICATION_MARGIN_MS = 200
 
 
@@ -13,6 +13,7 @@ REPLICATION_MARGIN_MS = 200
 class SourceProgress:
     position: int
     mark_ms: int = 0  # no later record arrived before this
+    _drained_ms: int = 0  # when a fetch last found nothing more to read
     _proof: tuple[int, int] | None = None  # reaching this offset proves this time
 
     def arrivals(
@@ -20,12 +21,18 @@ class SourceProgress:
     ) -> NDArray[np.int64]:
         """A producer's stamp is believed only within the span in which the record can have arrived."""
         if not stamped_by_broker:
-            return stamps_ms.clip(self.mark_ms, max(now_ms, self.mark_ms))
+            earliest_ms = max(self.mark_ms, self._drained_ms)
+            return stamps_ms.clip(earliest_ms, max(now_ms, earliest_ms))
         self.mark_ms = max(self.mark_ms, int(stamps_ms[-1]))
         return stamps_ms
 
+    def fetched(self, position: int, high_watermark: int, asked_at_ms: int) -> None:
+        self.position = position
+        if position >= high_watermark:
+            self._drained_ms = asked_at_ms - REPLICATION_MARGIN_MS
+
     def advance(self, position: int, end_offset: int, asked_at_ms: int) -> None:
-        """Whatever had arrived when a fetch was asked for lies before the end that it reported."""
+        """Whatever had arrived when a log's end was asked for lies before that end."""
         self.position = position
         newest = end_offset, asked_at_ms - REPLICATION_MARGIN_MS
         for offset, proven_ms in (self._proof or newest, newest):

@@ -73,11 +73,12 @@ class RouteStage(Stage):
         context.has_news |= has_records
         watermark_is_due = self._watermark_is_due(0)
         # Fetches go by a topic's name, so records may be those of a topic that replaced it.
-        unchecked_ms = context.clock.now_ms() - self._described_at_ms
+        now_ms, log_ends = context.clock.now_ms(), dict[Partition, int]()
+        unchecked_ms = now_ms - self._described_at_ms
         in_doubt = connection.failures != self._failures_checked or unchecked_ms > pacing.BUSY_WATERMARK_MS
         if watermark_is_due or (has_records and in_doubt):
             self._failures_checked = connection.failures
-            await self._check_inputs()
+            log_ends, _ = await asyncio.gather(connection.log_ends(self._sources), self._check_inputs())
         async with self.busy:
             logged: list[list[bytes]] = [[] for _ in range(context.shards)]
             refused: list[Message] = []
@@ -87,7 +88,10 @@ class RouteStage(Stage):
                     await self._route(topic, parts, logged, refused)
             for part in fetched:
                 asked_at_ms = context.clock.at_ms(part.asked_at_s)
-                self._sources[part.partition].advance(part.opened.next_offset, part.end_offset, asked_at_ms)
+                self._sources[part.partition].fetched(part.opened.next_offset, part.end_offset, asked_at_ms)
+            for partition, end_offset in log_ends.items():
+                source = self._sources[partition]
+                source.advance(source.position, end_offset, now_ms)
             if watermark_is_due:
                 watermark, context.has_news = self._watermark(), False
                 for records in logged:
