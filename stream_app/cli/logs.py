@@ -1,8 +1,15 @@
-"""A worker's log, on standard error."""
+"""The log, on standard error."""
 
 import json
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
+
+from stream_app.errors import ArmstreamError
+
+log = logging.getLogger(__name__)
 
 # Their routine messages say nothing that a user acts on, and at debug level some hold credentials.
 LIBRARY_LEVELS = {
@@ -34,5 +41,23 @@ def configure(level: str, as_json: bool) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("stream_app").setLevel(level.upper())
+    quiet_libraries()
+
+
+@contextmanager
+def configured(level: str, as_json: bool) -> Iterator[None]:
+    """A JSON log also takes the error that ends the block, so that every line can be parsed."""
+    configure(level, as_json)
+    try:
+        yield
+    except Exception as error:
+        if not as_json:
+            raise
+        is_for_users = isinstance(error, ArmstreamError)
+        log.error("%s", error, exc_info=not is_for_users)
+        sys.exit(2 if is_for_users else 1)
+
+
+def quiet_libraries() -> None:
     for name, library_level in LIBRARY_LEVELS.items():
         logging.getLogger(name).setLevel(library_level)

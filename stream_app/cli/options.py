@@ -70,8 +70,10 @@ class Target:
         return self.data_dir or DEFAULT_DATA_DIR
 
     def kafka(self) -> "KafkaSettings":
+        from stream_app.cli.logs import quiet_libraries
         from stream_app.runtime.kafka.settings import KafkaSettings, Security, Topics
 
+        quiet_libraries()
         if not self.broker:
             raise ArmstreamError("this needs a Kafka deployment; give --broker")
         topics = Topics.named(

@@ -17,6 +17,8 @@ import sys
 import tempfile
 import time
 import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -107,7 +109,34 @@ class LocalKafka:
         self.log_file = self.directory / "kafka.log"
         self._properties = self._default_properties() | (properties or {})
         self._scram_users = scram_users or {}
+        self._cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         self._process: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    @contextlib.contextmanager
+    def cluster(cls, size: int, properties: dict[str, object] | None = None) -> Iterator[list[Self]]:
+        """Running nodes of one cluster, with ids from 1. Each is a broker and a controller."""
+        with contextlib.ExitStack() as running:
+            nodes: list[Self] = []
+            with contextlib.ExitStack() as held:  # so that no two nodes choose one port
+                for _ in range(size):
+                    nodes.append(running.push(cls(properties=properties)))
+                    for address in nodes[-1].addresses.values():
+                        held.enter_context(socket.create_server(("127.0.0.1", int(address.split(":")[1]))))
+            voters = ",".join(f"{id_}@{node.addresses['CONTROLLER']}" for id_, node in enumerate(nodes, 1))
+            for id_, node in enumerate(nodes, 1):
+                node._cluster_id = nodes[0]._cluster_id
+                node._properties |= {
+                    "node.id": id_,
+                    "controller.quorum.voters": voters,
+                    "offsets.topic.replication.factor": min(size, 3),
+                }
+            # Together, since none is ready until most are up.
+            with ThreadPoolExecutor(size) as threads:
+                list(threads.map(cls.start, nodes))
+            for node in nodes:
+                running.callback(node.kill)  # the last ones would wait for a quorum to let them go
+            yield nodes
 
     def __enter__(self) -> Self:
         self.start()
@@ -149,6 +178,10 @@ class LocalKafka:
             self._process.wait()
             self._process = None
 
+    def send_signal(self, number: int) -> None:
+        assert self._process is not None
+        self._process.send_signal(number)
+
     def restart(self) -> None:
         """Stop the node if it runs, and start it on the same ports and data."""
         self.stop()
@@ -183,13 +216,12 @@ class LocalKafka:
         return ["java", *options, "-cp", self._classpath, *arguments]
 
     def _format(self, config: Path) -> None:
-        cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         users = [
             f"--add-scram={mechanism}=[name={user},password={password}]"
             for user, password in self._scram_users.items()
             for mechanism in ("SCRAM-SHA-256", "SCRAM-SHA-512")
         ]
-        arguments = ["format", f"--cluster-id={cluster_id}", f"--config={config}", *users]
+        arguments = ["format", f"--cluster-id={self._cluster_id}", f"--config={config}", *users]
         tool = subprocess.run(
             self._java("kafka.tools.StorageTool", *arguments), capture_output=True, text=True
         )

@@ -4,7 +4,7 @@ import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from stream_app.errors import ArmstreamError
 
@@ -62,6 +62,8 @@ class Security:
             raise ArmstreamError("a SASL username or password needs the protocol SASL_SSL or SASL_PLAINTEXT")
         if not self.uses_tls and (self.ca_file or self.cert_file or self.key_file):
             raise ArmstreamError("TLS files need the protocol SSL or SASL_SSL")
+        if self.key_file and not self.cert_file:
+            raise ArmstreamError("a TLS key file needs its certificate; give --tls-cert-file")
 
     @property
     def uses_sasl(self) -> bool:
@@ -77,11 +79,17 @@ class Security:
         try:
             context = ssl.create_default_context(cafile=self.ca_file)
             if self.cert_file:
-                context.load_cert_chain(self.cert_file, self.key_file)
+                context.load_cert_chain(self.cert_file, self.key_file, self._refuse_encrypted_key)
         except OSError as error:
             files = ", ".join(str(file) for file in (self.ca_file, self.cert_file, self.key_file) if file)
             raise ArmstreamError(f"cannot load the TLS files {files}: {error}") from None
         return context
+
+    def _refuse_encrypted_key(self) -> NoReturn:
+        """OpenSSL would ask on the terminal, for every connection."""
+        raise ArmstreamError(
+            f"the TLS key in {self.key_file or self.cert_file} is encrypted; give a plain one"
+        )
 
 
 @dataclass(frozen=True)
