@@ -4,6 +4,7 @@ import math
 from itertools import combinations
 
 import msgspec
+import numpy as np
 
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.records import FINAL_STATES, State
@@ -125,7 +126,8 @@ def _effects(summary: Summary, metrics: list[str], arms: tuple[str, ...]) -> lis
     for m, metric in enumerate(metrics):
         columns = [array[m].tolist() for array in arrays]
         if m == 0 and summary.paper_estimate is not None and summary.paper_bound is not None:
-            columns += [summary.paper_estimate.tolist(), summary.paper_bound.tolist()]
+            bounds = np.full_like(summary.paper_estimate, summary.paper_bound)  # one for all pairs
+            columns += [summary.paper_estimate.tolist(), bounds.tolist()]
         effects += [
             Effect(
                 metric, arms[later], arms[earlier], *[_finite(column[later][earlier]) for column in columns]
