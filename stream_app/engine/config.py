@@ -66,7 +66,10 @@ def parse_experiments(text: str) -> list[ExperimentConfig]:
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ArmstreamError(f"not valid TOML: {error}") from None
+        # Quoting the line shows a pasted character that an editor hides, such as a no-break space.
+        place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        line = text.split("\n")[int(place[1]) - 1][:MAX_NAME_CHARS] if place else None
+        raise ArmstreamError(f"not valid TOML: {error}" + (f": {line!r}" if line else "")) from None
     _refuse_unknown_keys(document, ["experiments"])
     tables = document.get("experiments")
     if not isinstance(tables, dict) or not tables:

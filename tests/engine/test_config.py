@@ -1,0 +1,109 @@
+import re
+
+import pytest
+
+from stream_app.cli.experiment import read_experiments
+from stream_app.engine.config import ExperimentConfig, Metric, parse_experiments
+from stream_app.errors import ArmstreamError
+from tests.engine.rig import design
+
+FILE = """
+[experiments.checkout]
+arms = ["control", "green", "blue"]
+metrics = [
+  { name = "purchase" },
+  { name = "revenue", kind = "sum", range = [0, 500] },
+  { name = "refund", better = "lower" },
+]
+window = "1h"
+"""
+
+
+def test_defaults():
+    metrics = Metric("purchase"), Metric("revenue", "sum", (0, 500)), Metric("refund", better="lower")
+    assert parse_experiments(FILE) == [
+        ExperimentConfig(
+            "checkout", ("control", "green", "blue"), metrics, 3_600_000, 60_000, "exp3eg", 0.25, 0.95
+        )
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "ms"),
+    [
+        ("1ms", 1),
+        ("90s", 90_000),
+        ("1m", 60_000),
+        ("1h30m", 5_400_000),
+        ("1.5 H", 5_400_000),
+        ("366d", 31_622_400_000),
+    ],
+)
+def test_durations(text, ms):
+    assert design(window=text).window_ms == ms
+
+
+def sum_of(bounds):
+    return {"metrics": [{"name": "m", "kind": "sum", "range": bounds}]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"windwo": "1h"}, "unknown key 'windwo'; did you mean 'window'?"),
+        ({"metrics": [{"name": "m", "kynd": "sum"}]}, "did you mean 'kind'?"),
+        ({"policy": "tompson"}, "did you mean 'thompson'?"),
+        ({"policy": "exp3e-paper", "arms": ["a", "b", "c"]}, "needs 2 arms, not 3"),
+        ({"arms": ["a"]}, "the number of arms is 1; it must be from 2 to 100"),
+        ({"arms": list(map(str, range(101)))}, "the number of arms is 101"),
+        ({"arms": ["a", "a"]}, "an arm is named twice: 'a'"),
+        ({"arms": ["a", ""]}, "an arm is ''"),
+        ({"arms": ["a", "b\n"]}, "an arm is 'b\\n'"),
+        ({"arms": ["a", 2]}, "arms[1]"),
+        ({"metrics": []}, "the number of metrics is 0"),
+        ({"metrics": [{"name": str(n)} for n in range(21)]}, "the number of metrics is 21"),
+        ({"metrics": [{"name": "m"}] * 2}, "a metric is named twice"),
+        ({"metrics": [{"name": "m", "kind": "sum"}]}, "go together"),
+        ({"metrics": [{"name": "m", "range": [0, 5]}]}, "go together"),
+        ({"metrics": [{"name": "m", "better": "less"}]}, "'less'"),
+        *((sum_of(bounds), "it must run upwards, hold 0") for bounds in ([1, 5], [0, 0], [5, 0], [0, 1e16])),
+        (sum_of([0, float("nan")]), "range is [0, nan]"),
+        *(({"window": text}, f"window is {text!r}") for text in (60, "60", "1M", "1w", "-1h", "1,5h", "")),
+        ({"window": "0s"}, "window, in ms, is 0"),
+        ({"window": "367d"}, "window, in ms, is 31708800000"),
+        ({"grace": "31d"}, "grace, in ms, is 2678400000"),
+        ({"confidence": 95}, "confidence is 95"),
+        ({"confidence": 0.05}, "confidence is 0.05"),
+        ({"exploration_decay": float("nan")}, "exploration_decay is nan"),
+        ({"planned_units": 0}, "planned_units is 0"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message):
+    with pytest.raises(ArmstreamError, match=f"^experiment 'shop': .*{re.escape(message)}"):
+        design(**settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "there is no [experiments.NAME] table"),
+        (FILE.replace("experiments", "experiment"), "did you mean 'experiments'?"),
+        (FILE.replace('window = "1h"', ""), "missing required field `window`"),
+        (FILE.replace('"1h"', "1h"), "line 9"),
+        (FILE.replace("checkout", '"a/b"'), "cannot hold '/'"),
+        (FILE.replace("window ", "window\xa0"), """'window\\xa0= "1h"'"""),
+        (FILE * 2, "not valid TOML"),
+    ],
+)
+def test_a_bad_file_is_explained(text, message):
+    with pytest.raises(ArmstreamError, match=re.escape(message)):
+        parse_experiments(text)
+
+
+def test_a_file_saved_on_windows(tmp_path):
+    path, text = tmp_path / "experiments.toml", FILE.replace("green", "grün")
+    path.write_text(text, "utf-8-sig", newline="\r\n")
+    assert read_experiments(path) == parse_experiments(text)
+    path.write_text(text, "utf-16")
+    with pytest.raises(ArmstreamError, match="save it as UTF-8"):
+        read_experiments(path)
