@@ -24,12 +24,14 @@ class EmbeddedDeployment(Deployment):
         self.store.close()
 
     def _tables_while_waiting(self) -> Iterator[PolicyTable]:
-        try:
-            self.store.lock()
-        except FolderInUseError:
-            yield from super()._tables_while_waiting()
-        else:
-            # No worker runs, so this process takes the command through the stages itself.
-            from stream_app.runtime.embedded.pipeline import Pipeline
+        for table in super()._tables_while_waiting():
+            # Tried each time: the folder's holder may be another command, or a worker that is stopping.
+            try:
+                self.store.lock()
+            except FolderInUseError:
+                yield table
+            else:
+                # No worker runs, so this process takes the command through the stages itself.
+                from stream_app.runtime.embedded.pipeline import Pipeline
 
-            yield Pipeline(self.store).table
+                yield Pipeline(self.store).table

@@ -14,6 +14,7 @@ from stream_app.engine.records import Command, InputTopic, ShardRecord, Tick, Wa
 from stream_app.engine.route import Origins, route_exposures, route_outcomes
 from stream_app.engine.snapshots import DurableShard
 from stream_app.engine.standing import PolicyTable
+from stream_app.errors import FormatError
 from stream_app.runtime.embedded.store import Store
 
 log = logging.getLogger(__name__)
@@ -117,6 +118,20 @@ class Pipeline:
             for position, data in self.store.read("shard", number, durable.position):
                 durable.apply(position, data, silent=True)
             self._shards.append(durable)
+        self._check_ends()
+
+    def _check_ends(self) -> None:
+        """A log that is shorter than its readers remember would have its next records taken for repeats."""
+        store, checkpoint = self.store, self.table.checkpoint
+        ends = [store.end("shard", number) for number in range(store.shards)]
+        if store.end("shard", store.shards) or (self.table.standings and not all(ends)):
+            raise FormatError(f"{store.path} is damaged: it does not hold the logs of {store.shards} shards")
+        if (
+            store.end("tally") <= checkpoint.position
+            or any(ends[number] <= position for number, (position, _) in checkpoint.marks.items())
+            or ends != [durable.position for durable in self._shards]
+        ):
+            raise FormatError(f"{store.path} is damaged: records were removed from the end of a log")
 
     def _append(self, shard: int, record: ShardRecord) -> bytes:
         """Log a record and its output, and return its decisions."""

@@ -52,7 +52,9 @@ class Store:
             if create and not self._value("SELECT count(*) FROM sqlite_schema"):
                 self._create(shards or 1)
             self._check_version()
-            self.shards = self._value("SELECT shards FROM deployment")
+            self.shards = self._value("SELECT coalesce(max(shards), 0) FROM deployment")
+        if self.shards < 1:
+            raise FormatError(f"{self.path} is damaged: its number of shards is missing")
         if shards not in (None, self.shards):
             raise ArmstreamError(
                 f"{folder} was created with {self.shards} shards, and cannot change to {shards}"
