@@ -8,14 +8,18 @@ from collections import Counter
 from tests.faults.checker import check
 from tests.faults.simulation import Simulation
 
+STEPS = 1_200
 
-def run_seed(seed):
+
+def run_seed(seed, steps=STEPS):
     """The faults that were injected and the rules that were exercised. A failure names the seed."""
     try:
         simulation = Simulation(seed)
-        return check(simulation.run()) + simulation.faults
+        return check(simulation.run(steps)) + simulation.faults
     except Exception as error:
-        error.add_note(f"repeat with: python -m tests.faults.simulate --first {seed} --seeds 1")
+        error.add_note(
+            f"repeat with: python -m tests.faults.simulate --first {seed} --seeds 1 --steps {steps}"
+        )
         raise
 
 
@@ -23,11 +27,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=1_000, help="how many to run")
+    parser.add_argument("--steps", type=int, default=STEPS, help="the length of each")
     options = parser.parse_args()
     totals, failed = Counter(), []
     for done, seed in enumerate(range(options.first, options.first + options.seeds), 1):
         try:
-            totals += run_seed(seed)
+            totals += run_seed(seed, options.steps)
         except Exception:
             traceback.print_exc(limit=-3)
             failed.append(seed)

@@ -30,7 +30,7 @@ class Simulation:
         self._owners = {role: start() for role, start in self._starters.items()}
         self._frozen, self._strays, self._open = [], [], []
 
-    def run(self, steps=1_200):
+    def run(self, steps):
         rng = self.rng
         for _ in range(rng.choice([0, 0, 60])):  # a backlog that waits for the first start
             self._produce()

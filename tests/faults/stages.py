@@ -57,8 +57,8 @@ def route(cluster, rng, worker, workers):
         if watermark != last_watermark and (cluster.healthy or rng.random() < 0.6):
             last_watermark = watermark
             logged = [[*records, watermark] for records in logged]
-        queues = zip(cluster.shard_logs, logged, strict=True)
-        yield from cluster.write(rng, *queues, (cluster.dead_letters, refused))
+        yield from cluster.write(rng, (cluster.dead_letters, refused))
+        yield from cluster.write(rng, *zip(cluster.shard_logs, logged, strict=True))
         if rng.random() < 0.4:
             cluster.committed |= {(topic.id, n): source.position for (topic, n), source in sources.items()}
         if not moved:

@@ -6,6 +6,7 @@ import pytest
 
 from stream_app.engine import learn, snapshots
 from stream_app.engine.standing import PolicyTable
+from stream_app.engine.tables import SEGMENT_ROWS
 from stream_app.runtime.kafka.progress import SourceProgress
 from tests.faults import stages
 from tests.faults.cluster import Topic
@@ -26,8 +27,12 @@ EXERCISED = {
 
 
 def test_results_are_exact_whatever_fails():
-    totals = sum(map(run_seed, range(80)), Counter())
+    totals = sum(map(run_seed, range(60)), Counter())
     assert totals.keys() == EXERCISED
+
+
+def test_a_run_so_long_that_the_shards_tables_grow_and_shrink():
+    assert run_seed(2, steps=15_000)["new"] > 3 * SEGMENT_ROWS
 
 
 def count_repeated_tallies(patch):

@@ -1,0 +1,93 @@
+"""Blocks hold every event once, fit a Kafka record, and are refused when damaged."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stream_app.engine.assign import Shard, ShardHeader
+from stream_app.engine.events import decode_outcomes
+from stream_app.engine.framing import FORMAT_VERSION, MARK, pack
+from stream_app.engine.learn import Learn
+from stream_app.engine.records import InputTopic, Tick, Watermark, read_shard_record
+from stream_app.engine.route import Origins, route_outcomes
+from stream_app.engine.standing import PolicyTable
+from stream_app.errors import FormatError
+from tests.engine.rig import T0
+from tests.faults.oracle import shard_of
+
+SEEDED = settings(max_examples=80, deadline=None, derandomize=True, database=None)
+texts = st.text(min_size=1, max_size=9)
+outcomes = st.fixed_dictionaries(
+    {
+        "unit": texts | st.integers(),
+        "metric": texts,
+        "value": st.floats(-1e15, 1e15),
+        "id": texts | st.integers(),
+        "ts": st.integers(10**11, 10**14 - 1),
+    }
+)
+
+
+def stored_blocks(events, shards):
+    decoded = decode_outcomes([json.dumps(event).encode() for event in events])
+    routed = route_outcomes(decoded, Origins.direct(len(events), T0), shards)
+    return [(each.shard, pack(each.block)) for each in routed]
+
+
+def read_back(blocks):
+    for shard, data in blocks:
+        block = read_shard_record(data, shard, 0)
+        for row, unit, metric, id_ in zip(block.rows, block.units, block.metrics, block.ids, strict=True):
+            yield shard, unit.decode(), metric, row["value"], id_.decode(), row["ts"]
+
+
+def by_shard(events, shards):
+    rows = [(str(e["unit"]), e["metric"], e["value"], str(e["id"]), e["ts"]) for e in events]
+    return sorted(((shard_of(row[0], shards), *row) for row in rows), key=lambda row: row[0])
+
+
+@SEEDED
+@given(st.lists(outcomes, max_size=12), st.sampled_from([1, 3, 8, 1024]))
+def test_each_shard_reads_back_its_events_in_order(events, shards):
+    assert list(read_back(stored_blocks(events, shards))) == by_shard(events, shards)
+
+
+@pytest.mark.parametrize(
+    ("count", "text"), [(20_000, "x"), (1_000, "😀" * 200), (150, 10**4_000)], ids=["many", "wide", "digits"]
+)
+def test_a_large_fetch_is_cut_into_blocks_under_a_megabyte(count, text):
+    events = [
+        {"unit": text, "metric": str(text)[:200], "value": n, "id": text, "ts": T0} for n in range(count)
+    ]
+    blocks = stored_blocks(events, 1)
+    assert max(len(data) for _, data in blocks) < 900_000
+    assert list(read_back(blocks)) == by_shard(events, 1)
+
+
+RECORDS = [
+    stored_blocks([{"unit": "u", "metric": "m", "id": "order"}], 1)[0][1],
+    pack(Watermark(T0, [InputTopic("topic", 2, {0: T0})])),
+]
+
+
+@pytest.mark.parametrize("data", RECORDS, ids=["block", "watermark"])
+def test_every_flipped_bit_and_every_cut_is_refused_by_name(data):
+    flips = [(int.from_bytes(data) ^ 1 << bit).to_bytes(len(data)) for bit in range(8 * len(data))]
+    for damaged in [*flips, *(data[:length] for length in range(len(data))), data + b"\0"]:
+        with pytest.raises(FormatError, match="record 7 of shard 3"):
+            read_shard_record(damaged, 3, 7)
+
+
+def test_a_newer_version_is_refused_by_name():
+    newer = MARK + bytes([FORMAT_VERSION + 1]) + RECORDS[0][len(MARK) + 1 :]
+    with pytest.raises(FormatError, match=f"has format version {FORMAT_VERSION + 1}.*upgrade armstream"):
+        read_shard_record(newer, 0, 0)
+
+
+def test_a_missing_record_is_fatal_to_both_stages():
+    with pytest.raises(FormatError, match="shard 3 has record 1 where record 0 should be"):
+        Shard(ShardHeader(3)).apply(1, Watermark(T0, []))
+    with pytest.raises(FormatError, match="tally log has record 1 where record 0 should be"):
+        Learn(PolicyTable()).apply(1, Tick(T0))

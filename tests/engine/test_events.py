@@ -1,0 +1,113 @@
+"""The decoder, against the standard library's reading of the same bytes."""
+
+import json
+import math
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stream_app.engine.events import MAX_EVENT_BYTES, decode_exposures, decode_outcomes
+from tests.engine.rig import T0
+
+SEEDED = settings(max_examples=150, deadline=None, derandomize=True, database=None)
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+texts = st.text(min_size=1, max_size=20)
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(texts, inner, max_size=2),
+    max_leaves=3,
+)
+fields = st.sampled_from(["unit", "metric", "value", "id", "ts", "extra"])
+outcomes = st.builds(
+    lambda sound, changes: sound | changes,
+    st.fixed_dictionaries(
+        {"unit": texts | st.integers(), "metric": texts},
+        optional={"value": st.floats(-1e15, 1e15), "id": texts, "ts": st.integers(10**11, 10**14 - 1)},
+    ),
+    st.dictionaries(fields, anything, max_size=1),
+)
+
+
+def is_valid(event):
+    try:
+        json.dumps(event, allow_nan=False)
+    except ValueError:
+        return False
+    value, ts = event.get("value", 1), event.get("ts")
+    return (
+        type(event["unit"]) in (str, int)
+        and type(event["metric"]) is str
+        and "" not in (event["unit"], event["metric"])
+        and type(event.get("id")) in (str, int, type(None))
+        and (type(value) in (int, float) and abs(value) <= 1e15)
+        and (ts is None or (type(ts) in (int, float) and 10**11 <= ts < 10**14))
+    )
+
+
+@SEEDED
+@given(st.lists(outcomes, max_size=6))
+def test_each_event_is_kept_as_sent_or_refused_whatever_its_neighbours(sent):
+    decoded = decode_outcomes([json.dumps(event).encode() for event in sent])
+    assert decoded.indices.tolist() == [index for index, event in enumerate(sent) if is_valid(event)]
+    assert [p.index for p in decoded.problems] == [i for i, event in enumerate(sent) if not is_valid(event)]
+    for index, got, ts in zip(decoded.indices, decoded.events, decoded.ts_ms.tolist(), strict=True):
+        event = {"value": 1, "id": None, "ts": None} | sent[index]
+        assert [got.unit, got.metric, got.value, got.id] == [
+            event[f] for f in ("unit", "metric", "value", "id")
+        ]
+        assert math.isnan(ts) if event["ts"] is None else ts == event["ts"]
+
+
+@SEEDED
+@given(st.integers(0, 70), st.integers(0, 5), st.binary(max_size=5))
+def test_damaged_bytes_never_raise_or_spoil_a_neighbour(at, removed, inserted):
+    sound = b'{"experiment":"shop","unit":"u\\u00e9","ts":"2026-01-01T00:00:00Z"}'
+    decoded = decode_exposures([sound, sound[:at] + inserted + sound[at + removed :], sound], ["shop"])
+    assert sorted([*decoded.indices, *(problem.index for problem in decoded.problems)]) == [0, 1, 2]
+    assert [(decoded.events[i].unit, decoded.ts_ms[i]) for i in (0, -1)] == [("ué", T0)] * 2
+
+
+@SEEDED
+@given(st.integers(10**14, 10**17 - 1), st.integers(-14 * 60, 14 * 60))
+def test_rfc_3339_in_any_zone_is_the_millisecond_that_it_falls_in(microseconds, zone_minutes):
+    moment = (EPOCH + timedelta(microseconds=microseconds)).astimezone(
+        timezone(timedelta(minutes=zone_minutes))
+    )
+    decoded = decode_outcomes([json.dumps({"unit": 1, "metric": "m", "ts": moment.isoformat()}).encode()])
+    assert decoded.ts_ms.tolist() == [microseconds // 1000]
+
+
+@pytest.mark.parametrize(
+    ("rest", "field", "cause"),
+    [
+        ('"ts":1767225600', "ts", "if it is seconds"),
+        ('"ts":1767225600.5', "ts", "if it is seconds"),
+        ('"ts":1767225600000000', "ts", "if it is microseconds"),
+        ('"ts":"2026-01-01T00:00:00"', "ts", "timezone"),
+        ('"ts":"1767225600000"', "ts", "RFC3339"),
+        ('"ts":"0001-01-01T00:00:00Z"', "ts", "not from 1973"),
+        ('"ts":"9999-12-31T23:59:59-14:00"', "ts", "not from 1973"),
+        ('"value":"19.9"', "value", "got `str`"),
+        ('"value":true', "value", "got `bool`"),
+        ('"value":1e999', "value", "out of range"),
+        ('"value":NaN', None, "not valid JSON"),
+        ('"unit":1.0', "unit", "got `float`"),
+        ('"unit":""', "unit", "length >= 1"),
+        (f'"unit":"{"u" * 513}"', "unit", "length <= 512"),
+        ('"unit":"\\ud800"', None, "not valid JSON"),
+        (f'"pad":"{"x" * MAX_EVENT_BYTES}"', None, "the limit is 262,144"),
+        (f'"deep":{"[" * 100_000}', None, "not valid JSON"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_refusal_names_the_field_and_the_cause(rest, field, cause):
+    [problem] = decode_outcomes([f'{{"unit":1,"metric":"m",{rest}}}'.encode()]).problems
+    assert problem.field == field
+    assert cause in problem.cause
+
+
+def test_a_schema_registrys_framing_is_skipped():
+    assert decode_outcomes([b'\0\0\0\0\x07{"unit":1,"metric":"m"}']).events[0].unit == 1

@@ -1,0 +1,102 @@
+"""Whatever happens to stored snapshots, a recovered shard says what the original said."""
+
+import functools
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stream_app.engine import snapshots
+from stream_app.engine.framing import FORMAT_VERSION, MARK
+from stream_app.engine.snapshots import DurableShard
+from tests.engine.rig import GRACE, WINDOW, Rig, design
+
+SEEDED = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+STEPS = 12
+fractions = st.floats(0, 1, exclude_max=True)
+
+
+@functools.cache
+def history():
+    """A shard's log, and what it gave at each record."""
+    rng, rig = random.Random(1), Rig(design(), design("other", arms=["a", "b", "c"]), shards=1)
+    for step in range(STEPS):
+        at, units = step * (WINDOW + GRACE) // 3, range(100 * step + 200)
+        for name in ("shop", "other"):
+            rig.expose_all(rng.sample(units, 150), at, experiment=name)
+        rig.record_all([{"unit": unit, "metric": "purchase", "id": 1} for unit in rng.sample(units, 150)], at)
+        rig.advance(at)
+        if step == STEPS - 3:
+            rig.change("stopped")
+    log = [data for _, data in rig.store.read("shard")]
+    return log, run(DurableShard(0, {}), log)
+
+
+def run(durable, log):
+    outputs = [durable.apply(at, log[at])[1] for at in range(durable.position, len(log))]
+    return [(output.tallies, output.decisions and output.decisions.lines.tobytes()) for output in outputs]
+
+
+def stored_at(*positions):
+    durable, stored = DurableShard(0, {}), {}
+    for position in positions:
+        run(durable, history()[0][:position])
+        snapshot = durable.snapshot()
+        stored |= snapshot.chunks | dict([snapshot.manifest])
+    return stored
+
+
+def pick(items, fraction):
+    return items[int(fraction * len(items))]
+
+
+@SEEDED
+@given(fractions)
+def test_a_shard_continues_from_a_snapshot_at_any_record(fraction):
+    log, said = history()
+    position = pick(range(len(log)), fraction)
+    recovered = DurableShard(0, stored_at(position))
+    assert recovered.position == position
+    assert run(recovered, log) == said[position:]
+
+
+@SEEDED
+@given(fractions, fractions, st.sampled_from(["lose", "flip", "cut"]))
+def test_a_damaged_snapshot_gives_way_to_an_older_one_or_to_the_log(which, where, damage):
+    (log, said), stored = history(), stored_at(20, 40)
+    key = pick(sorted(stored), which)
+    data = stored.pop(key)
+    at = pick(range(len(data)), where)
+    if damage != "lose":
+        stored[key] = data[:at] + (bytes([data[at] ^ 1]) + data[at + 1 :]) * (damage == "flip")
+    sound = [position for position in (20, 40) if key not in stored_at(position)]
+    recovered = DurableShard(0, stored)
+    start = recovered.position
+    assert start == max(sound, default=0)
+    assert run(recovered, log) == said[start:]
+
+
+def test_a_newer_versions_snapshot_is_named_and_passed_over():
+    stored = stored_at(20, 40)
+    key = max(stored)
+    stored[key] = MARK + bytes([FORMAT_VERSION + 1]) + stored[key][len(MARK) + 1 :]
+    recovered = DurableShard(0, stored)
+    assert recovered.position == 20
+    assert f"{key.decode()} of shard 0 has format version {FORMAT_VERSION + 1}" in recovered.skipped[0]
+
+
+@pytest.mark.parametrize("chunk_bytes", [1_000, snapshots.CHUNK_BYTES])
+def test_pruning_leaves_exactly_the_last_snapshot(chunk_bytes, monkeypatch):
+    monkeypatch.setattr(snapshots, "CHUNK_BYTES", chunk_bytes)
+    (log, said), durable, stored = history(), DurableShard(0, {}), {}
+    for position in range(5, 45, 5):
+        run(durable, log[:position])
+        snapshot = durable.snapshot()
+        stored |= snapshot.chunks | dict([snapshot.manifest])
+        for key in snapshot.obsolete:
+            del stored[key]
+        durable.stored(snapshot)
+    assert stored == stored_at(40)
+    assert max(map(len, stored.values())) < 1_000_000
+    assert run(DurableShard(0, stored), log) == said[40:]
