@@ -128,7 +128,8 @@ def _peer(arena: Arena, command: list[str]) -> Iterator[Running]:
 
 
 CONTESTANTS = {
-    "armstream": Contestant(_armstream, 1, {"shards": str(PARTITIONS)}),
+    # The session, as long as Kafka Streams' default, must outlast the freeze while a backlog is loaded.
+    "armstream": Contestant(_armstream, 1, {"shards": str(PARTITIONS), "session-timeout": "45"}),
     "kafka_streams": Contestant(
         _kafka_streams,
         1,

@@ -57,7 +57,9 @@ def drain(running: Running, broker: str, backlog: Backlog, earlier: list[Backlog
     partitions = [TopicPartition(DECISIONS, partition) for partition in range(PARTITIONS)]
     ticks = threading.Timer(TICK_DELAY_S, load, (broker, PREFIX, backlog.ticks))
 
-    with contextlib.closing(KafkaConsumer(bootstrap_servers=broker)) as consumer:
+    with contextlib.ExitStack() as cleanup:
+        consumer = cleanup.enter_context(contextlib.closing(KafkaConsumer(bootstrap_servers=broker)))
+        cleanup.callback(ticks.cancel)
         load_start = time.monotonic()
         with meter.frozen():
             load(broker, PREFIX, backlog.batches)
