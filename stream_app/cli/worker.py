@@ -1,5 +1,7 @@
 """armstream worker"""
 
+import os
+import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -46,14 +48,17 @@ def worker(
     log_format: Annotated[Literal["text", "json"], setting("log-format", "")] = "text",
 ) -> None:
     """Run the service: on Kafka with --broker, or else embedded."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # Until the worker serves there is nothing to drain, and numba's compiler can swallow an exception.
+        signal.signal(number, lambda *_: os._exit(0))
     from stream_app.cli import logs
     from stream_app.cli.experiment import read_experiments
     from stream_app.runtime.process import run_until_signalled
     from stream_app.runtime.workers import worker_for
     from stream_app.service.server import HttpSettings
 
-    logs.configure(log_level, log_format == "json")
-    http = HttpSettings(host, port, access.read())
-    experiments = read_experiments(config) if config else []
-    with target.open(create=True, shards=creation.shards, replicas=creation.replication_factor) as deployment:
-        run_until_signalled(worker_for(deployment, experiments, session_timeout), http)
+    with logs.configured(log_level, log_format == "json"):
+        http = HttpSettings(host, port, access.read())
+        experiments = read_experiments(config) if config else []
+        with target.open(create=True, shards=creation.shards, replicas=creation.replication_factor) as found:
+            run_until_signalled(worker_for(found, experiments, session_timeout), http)
