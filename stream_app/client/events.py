@@ -1,6 +1,5 @@
 """The events as an application holds them. The engine's own types would bring numpy and scipy along."""
 
-import operator
 import uuid
 from datetime import datetime
 from decimal import Decimal
@@ -29,6 +28,7 @@ class Outcome(msgspec.Struct, omit_defaults=True):
     ts: Time = None
 
     def __post_init__(self) -> None:
+        self.value = float(self.value)  # JSON's true is no number
         if self.id is None or self.id == "":
             self.id = uuid.uuid4().hex
 
@@ -46,9 +46,10 @@ class Decision(msgspec.Struct, frozen=True):
     ts: int | None = None
 
 
-def _plain_number(number: Any) -> int | float:
-    """For numpy's scalars."""
-    return operator.index(number) if hasattr(number, "__index__") else float(number)
+def _from_numpy(value: Any) -> Any:
+    if not hasattr(value, "item"):
+        raise TypeError(f"an event holds strings, numbers and times, not a {type(value).__name__}")
+    return value.item()
 
 
-encode = msgspec.json.Encoder(enc_hook=_plain_number, decimal_format="number").encode
+encode = msgspec.json.Encoder(enc_hook=_from_numpy).encode

@@ -46,8 +46,14 @@ class EventProducer:
         self._exposures_topic = exposures_topic or f"{topic_prefix}.exposures"
         self._outcomes_topic = outcomes_topic or f"{topic_prefix}.outcomes"
         self._failed, self._last_error = 0, ""
-        # A topic that the broker made up for us would lack the settings that a worker gives it.
-        defaults = {"acks": "all", "linger_ms": 5, "allow_auto_create_topics": False}
+        defaults = {
+            "acks": "all",
+            "linger_ms": 5,
+            # With it, one refused batch ends the producer for good. A repeated event counts once anyway.
+            "enable_idempotence": False,
+            # A topic that the broker made up for us would lack the settings that a worker gives it.
+            "allow_auto_create_topics": False,
+        }
         with _translating("connect to Kafka"):
             self._producer = KafkaProducer(bootstrap_servers=bootstrap_servers, **defaults | options)
 

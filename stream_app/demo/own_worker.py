@@ -11,7 +11,7 @@ import urllib.request
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stream_app.demo.shop import CONFIG
 from stream_app.errors import ArmstreamError
@@ -86,7 +86,7 @@ class OwnWorker:
 def _apart_from(given: "Target", folder: Path) -> "Target":
     """The same broker and credentials, but never the topics or data of a real deployment."""
     if given.broker:
-        named = dict.fromkeys(field.name for field in fields(given) if field.name.endswith("_topic"))
+        named: dict[str, Any] = {field.name: None for field in fields(given) if field.name.endswith("_topic")}
         return replace(given, topic_prefix=f"{given.topic_prefix}-demo-{secrets.token_hex(4)}", **named)
     if given.data_dir and given.data_dir.exists():
         raise ArmstreamError(

@@ -45,10 +45,6 @@ class FlagFailure(msgspec.Struct, rename="camel", omit_defaults=True):
     key: str | None = None
 
 
-class Flags(msgspec.Struct):
-    flags: list[FlagValue | FlagFailure]
-
-
 class FlagError(RequestError):
     def __init__(self, code: ErrorCode, message: str) -> None:
         super().__init__(400, message)
@@ -75,7 +71,7 @@ class Ofrep:
     async def evaluate_all(self, request: web.Request) -> web.Response:
         await _context_of(request)
         self._intake.require_ready()
-        return json_response(Flags(list(map(_prefetched, self._backend.table.standings.values()))))
+        return json_response({"flags": list(map(_prefetched, self._backend.table.standings.values()))})
 
 
 def failure(request: web.Request, error: RequestError) -> FlagFailure:

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from stream_app.engine.commands import find
 from stream_app.errors import ArmstreamError
-from stream_app.service import ofrep
+from stream_app.service import ofrep, openapi
 from stream_app.service.access import admit
 from stream_app.service.backend import Backend
 from stream_app.service.bodies import MAX_BODY_BYTES, events_of
@@ -46,6 +46,7 @@ class Api:
                 web.post(ofrep.PATH, flags.evaluate_all),
                 web.post(ofrep.PATH + "/{key:[^/]+}", flags.evaluate),
                 web.get("/metrics", self.metrics),
+                web.get("/openapi.json", self.description),
                 web.get("/healthz", self.healthy),
                 web.get("/readyz", self.ready),
             ]
@@ -66,12 +67,14 @@ class Api:
         return json_response(Accepted(len(events)), 202)
 
     async def experiments(self, _: web.Request) -> web.Response:
+        await self.backend.refresh()
         standings = self.backend.table.standings
         return json_response([Listed(name, row.state) for name, row in standings.items()])
 
     async def status(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
         if name not in self.backend.table.standings:
+            self.intake.require_ready()  # a worker that is starting may be about to create it
             await self.backend.refresh()
         try:
             standing = find(self.backend.table.standings, name)
@@ -83,6 +86,9 @@ class Api:
         # In a thread, so that a large scrape does not hold up decisions for all of its length.
         body = await asyncio.to_thread(generate_latest, self.backend.health.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def description(self, _: web.Request) -> web.Response:
+        return json_response(openapi.description())
 
     async def healthy(self, _: web.Request) -> web.Response:
         return json_response({"healthy": True})
