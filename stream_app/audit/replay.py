@@ -92,6 +92,7 @@ class _Replay:
     def _sort_tallies(self) -> int:
         """Returns the position of the last record that is not a command, which anyone may append."""
         cut, last_by_worker = self._logs.cut, -1
+        marks = [(-1, 0)] * cut.shards
         # Policy rows go first, before compaction can trade them for rows from beyond the cut.
         for entry in self._logs.read("policies"):
             self._learning.add_policy_row(entry)
@@ -102,7 +103,10 @@ class _Replay:
             if isinstance(record, Tallies):
                 if not (0 <= record.shard < cut.shards and 0 <= record.position < NEVER_MS):
                     raise Difference(f"record {entry.position} of the tally log is from no shard's record")
-                self._tallies.add(record.position, LoggedTallies(entry.position, record), record.shard)
+                mark, furthest = (record.position, record.part), marks[record.shard]
+                marks[record.shard] = max(mark, furthest)
+                logged = LoggedTallies(entry.position, mark <= furthest, record)
+                self._tallies.add(record.position, logged, record.shard)
         return last_by_worker
 
     def _replay_shard(self, number: int) -> None:

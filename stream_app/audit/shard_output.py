@@ -80,6 +80,7 @@ def _describe_stranger(line: bytes, where: str, expected: Iterable[bytes]) -> st
 
 class LoggedTallies(msgspec.Struct, array_like=True):
     at: int  # in the tally log
+    behind: bool  # its shard had come this far before, so learn takes it for a repeat
     record: Tallies
 
 
@@ -88,11 +89,10 @@ class TallyCheck:
         self, logged: Iterable[tuple[int, LoggedTallies]], acknowledged: int, counts: Compared
     ) -> None:
         self._queue, self._acknowledged, self._counts = Queue(logged), acknowledged, counts
-        self._last_at = -1
 
     def compare(self, position: int, records: list[Tallies]) -> None:
         published = self._queue.take_through(position)
-        first_at: dict[int, int] = {}
+        parts: set[int] = set()
         for logged in published:
             record = logged.record
             if record.position != position or not 0 <= record.part < len(records):
@@ -102,19 +102,17 @@ class TallyCheck:
                     f"record {logged.at} of the tally log, {_name(record)}, "
                     + _describe_change(record, records[record.part])
                 )
-            first_at.setdefault(record.part, logged.at)
-        self._counts.matched += len(first_at)
-        self._counts.repeats += len(published) - len(first_at)
+            if logged.behind and record.part not in parts:
+                raise Difference(f"{_name(record)} is out of order in the tally log, so it was never counted")
+            parts.add(record.part)
+        self._counts.matched += len(parts)
+        self._counts.repeats += len(published) - len(parts)
         for record in records:
-            if record.part in first_at:
-                # learn would take an overtaken tally for a repeat, and never count it.
-                if first_at[record.part] < self._last_at:
-                    raise Difference(f"{_name(record)} is out of order in the tally log")
-                self._last_at = first_at[record.part]
-            elif position < self._acknowledged or self._queue.head or record.part < max(first_at, default=0):
+            if record.part in parts:
+                continue
+            if position < self._acknowledged or self._queue.head or record.part < max(parts, default=0):
                 raise Difference(f"{_name(record)} is missing from the tally log")
-            else:
-                self._counts.await_publication(_name(record))
+            self._counts.await_publication(_name(record))
 
     def finish(self) -> None:
         if self._queue.head:

@@ -1,0 +1,95 @@
+"""Logs in memory that a test can change, and archives rewritten as a careful forger would."""
+
+import hashlib
+import json
+import struct
+
+import numpy as np
+
+from stream_app.audit import archive
+from stream_app.audit.logs import Cut, Entry, Logs
+from stream_app.engine.framing import pack
+from stream_app.engine.records import read_shard_record, read_tally_record
+from stream_app.engine.standing import PolicyTable
+
+
+class Copy(Logs):
+    def __init__(self, entries, acknowledged, atomic):
+        self.entries, self.acknowledged, self.atomic = entries, acknowledged, atomic
+
+    @classmethod
+    def of(cls, logs):
+        entries = {each: list(logs.read(*each)) for each in archive.logs_in(logs.cut)}
+        return cls(entries, list(logs.cut.acknowledged), logs.cut.atomic)
+
+    @property
+    def cut(self):
+        ends = [len(self.entries["shard", shard]) for shard in range(len(self.acknowledged))]
+        return Cut(len(self.entries["tally", 0]), ends, list(map(min, ends, self.acknowledged)), self.atomic)
+
+    def read(self, log, shard=0):
+        if log == "decisions":
+            return iter(sorted(self.entries[log, shard], key=lambda entry: entry.position))
+        return (Entry(n, entry.data, entry.label) for n, entry in enumerate(self.entries[log, shard]))
+
+    def unvouched(self):
+        """As on Kafka, before any worker has committed."""
+        self.acknowledged, self.atomic = [0] * len(self.acknowledged), False
+        return self
+
+    def record(self, log, index, shard=0):
+        entry = self.entries[log, shard][index]
+        if log == "policies":
+            table = PolicyTable({entry.label: entry.data})
+            return table.standings.get(entry.label, table.checkpoint)
+        return (
+            read_shard_record(entry.data, shard, index)
+            if log == "shard"
+            else read_tally_record(entry.data, index)
+        )
+
+    def indices(self, log, kind, shard=0):
+        count = len(self.entries[log, shard])
+        return [index for index in range(count) if type(self.record(log, index, shard)) is kind]
+
+    def alter(self, log, kind, nth, change, shard=0):
+        """Change the nth record of a kind, give it a good checksum, and return its index."""
+        index = self.indices(log, kind, shard)[nth]
+        record = self.record(log, index, shard)
+        change(record)
+        self.entries[log, shard][index].data = pack(record)
+        return index
+
+    def digest(self):
+        """As docs/audit.md specifies it."""
+        logs = [self.entries["tally", 0], *(self.entries["shard", n] for n in range(self.cut.shards))]
+        hashes = [
+            hashlib.sha256(b"".join(struct.pack(">Q", len(e.data)) + e.data for e in log)).digest()
+            for log in logs
+        ]
+        return f"v1-{'.'.join(str(len(log)) for log in logs)}-{hashlib.sha256(b''.join(hashes)).hexdigest()}"
+
+    def overwrite(self, folder):
+        """Put these logs into an archive, with its lengths, digest and checksums to match."""
+        for log, shard in self.entries:
+            archive.write_log(folder / archive.log_file(log, shard), self.read(log, shard))
+        manifest, cut = json.loads((folder / "manifest.json").read_text()), self.cut
+        manifest["digest"] = self.digest()
+        manifest["cut"] |= {name: getattr(cut, name) for name in Cut.__struct_fields__}
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+        recompute_checksums(folder)
+
+
+def recompute_checksums(folder):
+    names = [line.split()[1] for line in (folder / "SHA256SUMS").read_text().splitlines()]
+    lines = [f"{hashlib.sha256((folder / name).read_bytes()).hexdigest()}  {name}\n" for name in names]
+    (folder / "SHA256SUMS").write_text("".join(lines))
+
+
+def adding(field, amount, row=0):
+    def change(block):
+        rows = block.rows.copy()
+        rows[field][row] += np.array(amount, rows[field].dtype)
+        block.packed_rows = rows.tobytes()
+
+    return change
