@@ -149,12 +149,20 @@ def test_doubtful_input_is_refused_by_name(read, content, options, message):
         ({"totals": True}, "--totals needs --count"),
         ({"order": "t"}, "--order needs --split"),
         ({"reward": "arm"}, "a column of its own"),
+        ({"encoding": "hex"}, "--encoding is 'hex'"),
         ({"encoding": "klingon"}, "--encoding is 'klingon'"),
     ],
 )
 def test_bad_settings_are_refused_by_name(read, options, message):
     with pytest.raises(ArmstreamError, match=re.escape(message)):
         read(PLAIN, **options)
+
+
+def test_every_format_refuses_rows_past_the_limit(read, study, monkeypatch):
+    monkeypatch.setattr("stream_app.analysis.reading.source.MAX_ROWS", 3)
+    for analyse, content in ((read, PLAIN), (read, json_lines()), (study, {"arm": ARMS, "reward": REWARDS})):
+        with pytest.raises(ArmstreamError, match="over 3 rows"):
+            analyse(content)
 
 
 def test_absent_file_is_named(tmp_path):

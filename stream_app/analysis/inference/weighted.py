@@ -2,8 +2,7 @@
 
 The log does not say how small the other arms' propensities were, so weights have no bound. But weighted
 rewards are never negative, which is all that a lower limit needs, and an upper limit is a lower limit of
-1 - reward (Waudby-Smith, Wu, Ramdas, Karampatziakis and Mineiro, "Anytime-valid off-policy inference for
-contextual bandits").
+1 - reward.
 """
 
 from functools import reduce

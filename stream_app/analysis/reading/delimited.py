@@ -10,7 +10,15 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.csv
 
-from stream_app.analysis.reading.source import UTF_8, Column, Source, open_text, position, positions
+from stream_app.analysis.reading.source import (
+    UTF_8,
+    Column,
+    Source,
+    open_text,
+    position,
+    positions,
+    within_limit,
+)
 from stream_app.errors import ArmstreamError
 
 _DELIMITERS = ",;\t|"
@@ -93,7 +101,7 @@ def _read_regular(layout: _Layout, wanted: list[int]) -> list[Column]:
     for batch in filter(len, reader):
         for chunk, index in zip(chunks, wanted, strict=True):
             chunk.append(batch[labels[index]])
-        rows, last_cell = rows + len(batch), batch[labels[-1]][-1].cast(pa.binary()).as_py()
+        rows, last_cell = within_limit(rows + len(batch)), batch[labels[-1]][-1].cast(pa.binary()).as_py()
     _refuse_open_quote(layout, rows, last_cell.decode(errors="replace"))
     return [pa.chunked_array(chunk, pa.string()) for chunk in chunks]
 
@@ -104,7 +112,7 @@ def _read_row_by_row(layout: _Layout, wanted: list[int]) -> list[Column]:
     while batch := [_checked(layout, wanted, *row) for row in islice(remaining, _BATCH_ROWS)]:
         for chunk, index in zip(chunks, wanted, strict=True):
             chunk.append(pa.array([fields[index] for fields in batch], pa.string()))
-        rows, last_cell = rows + len(batch), batch[-1][-1]
+        rows, last_cell = within_limit(rows + len(batch)), batch[-1][-1]
     _refuse_open_quote(layout, rows, last_cell)
     return [pa.chunked_array(chunk, pa.string()) for chunk in chunks]
 

@@ -9,7 +9,7 @@ import pyarrow.parquet
 
 from stream_app.analysis.reading.delimited import read_delimited
 from stream_app.analysis.reading.json_lines import read_json_lines
-from stream_app.analysis.reading.source import UTF_8, Source, position
+from stream_app.analysis.reading.source import UTF_8, Source, position, within_limit
 from stream_app.errors import ArmstreamError
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
@@ -17,6 +17,7 @@ _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 
 def read_source(path: Path, names: Sequence[str], encoding: str) -> Source:
     try:
+        "".encode(encoding)  # refuses codecs that are not for text, such as hex
         encoding = UTF_8 if codecs.lookup(encoding).name == "utf-8" else encoding
     except LookupError:
         raise ArmstreamError(f"--encoding is {encoding!r}, which is not a known encoding") from None
@@ -44,6 +45,7 @@ def read_source(path: Path, names: Sequence[str], encoding: str) -> Source:
 
 def _read_parquet(path: Path, names: Sequence[str]) -> Source:
     with pyarrow.parquet.ParquetFile(path) as file:
+        within_limit(file.metadata.num_rows)
         header = file.schema_arrow.names
         actual = {name: header[position(name, header)] for name in names}
         table = file.read(list(set(actual.values())))

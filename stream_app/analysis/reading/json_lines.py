@@ -9,7 +9,14 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from stream_app.analysis.reading.source import Column, Source, no_such_column, open_text, positions
+from stream_app.analysis.reading.source import (
+    Column,
+    Source,
+    no_such_column,
+    open_text,
+    positions,
+    within_limit,
+)
 from stream_app.errors import ArmstreamError
 
 _BLOCK_CHARS = 1 << 20
@@ -35,6 +42,7 @@ def read_json_lines(path: Path, names: Sequence[str], encoding: str) -> Source:
     )
     decoder = msgspec.json.Decoder(record)
     chunks: dict[str, list[Column]] = {key: [] for key in fields}
+    rows = 0
     with open_text(path, encoding) as text:
         while block := text.read(_BLOCK_CHARS):
             try:
@@ -43,6 +51,7 @@ def read_json_lines(path: Path, names: Sequence[str], encoding: str) -> Source:
                 for number, line in lines():
                     _decode(decoder, number, line)
                 raise ArmstreamError(f"the file is not JSON Lines: {error}") from None
+            rows = within_limit(rows + len(records))
             for key, field in fields.items():
                 chunks[key].append(_array(list(map(attrgetter(field), records))))
     columns = {name: _joined(chunks[key]) for name, key in keys.items()}

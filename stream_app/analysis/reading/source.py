@@ -13,6 +13,7 @@ from stream_app.engine.config import suggestion
 from stream_app.errors import ArmstreamError
 
 UTF_8 = "utf-8-sig"  # drops a byte-order mark
+MAX_ROWS = 200_000_000
 SHOWN_CHARS = 60
 _SHOWN_NAMES = 30
 
@@ -29,6 +30,12 @@ class Source:
         value = self.columns[name][row].as_py()
         shown = "empty" if value is None or value == "" else repr(value)[:SHOWN_CHARS]
         return ArmstreamError(f"{self.place(row)}: {name!r} is {shown}; {problem}")
+
+
+def within_limit(rows: int) -> int:
+    if rows > MAX_ROWS:
+        raise ArmstreamError(f"the file has over {MAX_ROWS:,} rows; group them and give --count")
+    return rows
 
 
 def open_text(path: Path, encoding: str, errors: str = "strict") -> io.TextIOWrapper:
