@@ -7,7 +7,6 @@ from stream_app.engine.records import InputTopic
 START_MS = 1_767_225_600_000
 # Every time is a multiple of this, so that events often fall exactly on a boundary.
 GRAIN_MS = 50
-MAX_REPLICATION_MS = 200
 RETRY_CHANCE = 0.05
 STRAGGLER_CHANCE = 0.02
 

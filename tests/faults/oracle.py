@@ -154,7 +154,8 @@ class _ShardReading:
                 # Only a deleted topic stops holding the watermark. Otherwise a stamp that is not from the
                 # future is never moved back, nor on past the moment when the record really came.
                 if not topic.deleted and entry.stamp_ms <= entry.appended_ms:
-                    demand(entry.stamp_ms <= arrival <= entry.appended_ms, "wrong arrival", arrival, entry)
+                    came_ms = entry.appended_ms if topic.stamped_by_broker else entry.visible_ms
+                    demand(entry.stamp_ms <= arrival <= came_ms, "wrong arrival", arrival, entry)
                 if entry.stamp_ms != entry.appended_ms:
                     self.expected.cases[
                         "future stamp" if entry.stamp_ms > entry.appended_ms else "past stamp"

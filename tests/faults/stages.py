@@ -48,9 +48,10 @@ def route(cluster, rng, worker, workers):
             if parts:
                 _route_topic(cluster, topic, parts, sources, logged, refused)
         moved = any(sources[key].position != position for key, (_, position, _) in fetched.items())
-        for key, (_, position, end) in fetched.items():
-            sources[key].advance(position, end, asked_at_ms)
+        for key, (_, position, high_watermark) in fetched.items():
+            sources[key].fetched(position, high_watermark, asked_at_ms)
         for (topic, number), source in sources.items():
+            source.advance(source.position, len(topic.partitions[number]), described_at_ms)
             if source.mark_ms:
                 declared[topic].marks_ms[number] = source.mark_ms
         watermark = pack(Watermark(described_at_ms, list(declared.values())))

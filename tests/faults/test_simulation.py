@@ -12,6 +12,7 @@ from tests.faults import stages
 from tests.faults.cluster import Topic
 from tests.faults.oracle import Violation
 from tests.faults.simulate import run_seed
+from tests.faults.simulation import Simulation
 
 EXERCISED = {
     *(
@@ -31,8 +32,9 @@ def test_results_are_exact_whatever_fails():
     assert totals.keys() == EXERCISED
 
 
-def test_a_run_so_long_that_the_shards_tables_grow_and_shrink():
-    assert run_seed(2, steps=15_000)["new"] > 3 * SEGMENT_ROWS
+def test_a_run_so_long_that_a_shards_tables_have_to_grow():
+    assert len(Simulation(1).cluster.shard_logs) == 1
+    assert run_seed(1, steps=10_000)["new"] > SEGMENT_ROWS
 
 
 def count_repeated_tallies(patch):

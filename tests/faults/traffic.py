@@ -9,7 +9,7 @@ from stream_app.engine.config import ExperimentConfig, Metric
 from stream_app.engine.framing import pack
 from stream_app.engine.records import Apply, Change
 from stream_app.stats.policies import POLICIES
-from tests.faults.cluster import GRAIN_MS, MAX_REPLICATION_MS, Entry
+from tests.faults.cluster import GRAIN_MS, Entry
 
 METRICS = [
     Metric("click"),
@@ -71,15 +71,18 @@ class Traffic:
         rng, now_ms, topic = self.rng, self.cluster.now_ms, self.cluster.inputs[kind]
         event = self.exposure() if kind == "exposures" else self.outcome()
         entry = Entry(encode(event, rng), event, now_ms, now_ms)
-        entry.visible_ms = now_ms + rng.randint(0, MAX_REPLICATION_MS)
+        # The last of three or more partitions stays silent.
+        entries = rng.choice(topic.partitions[: max(2, len(topic.partitions) - 1)])
+        # Now and then a slow replica hides a record, and those behind it, for longer than any grace.
+        hidden_ms = 2 * LONGEST_GRACE_MS if rng.random() < 0.01 else rng.randint(0, 200)
+        entry.visible_ms = max(now_ms + hidden_ms, entries[-1].visible_ms if entries else 0)
         if rng.random() < 0.04:
             entry.value, entry.event = rng.choice(INVALID), None
         if rng.random() < 0.02:
             entry.state = "open"
         if not topic.stamped_by_broker and rng.random() < 0.15:
             entry.stamp_ms += rng.choice([-DAY_MS, -500, 500, DAY_MS])
-        # The last of three or more partitions stays silent.
-        rng.choice(topic.partitions[: max(2, len(topic.partitions) - 1)]).append(entry)
+        entries.append(entry)
         return entry
 
     def _unit(self):

@@ -30,3 +30,16 @@ def test_a_producers_stamp_moves_neither_the_mark_nor_its_neighbours():
     source = SourceProgress(0, mark_ms=5_000)
     assert source.arrivals(np.array([1, 5_500, 10**9]), False, 6_000).tolist() == [5_000, 5_500, 6_000]
     assert source.mark_ms == 5_000
+
+
+def test_records_that_a_slow_replica_hides_hold_the_mark():
+    source = SourceProgress(5)
+    source.fetched(5, 5, 9_000)
+    source.advance(5, 6, 9_000)
+    assert source.mark_ms == 0
+
+
+def test_a_past_stamp_cannot_date_a_record_before_the_last_empty_fetch():
+    source = SourceProgress(5, mark_ms=1_000)
+    source.fetched(5, 5, 9_000)
+    assert source.arrivals(np.array([2_000]), False, 9_500).tolist() == [9_000 - REPLICATION_MARGIN_MS]
