@@ -17,6 +17,9 @@ APPLICATION_ID = int.from_bytes(b"ARMS")
 FILE_NAME = "armstream.sqlite"
 BUSY_TIMEOUT_S = 30
 
+# A value that was edited by hand may have become text. As bytes it fails its checksum, by name.
+DATA = "CAST(data AS BLOB)"
+
 Log = Literal["shard", "tally", "decisions"]
 SCHEMA = [
     "CREATE TABLE deployment (shards INTEGER NOT NULL)",
@@ -101,21 +104,22 @@ class Store:
 
     def read(self, log: Log, part: int = 0, start: int = 0) -> Iterator[tuple[int, bytes]]:
         query = (
-            "SELECT position, data FROM logs WHERE log = ? AND part = ? AND position >= ? ORDER BY position"
+            f"SELECT position, {DATA} FROM logs"
+            " WHERE log = ? AND part = ? AND position >= ? ORDER BY position"
         )
         with self._translating():
             yield from self._db.execute(query, (log, part, start))
 
     def policy_rows(self) -> dict[str, bytes]:
         with self._translating():
-            return dict(self._db.execute("SELECT key, data FROM policies ORDER BY rowid"))
+            return dict(self._db.execute(f"SELECT key, {DATA} FROM policies ORDER BY rowid"))
 
     def put_policy_rows(self, rows: Mapping[str, bytes]) -> None:
         query = "INSERT INTO policies VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET data = excluded.data"
         self._db.executemany(query, rows.items())
 
     def snapshot_parts(self, shard: int) -> dict[bytes, bytes]:
-        return dict(self._db.execute("SELECT key, data FROM snapshots WHERE shard = ?", (shard,)))
+        return dict(self._db.execute(f"SELECT key, {DATA} FROM snapshots WHERE shard = ?", (shard,)))
 
     def put_snapshot(self, shard: int, snapshot: "Snapshot") -> None:
         parts = [(shard, key, data) for key, data in [*snapshot.chunks.items(), snapshot.manifest]]
