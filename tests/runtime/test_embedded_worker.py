@@ -128,7 +128,7 @@ def test_a_full_disk(config, tmp_path):
             disk.limit(worker, 2**20)
             codes = [shoppers.visit(worker) for _ in range(100)]
             assert set(codes) == {None, 503}
-            eventually(lambda: not worker.is_ready(), 10)
+            eventually(lambda: shoppers.visit(worker) and not worker.is_ready())
             assert worker.status("shop")["state"] == "running"
             assert "refusing events" in worker.log()
             disk.limit(worker, 2**26)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from stream_app.engine.standing import PolicyTable
 from stream_app.errors import UnavailableError
@@ -35,14 +35,16 @@ class EmbeddedWorker:
 
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes]:
         started = time.perf_counter()
-        decisions = self._pipeline.assign(exposures, wall_ms())
+        with self._watching_the_store():
+            decisions = self._pipeline.assign(exposures, wall_ms())
         self.health.decision_latency.observe(time.perf_counter() - started)
         self.health.events.labels("exposure").inc(len(exposures))
         self._has_news = True
         return decisions
 
     async def record(self, outcomes: Sequence[bytes]) -> None:
-        self._pipeline.record(outcomes, wall_ms())
+        with self._watching_the_store():
+            self._pipeline.record(outcomes, wall_ms())
         self.health.events.labels("outcome").inc(len(outcomes))
         self._has_news = True
 
@@ -58,15 +60,21 @@ class EmbeddedWorker:
 
     def _tick(self) -> None:
         now_ms, next_close_ms = wall_ms(), self.table.checkpoint.earliest_close_ms
-        try:
+        with contextlib.suppress(UnavailableError), self._watching_the_store():
             self._pipeline.catch_up()
-            if pacing.watermark_is_due(now_ms, self._advanced_at_ms, self._has_news, next_close_ms):
+            # After a failure, only a write shows that the store works again.
+            has_news = self._has_news or not self.ready
+            if pacing.watermark_is_due(now_ms, self._advanced_at_ms, has_news, next_close_ms):
                 self._pipeline.advance(now_ms)
-                self._advanced_at_ms, self._has_news = now_ms, False
+                self._advanced_at_ms, self._has_news, self.ready = now_ms, False, True
                 self.health.watermarks_ms = dict(enumerate(self._pipeline.watermarks_ms))
+
+    @contextlib.contextmanager
+    def _watching_the_store(self) -> Iterator[None]:
+        try:
+            yield
         except UnavailableError as error:
             if self.ready:
                 log.error("%s; refusing events until the store can be written", error)
             self.ready = False
-        else:
-            self.ready = True
+            raise
