@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 # Their routine messages say nothing that a user acts on, and at debug level some hold credentials.
 LIBRARY_LEVELS = {
     "faust": logging.ERROR,
+    "stream_app.runtime.kafka.faust_app": logging.ERROR,  # Faust logs under its subclasses' module
     "mode": logging.ERROR,
     "aiokafka": logging.CRITICAL,
     "kafka": logging.CRITICAL,
@@ -58,6 +59,12 @@ def configured(level: str, as_json: bool) -> Iterator[None]:
         sys.exit(2 if is_for_users else 1)
 
 
+def _is_not_about_an_abandoned_connection(record: logging.LogRecord) -> bool:
+    """aiokafka leaves a connection to the collector when it is cancelled while connecting."""
+    return not str(record.msg).startswith("Unclosed AIOKafkaConnection")
+
+
 def quiet_libraries() -> None:
+    logging.getLogger("asyncio").addFilter(_is_not_about_an_abandoned_connection)
     for name, library_level in LIBRARY_LEVELS.items():
         logging.getLogger(name).setLevel(library_level)

@@ -297,7 +297,9 @@ async def _ask_for_brokers(settings: KafkaSettings, broker: str) -> tuple[str, l
 
 
 def _cause(error: BaseException, security: Security) -> str:
-    match error.__cause__ or error:
+    if isinstance(error, aiokafka_errors.KafkaConnectionError):
+        error = error.__cause__ or error
+    match error:
         case TimeoutError():
             return f"no answer in {CONNECT_TIMEOUT_MS // 1000} s"
         case ssl.SSLCertVerificationError() as refusal:

@@ -1,0 +1,253 @@
+"""Workers and commands that are given only a secured listener, and only the ACLs that the docs list."""
+
+import json
+import os
+import socket
+from contextlib import ExitStack
+
+import pytest
+import trustme
+from cryptography.hazmat.primitives import serialization
+from kafka import KafkaAdminClient
+from kafka.admin import ACL, ACLOperation, ACLPermissionType, ACLResourcePatternType, ResourcePattern
+from kafka.admin import ResourceType as Resource
+from typer.testing import CliRunner
+
+from stream_app.cli import app
+from stream_app.errors import ArmstreamError
+from tests.support.local_kafka import KafkaUnavailable, LocalKafka
+from tests.support.programs import give_up
+from tests.support.workers import Worker, armstream, eventually, new_prefix
+
+USER, PASSWORD, TOKEN = "armstream", "pa55-w0rd-in-no-log", "t0ken-in-no-log"
+BEARER = {"Authorization": f"Bearer {TOKEN}"}
+TOPIC_RIGHTS = ("CREATE", "READ", "WRITE", "DESCRIBE_CONFIGS")
+CONFIG = """
+[experiments.checkout]
+arms = ["a", "b"]
+metrics = [{ name = "purchase" }]
+window = "1h"
+"""
+CLIENT_CERTIFICATE = {"tls_cert_file": "client.pem", "tls_key_file": "client.key"}
+LOGIN = {"sasl_username": USER, "sasl_password": PASSWORD}
+# By listener, the settings that it takes. Files are in the cluster's folder.
+WAYS_IN = {
+    "MUTUAL": {"security_protocol": "SSL", "tls_ca_file": "ca.pem", **CLIENT_CERTIFICATE},
+    "LOGIN_TLS": {"security_protocol": "SASL_SSL", "tls_ca_file": "ca.pem", **LOGIN},
+    "LOGIN": {"security_protocol": "sasl_plaintext", "sasl_mechanism": "scram-sha-256", **LOGIN},
+    "PLAINTEXT": {},
+}
+WITHOUT_LOGIN = dict.fromkeys(LOGIN)
+
+
+def write_certificates(folder):
+    authority, stranger = trustme.CA(), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    stranger.cert_pem.write_to_path(folder / "other-ca.pem")
+    stranger.issue_cert("client.test").private_key_and_cert_chain_pem.write_to_path(folder / "stranger.pem")
+    client = authority.issue_cert("client.test", common_name=USER)
+    client.cert_chain_pems[0].write_to_path(folder / "client.pem")
+    client.private_key_pem.write_to_path(folder / "client.key")
+    (folder / "locked.key").write_bytes(pkcs8(client, serialization.BestAvailableEncryption(b"lock")))
+    broker = authority.issue_cert("127.0.0.1")
+    chain = broker.cert_chain_pems[0].bytes()
+    (folder / "broker.pem").write_bytes(pkcs8(broker, serialization.NoEncryption()) + chain)
+
+
+def pkcs8(certificate, encryption):
+    key = serialization.load_pem_private_key(certificate.private_key_pem.bytes(), None)
+    return key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption)
+
+
+@pytest.fixture(scope="module")
+def secured(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("secured")
+    write_certificates(folder)
+    (folder / "experiments.toml").write_text(CONFIG)
+    modules = "org.apache.kafka.common.security"
+    scram = f"{modules}.scram.ScramLoginModule required;"
+    properties = {
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": folder / "broker.pem",
+        "ssl.truststore.type": "PEM",
+        "ssl.truststore.location": folder / "ca.pem",
+        "listener.name.mutual.ssl.client.auth": "required",
+        "ssl.principal.mapping.rules": "RULE:^.*CN=([^,]+).*$/$1/,DEFAULT",
+        "listener.name.login.sasl.enabled.mechanisms": "SCRAM-SHA-256",
+        "listener.name.login.scram-sha-256.sasl.jaas.config": scram,
+        "listener.name.login_tls.sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-512",
+        "listener.name.login_tls.scram-sha-512.sasl.jaas.config": scram,
+        "listener.name.login_tls.plain.sasl.jaas.config": (
+            f'{modules}.plain.PlainLoginModule required user_{USER}="{PASSWORD}";'
+        ),
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "super.users": "User:ANONYMOUS",
+    }
+    listeners = {"MUTUAL": "SSL", "LOGIN_TLS": "SASL_SSL", "LOGIN": "SASL_PLAINTEXT"}
+    try:
+        broker = LocalKafka(folder, properties, listeners=listeners, scram_users={USER: PASSWORD})
+    except KafkaUnavailable as error:
+        give_up(str(error))
+    with broker:
+        yield broker
+
+
+def granted_prefix(broker, topic_rights=TOPIC_RIGHTS, group_rights=("READ",)):
+    prefix = new_prefix()
+    topics = ResourcePattern(Resource.TOPIC, f"{prefix}.", ACLResourcePatternType.PREFIXED)
+    rights = [(right, topics) for right in topic_rights]
+    rights += [(right, ResourcePattern(Resource.GROUP, prefix)) for right in group_rights]
+    acls = [
+        ACL(f"User:{USER}", "*", ACLOperation[right], ACLPermissionType.ALLOW, on) for right, on in rights
+    ]
+    with KafkaAdminClient(bootstrap_servers=broker.address) as admin:
+        assert not admin.create_acls(acls)["failed"]
+    return prefix
+
+
+def variables(cluster, listener, **changes):
+    settings = {"broker": cluster.addresses[listener], **WAYS_IN[listener], **changes}
+    return {
+        f"ARMSTREAM_{name.upper()}": str(cluster.directory / value) if name.endswith("_file") else value
+        for name, value in settings.items()
+        if value is not None
+    }
+
+
+def succeed(env, *arguments):
+    result = armstream(*arguments, env=os.environ | env)
+    assert (result.returncode, PASSWORD in result.stdout + result.stderr) == (0, False), result.stderr
+    return result.stdout
+
+
+def refusal(env, *arguments):
+    """The one line that a refused command prints."""
+    result = armstream(*arguments, env=os.environ | env, timeout=60)
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    (line,) = result.stderr.splitlines()
+    assert PASSWORD not in line
+    return line
+
+
+def status_error(env):
+    """In this process, which saves starting one for each case."""
+    error = CliRunner().invoke(app, ["status"], env=env).exception
+    assert isinstance(error, ArmstreamError), error
+    assert PASSWORD not in str(error)
+    return str(error)
+
+
+@pytest.fixture(scope="module")
+def deployments(secured):
+    """Deployments on one cluster, by their way in. Each has an experiment of the same name."""
+    ways = {
+        "certificate": variables(secured, "MUTUAL"),
+        "plain": variables(secured, "LOGIN_TLS"),
+        "scram": variables(secured, "LOGIN"),
+    }
+    found = {}
+    with ExitStack() as running:
+        for way, env in ways.items():
+            env["ARMSTREAM_TOPIC_PREFIX"] = granted_prefix(secured)
+            own = {"CONFIG": secured.directory / "experiments.toml", "SHARDS": 2, "TOKEN": TOKEN}
+            own |= {"LOG_LEVEL": "debug", "LOG_FORMAT": "json"}
+            worker = Worker(env=env | {f"ARMSTREAM_{name}": str(value) for name, value in own.items()})
+            running.callback(worker.kill)
+            found[way] = worker, env
+        for worker, _ in found.values():
+            worker.wait_ready()
+        yield found
+
+
+@pytest.mark.parametrize(("way", "units"), [("certificate", 3), ("plain", 5), ("scram", 7)])
+def test_each_way_in_serves_its_own_deployment_and_logs_no_secret(deployments, way, units):
+    worker, env = deployments[way]
+    exposures = [{"experiment": "checkout", "unit": unit} for unit in range(units)]
+    code, decisions = worker.request("/v1/assign", exposures, BEARER)
+    assert code == 200, decisions
+    assert {decision["reason"] for decision in decisions} == {"new"}  # the others have the same units
+    assert worker.request("/v1/outcomes", {"unit": 0, "metric": "purchase"}, BEARER)[0] == 202
+    eventually(lambda: worker.request("/v1/experiments/checkout", None, BEARER)[1]["units"] == units)
+    (row,) = json.loads(succeed(env, "experiment", "pause", "checkout", "--json"))
+    assert (row["state"], row["units"]) == ("paused", units)
+
+    assert worker.stop() == 0
+    entries = [json.loads(line) for line in worker.log().splitlines()]
+    assert {"time", "level", "logger", "message"} == {key for entry in entries for key in entry}
+    assert entries[-1]["message"] == "stopped"
+    assert PASSWORD not in worker.log()
+    assert TOKEN not in worker.log()
+
+
+def test_the_audit_needs_only_the_right_to_read(secured, deployments, tmp_path):
+    worker, env = deployments["plain"]
+    worker.stop()
+    prefix = env["ARMSTREAM_TOPIC_PREFIX"]
+    env = variables(secured, "LOGIN_TLS", sasl_mechanism="SCRAM-SHA-512", topic_prefix=prefix)
+    with KafkaAdminClient(bootstrap_servers=secured.address) as admin:
+        everything = ResourcePattern(Resource.TOPIC, f"{prefix}.", ACLResourcePatternType.PREFIXED)
+        rights = [(ACLOperation[right], everything) for right in TOPIC_RIGHTS if right != "READ"]
+        rights.append((ACLOperation.READ, ResourcePattern(Resource.GROUP, prefix)))
+        admin.create_acls(
+            [ACL(f"User:{USER}", "*", right, ACLPermissionType.DENY, on) for right, on in rights]
+        )
+    succeed(env, "export", "--out", tmp_path / "log")
+    succeed(env, "replay")
+    assert "TopicAuthorizationFailed" in refusal(env, "experiment", "stop", "checkout")
+
+
+@pytest.mark.parametrize(
+    ("listener", "changes", "cause"),
+    [
+        ("LOGIN_TLS", {"sasl_password": PASSWORD + "x"}, "refused the username or password"),
+        ("LOGIN", {"sasl_username": "nobody"}, "refused the username or password"),
+        ("LOGIN", {"sasl_mechanism": "PLAIN"}, "does not offer PLAIN"),
+        ("LOGIN", {"security_protocol": None, **WITHOUT_LOGIN}, "is it a PLAINTEXT listener"),
+        ("LOGIN", {"security_protocol": "SASL_SSL"}, "is it a SASL_SSL listener"),
+        ("PLAINTEXT", WAYS_IN["LOGIN"], "does not use SASL"),
+        (
+            "LOGIN_TLS",
+            {"security_protocol": "SASL_PLAINTEXT", "tls_ca_file": None},
+            "SASL_PLAINTEXT listener",
+        ),
+        ("LOGIN_TLS", {"tls_ca_file": "other-ca.pem"}, "certificate is not trusted"),
+        ("MUTUAL", dict.fromkeys(CLIENT_CERTIFICATE), "--tls-cert-file"),
+        ("MUTUAL", {"tls_cert_file": "stranger.pem", "tls_key_file": None}, "--tls-cert-file"),
+        ("MUTUAL", {"tls_key_file": "locked.key"}, "locked.key is encrypted"),
+        ("MUTUAL", {"tls_ca_file": "absent.pem"}, "absent.pem"),
+        ("MUTUAL", {"tls_cert_file": None}, "needs its certificate"),
+        ("LOGIN", {}, "TopicAuthorizationFailed"),
+    ],
+)
+def test_a_refused_connection_names_the_cause(secured, listener, changes, cause):
+    assert cause in status_error(variables(secured, listener, **changes))
+
+
+@pytest.mark.parametrize("command", [["worker"], ["experiment", "list"]])
+def test_a_wrong_password_ends_a_command_with_one_line(secured, command):
+    env = variables(secured, "LOGIN_TLS", sasl_password=PASSWORD + "x", log_level="debug")
+    assert "refused the username or password" in refusal(env, *command)
+
+
+def test_a_certificate_for_another_name_is_not_trusted(secured):
+    address = secured.addresses["MUTUAL"].replace("127.0.0.1", "localhost")
+    assert "Hostname mismatch" in status_error(variables(secured, "MUTUAL", broker=address))
+
+
+def test_a_broker_that_is_down_is_named_unless_another_answers(secured):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        down = f"127.0.0.1:{reserved.getsockname()[1]}"
+        assert status_error({"ARMSTREAM_BROKER": down}).endswith(f"at {down}: connection refused")
+        assert "there is no deployment" in refusal({}, "status", "--broker", f"{down},{secured.address}")
+
+
+def test_a_worker_that_may_not_join_its_group_says_so_and_exits(secured):
+    env = variables(secured, "LOGIN", topic_prefix=granted_prefix(secured, group_rights=()), shards="1")
+    worker = Worker("--log-level", "error", env=env)
+    try:
+        assert worker.process.wait(60) == 2, worker.log()
+    finally:
+        worker.kill()
+    (line,) = worker.log().splitlines()
+    assert "do not allow Read on group" in line
