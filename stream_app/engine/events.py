@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
@@ -84,6 +85,32 @@ def refuse_any(problems: Sequence[Problem]) -> None:
         raise BadEventError(problems[0])
 
 
+@dataclass(slots=True)
+class Lines:
+    """Events in one buffer. Each is followed by a newline, at its place in `ends`."""
+
+    text: NDArray[np.uint8]
+    ends: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def split(self) -> list[bytes]:
+        text = self.text.tobytes()
+        return [text[start + 1 : stop] for start, stop in pairwise([-1, *self.ends.tolist()])]
+
+    def are_braced(self) -> bool:
+        """If so, no JSON value can run from one event into the next: "}", a newline and "{" is valid
+        neither inside a string nor inside an array or object."""
+        sizes = np.diff(self.ends, prepend=-1) - 1
+        return bool(
+            sizes.max(initial=0) <= MAX_EVENT_BYTES
+            and (self.text[self.ends - sizes] == ord("{")).all()
+            and (self.text[self.ends - 1] == ord("}")).all()
+        )
+
+
+Values = Sequence[bytes] | Lines
 E = TypeVar("E", Exposure, Outcome)
 
 
@@ -109,11 +136,11 @@ _OUTCOMES = msgspec.json.Decoder(Outcome)
 _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-def decode_outcomes(values: Sequence[bytes]) -> Decoded[Outcome]:
+def decode_outcomes(values: Values) -> Decoded[Outcome]:
     return _decode(_OUTCOMES, values)
 
 
-def decode_exposures(values: Sequence[bytes], experiments: Collection[str]) -> Decoded[Exposure]:
+def decode_exposures(values: Values, experiments: Collection[str]) -> Decoded[Exposure]:
     decoded = _decode(_EXPOSURES, values)
     unknown = {name for name in {event.experiment for event in decoded.events} if name not in experiments}
     if unknown:
@@ -127,7 +154,7 @@ def decode_exposures(values: Sequence[bytes], experiments: Collection[str]) -> D
     return decoded
 
 
-def _decode(decoder: "msgspec.json.Decoder[E]", values: Sequence[bytes]) -> Decoded[E]:
+def _decode(decoder: "msgspec.json.Decoder[E]", values: Values) -> Decoded[E]:
     events, problems = _decode_each(decoder, values)
     indices = np.arange(len(values))
     if problems:
@@ -145,15 +172,13 @@ def _decode(decoder: "msgspec.json.Decoder[E]", values: Sequence[bytes]) -> Deco
     return decoded
 
 
-def _decode_each(
-    decoder: "msgspec.json.Decoder[E]", values: Sequence[bytes]
-) -> tuple[list[E], list[Problem]]:
+def _decode_each(decoder: "msgspec.json.Decoder[E]", values: Values) -> tuple[list[E], list[Problem]]:
+    if isinstance(values, Lines):
+        with suppress(*_DECODE_ERRORS):
+            if values.are_braced() and len(events := decoder.decode_lines(values.text.data)) == len(values):
+                return events, []
+        values = values.split()
     decode = decoder.decode
-    if max(map(len, values), default=0) <= MAX_EVENT_BYTES:
-        try:
-            return list(map(decode, values)), []
-        except _DECODE_ERRORS:
-            pass
     events, problems = [], []
     for index, value in enumerate(values):
         if len(value) > MAX_EVENT_BYTES:

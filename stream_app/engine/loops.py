@@ -54,6 +54,9 @@ def enrol(
     answers = np.empty((len(rows), 2), np.int64)
     mask = np.uint64(len(heads) - 1)
     added = 0
+    # Look-ups that do not wait for each other bring the rows into the cache many at a time.
+    for number in range(len(rows)):
+        answers[number, 0] = units[max(heads[rows[number]["key"] & mask], 1) - 1]["next"]
     for number in range(len(rows)):
         row = rows[number]
         if arrivals[number] == REPEAT:

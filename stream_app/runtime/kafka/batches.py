@@ -1,26 +1,37 @@
-"""Kafka record batches (format 2): building them, and opening those of a fetch."""
+"""Kafka record batches (format 2): building them, and opening those of a fetch.
 
+aiokafka's own builder and reader checksum in software, which took a tenth of a worker's time.
+"""
+
+import gzip
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
+from aiokafka import codec
 from aiokafka.errors import CorruptRecordException
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
-from aiokafka.record.default_records import DefaultRecordBase, DefaultRecordBatch, DefaultRecordBatchBuilder
+from aiokafka.record.default_records import DefaultRecordBase as Format
+from aiokafka.record.default_records import DefaultRecordBatch
+from aiokafka.record.util import encode_varint
 
 from stream_app.runtime.clock import wall_ms
 
 # Under the 1 MB that a topic takes by default.
 MAX_BATCH_BYTES = 900_000
-HEADER: struct.Struct = DefaultRecordBase.HEADER_STRUCT
-CRC_AT: int = DefaultRecordBase.CRC_OFFSET
-CHECKED_FROM: int = DefaultRecordBase.ATTRIBUTES_OFFSET
-LENGTH_END: int = DefaultRecordBase.AFTER_LEN_OFFSET
+HEADER: struct.Struct = Format.HEADER_STRUCT
 MAGIC = 2
 NONE = -1
+DECOMPRESS = {
+    Format.CODEC_NONE: memoryview,
+    Format.CODEC_GZIP: codec.gzip_decode,
+    Format.CODEC_SNAPPY: codec.snappy_decode,
+    Format.CODEC_LZ4: codec.lz4_decode,
+    Format.CODEC_ZSTD: codec.zstd_decode,
+}
 
 Headers = list[tuple[str, bytes | None]]
 Message = tuple[bytes | None, bytes | None, Headers]  # key, value, headers
@@ -29,84 +40,109 @@ RawRecord = Any
 
 
 def batches_of(messages: Iterable[Message]) -> list[bytes]:
-    batches, builder, count, now_ms = [], None, 0, wall_ms()
+    batches, batch, count = [], bytearray(HEADER.size), 0
     for key, value, headers in messages:
-        if builder is not None and builder.append(count, now_ms, key, value, headers):
-            count += 1
-            continue
-        if builder is not None:
-            batches.append(bytes(builder.build()))
-        # A huge event may have fitted its topic only because it was compressed.
-        codec = DefaultRecordBase.CODEC_GZIP if len(value or b"") > MAX_BATCH_BYTES else 0
-        builder, count = DefaultRecordBatchBuilder(MAGIC, codec, 0, NONE, NONE, NONE, MAX_BATCH_BYTES), 1
-        builder.append(0, now_ms, key, value, headers)
-    return [*batches, bytes(builder.build())] if builder is not None else batches
+        record = bytearray()
+        _add_sized(record, key)
+        _add_sized(record, value)
+        encode_varint(len(headers), record.append)
+        for name, text in headers:
+            _add_sized(record, name.encode())
+            _add_sized(record, text)
+        if count and len(batch) + len(record) > MAX_BATCH_BYTES:
+            batches.append(_seal_any_size(batch, count))
+            batch, count = bytearray(HEADER.size), 0
+        place = bytearray(2)  # no attributes, and the batch's own timestamp
+        encode_varint(count, place.append)
+        encode_varint(len(place) + len(record), batch.append)
+        batch += place
+        batch += record
+        count += 1
+    return [*batches, _seal_any_size(batch, count)] if count else batches
 
 
 def batches_of_values(values: Iterable[bytes]) -> list[bytes]:
     return batches_of((None, value, []) for value in values)
 
 
-def seal(batch: memoryview, count: int) -> bytes:
+def _add_sized(record: bytearray, data: bytes | None) -> None:
+    encode_varint(NONE if data is None else len(data), record.append)
+    record += data or b""
+
+
+def _seal_any_size(batch: bytearray, count: int) -> bytes:
+    # A huge event may have fitted its topic only because it was compressed.
+    if count > 1 or len(batch) <= MAX_BATCH_BYTES:
+        return seal(memoryview(batch), count)
+    batch[HEADER.size :] = gzip.compress(batch[HEADER.size :], compresslevel=6)
+    return seal(memoryview(batch), count, Format.CODEC_GZIP)
+
+
+def seal(batch: memoryview, count: int, attributes: int = 0) -> bytes:
     """Write the header of a batch whose records are already in place behind it."""
-    now_ms = wall_ms()
-    length = len(batch) - LENGTH_END
-    HEADER.pack_into(
-        batch, 0, 0, length, NONE, MAGIC, 0, 0, count - 1, now_ms, now_ms, NONE, NONE, NONE, count
-    )
-    struct.pack_into(">I", batch, CRC_AT, google_crc32c.value(batch[CHECKED_FROM:]))
+    now_ms, length = wall_ms(), len(batch) - Format.AFTER_LEN_OFFSET
+    fields = 0, length, NONE, MAGIC, 0, attributes, count - 1, now_ms, now_ms, NONE, NONE, NONE, count
+    HEADER.pack_into(batch, 0, *fields)
+    struct.pack_into(">I", batch, Format.CRC_OFFSET, google_crc32c.value(batch[Format.ATTRIBUTES_OFFSET :]))
     return bytes(batch)
+
+
+class Batch(NamedTuple):
+    data: memoryview
+    attributes: int
+    record_count: int
+    first_offset: int
+    timestamp_ms: int  # the broker's stamp, or else the one that the records' own are relative to
+
+    @property
+    def stamped_by_broker(self) -> bool:
+        return bool(self.attributes & Format.TIMESTAMP_TYPE_MASK)
+
+    def payload(self) -> Any:
+        """The records' bytes, decompressed."""
+        return DECOMPRESS[self.attributes & Format.CODEC_MASK](self.data[HEADER.size :])
+
+    def records(self) -> Iterable[RawRecord]:
+        return DefaultRecordBatch(self.data)  # type: ignore[no-any-return]
 
 
 @dataclass
 class Opened:
-    """The committed batches of one partition's fetch. Each can be read once."""
+    """The committed batches of one partition's fetch. The first may start before `position`."""
 
     position: int
     next_offset: int
-    batches: list[DefaultRecordBatch] = field(default_factory=list)
-    stamped_by_broker: bool = True
+    batches: list[Batch] = field(default_factory=list)
 
     @cached_property
     def records(self) -> list[RawRecord]:
-        return [record for run in self.runs(1) for record in run]
-
-    def runs(self, length: int) -> Iterator[list[RawRecord]]:
-        """The records in lists of about this length. A batch is decompressed only when its turn comes."""
-        run: list[RawRecord] = []
-        while self.batches:
-            batch = self.batches.pop()
-            run += (
-                batch
-                if batch.base_offset >= self.position
-                else [r for r in batch if r.offset >= self.position]
-            )
-            if run and (len(run) >= length or not self.batches):
-                yield run
-                run = []
+        return [
+            record for batch in self.batches for record in batch.records() if record.offset >= self.position
+        ]
 
 
 def open_batches(data: bytes, position: int, aborted: Sequence[tuple[int, int]]) -> Opened:
     """`aborted` holds the producer and the first offset of each aborted transaction."""
-    opened, view, start = Opened(position, position), memoryview(data), 0
+    opened, rest = Opened(position, position), memoryview(data)
     upcoming = sorted(aborted, key=lambda transaction: transaction[1], reverse=True)
     aborting = set()
-    while start + HEADER.size <= len(data):
-        first_offset, length, _, _, crc, *_ = HEADER.unpack_from(data, start)
-        end = start + LENGTH_END + length
-        if end > len(data):  # a fetch may end in the middle of a batch
+    while len(rest) >= HEADER.size:
+        offset, length, _, _, crc, attributes, span, first_ms, last_ms, producer, *_, count = (
+            HEADER.unpack_from(rest)
+        )
+        end = Format.AFTER_LEN_OFFSET + length
+        if end > len(rest):  # a fetch may end in the middle of a batch
             break
-        if google_crc32c.value(view[start + CHECKED_FROM : end]) != crc:
-            raise CorruptRecordException(f"the batch at offset {first_offset} fails its checksum")
-        batch, start = DefaultRecordBatch(data[start:end]), end
-        opened.next_offset = max(opened.next_offset, batch.next_offset)
-        while upcoming and upcoming[-1][1] <= first_offset:
+        if google_crc32c.value(rest[Format.ATTRIBUTES_OFFSET : end]) != crc:
+            raise CorruptRecordException(f"the batch at offset {offset} fails its checksum")
+        timestamp_ms = last_ms if attributes & Format.TIMESTAMP_TYPE_MASK else first_ms
+        batch, rest = Batch(rest[:end], attributes, count, offset, timestamp_ms), rest[end:]
+        opened.next_offset = max(opened.next_offset, offset + span + 1)
+        while upcoming and upcoming[-1][1] <= offset:
             aborting.add(upcoming.pop()[0])
-        if batch.is_control_batch:
-            if any(ControlRecord.parse(marker.key) == ABORT_MARKER for marker in batch):
-                aborting.discard(batch.producer_id)
-        elif not (batch.is_transactional and batch.producer_id in aborting):
-            opened.stamped_by_broker &= batch.timestamp_type == DefaultRecordBase.LOG_APPEND_TIME
+        if attributes & Format.CONTROL_MASK:
+            if any(ControlRecord.parse(marker.key) == ABORT_MARKER for marker in batch.records()):
+                aborting.discard(producer)
+        elif count and not (attributes & Format.TRANSACTIONAL_MASK and producer in aborting):
             opened.batches.append(batch)
-    opened.batches.reverse()  # so that they can be taken, and freed, from the end
     return opened

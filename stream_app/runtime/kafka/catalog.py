@@ -1,9 +1,8 @@
 """Every worker's copy of the policy table, kept by following its changelog."""
 
 import asyncio
-from collections.abc import Sequence
 
-from stream_app.engine.events import Decoded, Exposure, decode_exposures
+from stream_app.engine.events import Decoded, Exposure, Values, decode_exposures
 from stream_app.engine.standing import PolicyTable
 from stream_app.runtime.kafka.connection import ENDLESS, connect
 from stream_app.runtime.kafka.stage import Context, Stage
@@ -32,7 +31,7 @@ class Catalog(Stage):
                 async with self._moved:
                     self._moved.notify_all()
 
-    async def decode_exposures(self, values: Sequence[bytes]) -> Decoded[Exposure]:
+    async def decode_exposures(self, values: Values) -> Decoded[Exposure]:
         """Calls an experiment unknown only after making sure that it was not just created."""
         decoded = decode_exposures(values, self.table.standings)
         if any(problem.reason == "unknown_experiment" for problem in decoded.problems):

@@ -6,11 +6,13 @@ watermark needs: when a fetch was asked for, and where its partition ended.
 
 import asyncio
 import logging
+import struct
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -67,6 +69,23 @@ class Fetched:
 class Acknowledged:
     offset: int
     timestamp_ms: int  # -1 unless the broker stamps this topic
+
+
+class _ProduceRequest:
+    """aiokafka's request, encoded with one copy of the batches where its schema makes six."""
+
+    def __init__(self, timeout_ms: int, topics: list[tuple[str, list[tuple[int, bytes]]]]) -> None:
+        # Versions 3 to 8 share this layout. The -1 says that there is no transaction.
+        self._pieces = [struct.pack(">hhii", -1, ALL_REPLICAS, timeout_ms, len(topics))]
+        for topic, batches in topics:
+            self._pieces.append(struct.pack(f">h{len(topic)}si", len(topic), topic.encode(), len(batches)))
+            for number, batch in batches:
+                self._pieces += struct.pack(">ii", number, len(batch)), batch
+
+    def prepare(self, versions: Any) -> Any:
+        request = ProduceRequest(None, ALL_REPLICAS, 0, []).prepare(versions)
+        request.encode = partial(b"".join, self._pieces)
+        return request
 
 
 @asynccontextmanager
@@ -205,7 +224,7 @@ class Connection:
         topics = _by_runs_of_topic(
             ((topic, (number, batch)) for (topic, number), batch in sorted(batches.items()))
         )
-        request = ProduceRequest(None, ALL_REPLICAS, REQUEST_TIMEOUT_MS, topics)
+        request = _ProduceRequest(REQUEST_TIMEOUT_MS, topics)
         response = await self._send(leader, request, ConnectionGroup.DEFAULT)
         if isinstance(response, KafkaError):
             return dict.fromkeys(batches, response)

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from bisect import bisect_left
+from operator import attrgetter
 from typing import Any
 
 from stream_app.engine.events import Decoded, decode_outcomes
@@ -109,8 +111,7 @@ class RouteStage(Stage):
         sources = [(self._facts[topic].id, part.partition[1]) for part in parts]
         progress = [self._sources[part.partition] for part in parts]
         columns = []
-        for records, origins in chunks(parts, sources, progress, context.clock.now_ms()):
-            values = [record.value or b"" for record in records]
+        for values, origins in chunks([p.opened for p in parts], sources, progress, context.clock.now_ms()):
             decoded: Decoded[Any]
             if topic == self.topics.exposures:
                 kind, decoded = "exposure", await self._catalog.decode_exposures(values)
@@ -120,8 +121,12 @@ class RouteStage(Stage):
                 columns.append(outcome_columns(decoded, origins, context.shards))
             context.health.events.labels(kind).inc(len(decoded.events))
             for problem in decoded.problems:
-                partition = parts[origins.source[problem.index]].partition
-                refused.append(dead_letter(records[problem.index], partition, problem))
+                part = parts[origins.source[problem.index]]
+                records = part.opened.records
+                record = records[
+                    bisect_left(records, origins.offset[problem.index], key=attrgetter("offset"))
+                ]
+                refused.append(dead_letter(record, part.partition, problem))
                 context.health.dead_letters.labels(problem.reason).inc()
         for routed in cut_blocks(columns, sources) if columns else ():
             logged[routed.shard].append(pack(routed.block))

@@ -36,6 +36,7 @@ class KafkaWorker:
     def __init__(
         self, deployment: KafkaDeployment, experiments: list[ExperimentConfig], session_timeout_s: float
     ) -> None:
+        deployment.admin.check_group()
         self.health = Health()
         self._deployment, self._experiments = deployment, experiments
         self._session_timeout_s = session_timeout_s
