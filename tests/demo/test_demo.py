@@ -2,14 +2,17 @@ import json
 import os
 import signal
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
 import pytest
 from kafka import KafkaAdminClient
 
-from stream_app.demo.shop import CONFIG
+from stream_app.demo import trickle
+from stream_app.demo.shop import CONFIG, Shop
 from stream_app.engine.config import parse_experiments
+from stream_app.errors import UnavailableError
 from tests.support.local_kafka import free_ports
 from tests.support.workers import ARMSTREAM, armstream, eventually, new_prefix
 
@@ -65,9 +68,11 @@ def test_it_never_writes_into_a_folder_that_exists(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_traffic_that_no_worker_takes_is_an_error():
-    result = armstream("demo", "--url", f"http://127.0.0.1:{free_ports(1)[0]}", "--seconds", 0.1)
-    assert (result.returncode, "no answer from" in result.stderr) == (2, True)
+def test_traffic_that_no_worker_takes_is_tried_again_and_then_an_error(monkeypatch, capsys):
+    monkeypatch.setattr(trickle, "REQUEST_TIMEOUT_S", 0.01)
+    with ExitStack() as cleanup, pytest.raises(UnavailableError, match="no answer from"):
+        trickle.run(f"http://127.0.0.1:{free_ports(1)[0]}", None, None, Shop(0), 1, cleanup)
+    assert "trying again" in capsys.readouterr().err
 
 
 def test_the_example_file_has_the_demos_experiment():

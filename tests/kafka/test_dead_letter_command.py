@@ -61,12 +61,16 @@ def test_letters_are_listed_corrected_and_sent_again(kafka, tmp_path):
             "",
         ]
         assert letters[0]["error"] == "experiment: there is no experiment 'chekout'"
+        later = json.loads(armstream("dead-letters", *target, "--from-offset", 3, "--json").stdout)
+        assert later[:2] == letters[3:]
 
         corrected = listing.replace('"chekout"', '"checkout"').replace('"19.9"', "19.9").replace(",}", "}")
         refused = armstream("dead-letters", *target, "--resend", "-", input=corrected)
         assert refused.returncode == 2
         assert [line[:7] for line in refused.stderr.splitlines()[1:]] == ["line 4:", "line 5:"]
         (tmp_path / "fixed").write_text("\r\n".join(corrected.splitlines()[:3]), "utf-8-sig")
+        result = armstream("dead-letters", *target, "--resend", tmp_path / "fixed", "--dry-run")
+        assert result.stdout == "Checked 3 and sent 0.\n"
         before_ms = time.time() * 1000
         result = armstream("dead-letters", *target, "--resend", tmp_path / "fixed", "--json")
         assert json.loads(result.stdout) == {"checked": 3, "sent": 3}
@@ -75,7 +79,7 @@ def test_letters_are_listed_corrected_and_sent_again(kafka, tmp_path):
             [decision] = eventually(reader.poll)
     assert (decision.unit, decision.ts) == ("12345678901234567890123", stamps[0])
     resent = records_of(kafka, f"{prefix}.outcomes", 6)[4:]
-    assert all(record.timestamp > before_ms for record in resent), "the refused file sent nothing"
+    assert all(record.timestamp > before_ms for record in resent), "nothing was sent before"
     events = [json.loads(record.value) for record in resent]
     assert [(each["unit"], each.get("value"), each["ts"]) for each in events] == [
         (1, 19.9, stamps[1]),

@@ -69,6 +69,12 @@ def test_with_a_token_a_proxy_may_use_any_name(guarded):
     assert guarded.request("/v1/experiments", None, headers)[0] == 200
 
 
+def test_the_demos_traffic_takes_the_token_and_stays_out_of_a_real_experiment(guarded):
+    assert "see --token" in armstream("demo", "--url", guarded.url).stderr
+    result = armstream("demo", "--url", guarded.url, "--token", guarded.token)
+    assert (result.returncode, "has other arms or metrics" in result.stderr) == (2, True)
+
+
 def test_no_token_reaches_the_log_even_from_broken_requests(guarded):
     header = f"Authorization: Bearer {guarded.token}"
     for head in (
