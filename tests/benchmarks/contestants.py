@@ -141,6 +141,6 @@ CONTESTANTS = {
             "-XX:+UseTransparentHugePages -XX:+AlwaysPreTouch",
         },
     ),
-    "quix": Contestant(_quix, 1 / 5, {"store": "memory", "compression.type": "none"}),
+    "quix": Contestant(_quix, 1 / 5, {"store": "rocksdb", "compression.type": "none"}),
     "faust": Contestant(_faust, 1 / 40, {}),
 }
