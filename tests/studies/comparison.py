@@ -7,6 +7,7 @@ import numpy as np
 from stream_app.simulation import plots, simulate
 from stream_app.simulation.world import World
 from tests.studies.baselines import DESIGNS, study
+from tests.studies.held_out import PLAIN, Variant
 from tests.studies.page import IMAGES, table, units_text
 
 # The worst of many pairs' errors is itself noisy and biased upwards: at 1,000 runs the price moves by 5%.
@@ -40,7 +41,7 @@ def price(result):
 def section():
     rows = []
     for name, (world, drift) in INSTANCES.items():
-        for design, settings in DESIGNS.items():
+        for design, settings in (DESIGNS | {"plain rule": {"kind": Variant, **PLAIN}}).items():
             steady = study(world, DEFAULT_RUNS if design == "default" else RUNS, **settings)
             drifting = study(replace(world, drift=drift), 1000, **settings)
             rows.append(

@@ -9,6 +9,7 @@ from stream_app.stats.boundary import DEFAULT_RHO, tabulated_boundary, tuned_rho
 from stream_app.stats.evidence import Evidence
 from stream_app.stats.learner import Learner
 from stream_app.stats.policies.exp3eg import Exp3eg
+from stream_app.stats.summary import effects
 from tests.studies.baselines import scores_of
 from tests.studies.page import table
 
@@ -62,17 +63,19 @@ class Variant(Learner):
         self.indirect = indirect
 
     def effects(self):
+        # The learner's own confidence only sets the level of elimination.
+        result = effects(self.evidence, 0.95)
         if self.indirect:
-            return super().effects()
+            return result
         total, weight = self.evidence.pair_total, np.maximum(self.evidence.pair_weight[:, None], 1e-300)
-        return super().effects()._replace(estimate=(total - total.mT) / weight * self.evidence.scales[0].span)
+        return result._replace(estimate=(total - total.mT) / weight * self.evidence.scales[0].span)
 
 
 def _rho_for_size(world):
     """Tightest where an even split would end, knowing the rewards' variance."""
     arms, units = len(world.means), 10**9
-    sums, squares = world.rewards.draw(np.random.default_rng(0), np.array(units), world.means.mean())
-    variance = (squares / units - (sums / units) ** 2) / world.scale().span ** 2
+    sums, squares = world.rewards.draw(np.random.default_rng(0), np.full(arms, units), world.means)
+    variance = (squares / units - (sums / units) ** 2).mean() / world.scale().span ** 2
     return tuned_rho(variance * world.units / (2 * arms), 0.05 / arms)
 
 
