@@ -7,6 +7,7 @@ Three brokers take too long to start for the test suite.
 
 import json
 import logging
+import re
 import signal
 import sys
 import tempfile
@@ -25,6 +26,7 @@ from tests.support.local_kafka import LocalKafka
 from tests.support.workers import Worker, armstream, eventually, new_prefix
 
 EVENTS_PER_S, SHARDS = 1_000, 3
+PROBE = "a unit in no experiment"
 
 
 class Deployment:
@@ -60,11 +62,22 @@ class Deployment:
 
     @contextmanager
     def recovering_from(self, fault):
+        """Until each worker takes outcomes for every partition again, and every shard's time moves."""
         print(fault, file=sys.stderr, flush=True)
-        started_s = time.monotonic()
         yield
-        self.wait_for_progress()
-        self.recovery_s[fault] = round(time.monotonic() - started_s)
+        fault_s = time.time()
+
+        def is_serving():
+            outcome = {"unit": PROBE, "metric": "purchase", "value": 0, "ts": int(fault_s * 1000)}
+            codes = (each.request("/v1/outcomes", outcome)[0] for each in self.workers for _ in range(SHARDS))
+            if not all(code == 202 for code in codes):
+                return False
+            metrics = "".join(worker.request("/metrics")[1] for worker in self.workers)
+            marks_s = re.findall(r"^armstream_watermark_timestamp_seconds\S* (\S+)", metrics, re.M)
+            return len(marks_s) == SHARDS and min(map(float, marks_s)) > fault_s + 1
+
+        eventually(is_serving, 400, "the workers to serve again")
+        self.recovery_s[fault] = round(time.time() - fault_s)
 
     def verify(self):
         self.traffic.finish()
@@ -73,11 +86,12 @@ class Deployment:
         ]
         assert [worker.stop() for worker in self.workers] == [0, 0]
         recount = Recount(self.brokers, self.prefix)
-        assert recount.events == self.traffic.events, "the inputs must hold every acknowledged event"
+        events = recount.events - len(recount.outcomes[PROBE])
+        assert events == self.traffic.events, "the inputs must hold every acknowledged event"
         recount.check(statuses, WINDOW_MS, GRACE_MS, CAP_CENTS)
         replay = armstream("replay", *self.target)
         assert replay.returncode == 0, replay.stdout + replay.stderr
-        return {"events": recount.events, "seconds_until_new_units_close": self.recovery_s}
+        return {"events": events, "seconds_to_recover": self.recovery_s}
 
 
 def check_replication(broker, prefix):
@@ -109,6 +123,7 @@ def crash(nodes, cleanup):
     for id_, node in enumerate(nodes, 1):
         with deployment.recovering_from(f"node {id_} killed"):
             node.kill()
+        deployment.wait_for_progress()
         listed = armstream("experiment", "list", *deployment.target)
         assert (listed.returncode, listed.stderr) == (0, ""), listed.stderr
         node.start()
@@ -117,12 +132,14 @@ def crash(nodes, cleanup):
 
 
 def freeze(nodes, cleanup):
-    """A node that goes silent, as behind a cut cable, and later comes back."""
+    """Each node in turn goes silent, as behind a cut cable, and comes back still believing that it leads."""
     deployment = Deployment(nodes, new_prefix(), cleanup)
-    with deployment.recovering_from("node 1 frozen"):
-        nodes[0].send_signal(signal.SIGSTOP)
-    nodes[0].send_signal(signal.SIGCONT)
-    wait_until_in_sync(nodes[0])
+    for id_, node in enumerate(nodes, 1):
+        with deployment.recovering_from(f"node {id_} frozen"):
+            node.send_signal(signal.SIGSTOP)
+        node.send_signal(signal.SIGCONT)
+        wait_until_in_sync(node)
+        deployment.wait_for_progress()
     return deployment.verify()
 
 
@@ -145,11 +162,33 @@ def lose_a_follower(nodes, cleanup):
     deployment = Deployment(nodes, prefix, cleanup)
     with deployment.recovering_from("a follower of the outcomes killed"):
         nodes[2].kill()
+    deployment.wait_for_progress()
     nodes[2].start()
+    wait_until_in_sync(nodes[2])
     return deployment.verify()
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (crash, freeze, lose_a_follower)}
+def stop_without_kafka(nodes, cleanup):
+    """SIGTERM when no broker answers, first by silence and then by refusal. This ends the cluster."""
+    brokers = ",".join(node.address for node in nodes)
+    workers = [
+        Worker("--broker", brokers, "--topic-prefix", new_prefix(), "--log-format", "json") for _ in "ab"
+    ]
+    for worker in workers:
+        cleanup.enter_context(worker)
+    seconds = {}
+    for worker, number in zip(workers, (signal.SIGSTOP, signal.SIGKILL), strict=True):
+        for node in nodes:
+            node.send_signal(number)
+        assert worker.request("/v1/outcomes", {"unit": PROBE, "metric": "purchase"})[0] == 503
+        started_s = time.monotonic()
+        assert worker.stop() == 0
+        seconds[number.name] = round(time.monotonic() - started_s)
+        assert all("exception" not in json.loads(line) for line in worker.log().splitlines())
+    return {"seconds_to_exit": seconds}
+
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (crash, lose_a_follower, freeze, stop_without_kafka)}
 
 
 def main(names):

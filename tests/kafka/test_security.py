@@ -36,6 +36,7 @@ WAYS_IN = {
     "LOGIN_TLS": {"security_protocol": "SASL_SSL", "tls_ca_file": "ca.pem", **LOGIN},
     "LOGIN": {"security_protocol": "sasl_plaintext", "sasl_mechanism": "scram-sha-256", **LOGIN},
     "PLAINTEXT": {},
+    "ASTRAY": {},
 }
 WITHOUT_LOGIN = dict.fromkeys(LOGIN)
 
@@ -57,6 +58,14 @@ def write_certificates(folder):
 def pkcs8(certificate, encryption):
     key = serialization.load_pem_private_key(certificate.private_key_pem.bytes(), None)
     return key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption)
+
+
+class SecuredKafka(LocalKafka):
+    def _default_properties(self):
+        """Listener ASTRAY advertises an address that its clients cannot use."""
+        advertised = self.addresses | {"ASTRAY": self.addresses["LOGIN"]}
+        listeners = ",".join(f"{name}://{address}" for name, address in advertised.items())
+        return super()._default_properties() | {"advertised.listeners": listeners}
 
 
 @pytest.fixture(scope="module")
@@ -83,9 +92,9 @@ def secured(tmp_path_factory):
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "super.users": "User:ANONYMOUS",
     }
-    listeners = {"MUTUAL": "SSL", "LOGIN_TLS": "SASL_SSL", "LOGIN": "SASL_PLAINTEXT"}
+    listeners = {"MUTUAL": "SSL", "LOGIN_TLS": "SASL_SSL", "LOGIN": "SASL_PLAINTEXT", "ASTRAY": "PLAINTEXT"}
     try:
-        broker = LocalKafka(folder, properties, listeners=listeners, scram_users={USER: PASSWORD})
+        broker = SecuredKafka(folder, properties, listeners=listeners, scram_users={USER: PASSWORD})
     except KafkaUnavailable as error:
         give_up(str(error))
     with broker:
@@ -179,7 +188,7 @@ def test_each_way_in_serves_its_own_deployment_and_logs_no_secret(deployments, w
     assert TOKEN not in worker.log()
 
 
-def test_the_audit_needs_only_the_right_to_read(secured, deployments, tmp_path):
+def test_the_audit_needs_only_to_read_topics_and_describe_the_group(secured, deployments, tmp_path):
     worker, env = deployments["plain"]
     worker.stop()
     prefix = env["ARMSTREAM_TOPIC_PREFIX"]
@@ -216,6 +225,7 @@ def test_the_audit_needs_only_the_right_to_read(secured, deployments, tmp_path):
         ("MUTUAL", {"tls_key_file": "locked.key"}, "locked.key is encrypted"),
         ("MUTUAL", {"tls_ca_file": "absent.pem"}, "absent.pem"),
         ("MUTUAL", {"tls_cert_file": None}, "needs its certificate"),
+        ("ASTRAY", {}, "its advertised.listeners"),
         ("LOGIN", {}, "TopicAuthorizationFailed"),
     ],
 )
