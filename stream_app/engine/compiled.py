@@ -10,9 +10,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def compiled(function: F) -> F:
     """With bounds checks: these loops index by numbers that were read from the log."""
-    return cast(F, numba.njit(cache=True, nogil=True, boundscheck=True)(function))
+    return _compile(function, boundscheck=True)
 
 
 def compiled_unchecked(function: F) -> F:
     """For loops that copy bytes into a buffer which their caller sized."""
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    return _compile(function, error_model="numpy")
+
+
+def _compile(function: F, **options: Any) -> F:
+    try:
+        return cast(F, numba.njit(cache=True, nogil=True, **options)(function))
+    except RuntimeError:  # no folder can be written, so every start compiles
+        return cast(F, numba.njit(nogil=True, **options)(function))

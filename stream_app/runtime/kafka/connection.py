@@ -37,6 +37,8 @@ from stream_app.runtime.kafka.settings import KafkaSettings
 log = logging.getLogger(__name__)
 
 REQUEST_TIMEOUT_MS = 30_000
+# A leader that goes silent gives no error that would prompt a look for the new one.
+METADATA_AGE_MS = 5_000
 RETRY_PAUSE_S = 0.25
 LONG_WAIT_MS = 10_000
 BULK_BYTES = 4 * 1024 * 1024
@@ -90,7 +92,9 @@ class _ProduceRequest:
 
 @asynccontextmanager
 async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterator["Connection"]:
-    client = AIOKafkaClient(**settings.connection(), request_timeout_ms=REQUEST_TIMEOUT_MS)
+    client = AIOKafkaClient(
+        **settings.connection(), request_timeout_ms=REQUEST_TIMEOUT_MS, metadata_max_age_ms=METADATA_AGE_MS
+    )
     connection = Connection(client)
     try:
         await client.bootstrap()
@@ -98,6 +102,10 @@ async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterat
         yield connection
     finally:
         connection.cancel_fetches()
+        # Closing TLS politely waits for the broker, which says nothing until a long poll is over.
+        for each in client._conns.values():
+            if each._writer:
+                each._writer.transport.abort()
         await client.close()
 
 

@@ -4,6 +4,7 @@ Faust decides who owns which partition and recovers the table. It never sees an 
 whole batches of the partitions that it assigns. Every private name of Faust that we use is in this file.
 """
 
+import logging
 from collections.abc import Mapping, MutableMapping
 from typing import Any, Protocol, cast
 
@@ -13,10 +14,13 @@ from aiokafka.structs import OffsetAndMetadata
 from faust.app.base import BootStrategy as DefaultBootStrategy
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, TransportT
+from mode.threads import WorkerThread
 
 from stream_app.runtime.kafka.admin import MAX_RECORD_BYTES, Partition
 from stream_app.runtime.kafka.settings import KafkaSettings
 
+# Subclasses would otherwise log Faust's routine lines as ours.
+FAUST_LOG = logging.getLogger("faust.subclassed")
 HEARTBEAT_S = 1.0
 METADATA_AGE_MS = 2_000
 
@@ -29,8 +33,24 @@ class Member(Protocol):
     async def on_table_recovered(self) -> None: ...
 
 
+class _DaemonThread(WorkerThread):
+    """With no broker to take its leave, the thread never ends, and must not keep the process alive."""
+
+    def start(self) -> None:
+        self.daemon = True
+        super().start()
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except RuntimeError:
+            if not self.service.parent_loop.is_closed():
+                raise
+
+
 class _ConsumerThread(driver.AIOKafkaConsumerThread):
-    logger = driver.logger
+    logger = FAUST_LOG
+    Worker = _DaemonThread
 
     async def on_partitions_assigned(self, assigned: set[TP], generation_id: int = 0) -> None:
         changelogs = self.app.tables.changelog_topics
@@ -49,7 +69,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
 
 class _Consumer(driver.Consumer):
-    logger = driver.logger
+    logger = FAUST_LOG
 
     def _new_consumer_thread(self) -> _ConsumerThread:
         return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
@@ -60,7 +80,7 @@ class _Transport(driver.Transport):
 
 
 class FaustApp(faust.App):
-    logger = faust.App.logger
+    logger = FAUST_LOG
 
     class BootStrategy(DefaultBootStrategy):
         enable_kafka_producer = False

@@ -51,6 +51,7 @@ class KafkaWorker:
         self._learn: LearnStage | None = None
         self._owns_tallies = self._stopping = False
         self._committed: dict[Partition, tuple[int, str]] = {}
+        self._committing: asyncio.Task[None] | None = None
         self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
 
     @property
@@ -134,11 +135,20 @@ class KafkaWorker:
 
     async def _commit(self) -> None:
         """A commit that fails costs only repeats, which readers drop."""
-        finished = dict(self._context.finished)
-        if finished and finished != self._committed:
-            with suppress(KafkaError, TimeoutError):
-                await asyncio.wait_for(asyncio.shield(self._group.commit(finished)), COMMIT_TIMEOUT_S)
-                self._committed = finished
+        with suppress(TimeoutError):
+            async with asyncio.timeout(COMMIT_TIMEOUT_S):
+                # One at a time, or they would pile up behind a silent coordinator.
+                while self._committing and not self._committing.done():
+                    await asyncio.wait([self._committing])
+                finished = dict(self._context.finished)
+                if finished and finished != self._committed:
+                    self._committing = asyncio.create_task(self._send_commit(finished))
+                    await asyncio.shield(self._committing)
+
+    async def _send_commit(self, finished: dict[Partition, tuple[int, str]]) -> None:
+        with suppress(KafkaError):
+            await self._group.commit(finished)
+            self._committed = finished
 
     def _fail(self, error: BaseException) -> None:
         self._failures.put_nowait(error)
