@@ -53,13 +53,8 @@ class Manifest(_Stamp):
 
 def logs_in(cut: Cut) -> list[tuple[Log, int]]:
     """Those that a broker may trim come first."""
-    shards = range(cut.shards)
-    return [
-        ("policies", 0),
-        *(("decisions", n) for n in shards),
-        ("tally", 0),
-        *(("shard", n) for n in shards),
-    ]
+    by_shard: tuple[Log, ...] = "decisions", "shard"
+    return [("policies", 0), *((log, shard) for shard in range(cut.shards) for log in by_shard), ("tally", 0)]
 
 
 def log_file(log: Log, shard: int = 0) -> str:
@@ -85,10 +80,10 @@ def seal(folder: Path, manifest: Manifest) -> None:
     lines = [f"{_sha256(folder / name)}  {name}\n" for name in manifest.files()]
     (folder / CHECKSUMS).write_text("".join(lines))
     for name in [*manifest.files(), CHECKSUMS, "logs", "."]:
-        sync(folder / name)
+        _sync(folder / name)
 
 
-def sync(path: Path) -> None:
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from stream_app.audit.logs import NOWHERE, Cut, Entry, Log, Logs, Place
+from stream_app.audit.logs import NOWHERE, Cut, Entry, Log, Logs, Place, Progress
 from stream_app.audit.spool import Spool
 from stream_app.engine.records import Epochs, read_shard_record
 from stream_app.errors import ArmstreamError, FormatError
@@ -18,9 +18,9 @@ _RUN = re.compile(rb'(\{"id":"(\d{1,9})-(\d{1,18})-)(\d{1,9}).*\n(?:\1.*\n)*+|.*
 
 
 class BrokerLogs(Logs):
-    def __init__(self, deployment: KafkaDeployment, spool: Spool[Entry]) -> None:
+    def __init__(self, deployment: KafkaDeployment, spool: Spool[Entry], sorting: Progress) -> None:
         """`spool` takes the decisions, which the topic holds in no order that a replay could follow."""
-        self._deployment, self._spool = deployment, spool
+        self._deployment, self._spool, self._sorting = deployment, spool, sorting
         admin, topics = deployment.admin, deployment.settings.topics
         shards = [(topics.shards, shard) for shard in range(deployment.shards)]
         outputs = [topics.decisions, topics.policies, topics.tallies]
@@ -80,7 +80,7 @@ class BrokerLogs(Logs):
     def _kept_from(self) -> list[Place]:
         """Spools every decision, and returns the place from which each shard's are all still there."""
         oldest: dict[int, Place] = {}
-        expired = False
+        expired, done, total = False, 0, sum(len(self._offsets[each]) for each in self._decisions)
         for partition in self._decisions:
             start = self._deployment.admin.offset_ranges([partition])[partition].start
             expired |= start > 0
@@ -89,6 +89,8 @@ class BrokerLogs(Logs):
                 for shard, row, entry in _runs(records, partition, self.cut.shards):
                     self._spool.add(entry.position, entry, shard)
                     firsts.setdefault(shard, (entry.position, row))
+                done += len(records)
+                self._sorting(done, total)
             # A shard moves to another partition when the topic gains some, and each expires by itself.
             oldest |= {shard: max(place, oldest.get(shard, place)) for shard, place in firsts.items()}
         return [

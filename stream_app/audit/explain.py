@@ -6,12 +6,11 @@ import msgspec
 import numpy as np
 
 from stream_app.audit.blocks import check_block, record_of
+from stream_app.audit.checked_shard import CheckedShard
 from stream_app.audit.findings import unbroken
 from stream_app.audit.logs import Logs, Meter, Progress, no_progress
-from stream_app.audit.replay import applied
 from stream_app.audit.story import Draw, OutcomeFate, Reward, Share, Story, ToldOutcome, Window
 from stream_app.engine import hashing, loops, tables
-from stream_app.engine.assign import Shard, ShardHeader
 from stream_app.engine.attribution import Attribution, Fate, rewards_of
 from stream_app.engine.config import ExperimentConfig, suggestion
 from stream_app.engine.decisions import Decisions
@@ -39,7 +38,10 @@ _END_OF_TIME = Watermark(NEVER_MS - 1, [InputTopic("end of time", 1, {0: NEVER_M
 
 
 def explain(logs: Logs, experiment: str, unit: str, progress: Progress = no_progress) -> Story:
-    watch = _Watch(experiment, unit, logs.cut.shards)
+    try:
+        watch = _Watch(experiment, unit, logs.cut.shards)
+    except UnicodeEncodeError as error:
+        raise ArmstreamError(f"{error.object!r} is not UTF-8 text") from None
     number = watch.story.shard
     end = logs.cut.shard_ends[number]
     for entry in Meter(progress, end).counting(unbroken(logs.read("shard", number), end, f"shard {number}")):
@@ -49,10 +51,10 @@ def explain(logs: Logs, experiment: str, unit: str, progress: Progress = no_prog
 
 class _Watch:
     def __init__(self, experiment: str, unit: str, shards: int) -> None:
-        shard_of, keys = hashing.locate([unit.encode(errors="surrogateescape")], shards)
+        shard_of, keys = hashing.locate([unit.encode()], shards)
         self._shards, self._key, self._salt = shards, keys[0], np.uint64(hashing.name_hash(experiment))
-        self.story = Story(experiment, unit.encode(errors="replace").decode(), int(shard_of[0]))
-        self._shard = Shard(ShardHeader(self.story.shard))
+        self.story = Story(experiment, unit, int(shard_of[0]))
+        self._shard = CheckedShard(self.story.shard)
         self._slot = -1
         self._held: dict[int, ToldOutcome] = {}  # by place
 
@@ -63,11 +65,11 @@ class _Watch:
     def apply(self, position: int, record: ShardRecord) -> None:
         shard = self._shard
         if not isinstance(record, Block) or not len(rows := self._own_rows(record)):
-            applied(shard, position, record, silent=True)
+            shard.apply(position, record, silent=True)
             return
         check_block(position, record, self.story.shard, self._shards)
         windows_before, outcomes_before = shard.windows.size, shard.outcomes.size
-        decisions = applied(shard, position, record).decisions
+        decisions = shard.apply(position, record).decisions
         if isinstance(record, Outcomes):
             self._note_outcomes(position, record, rows, shard.outcomes.rows[outcomes_before:])
         elif decisions:
@@ -85,7 +87,7 @@ class _Watch:
         if story.window and story.window.state == "open":
             if not ended:
                 # Only the production code knows what would count, so let it close the window.
-                applied(shard, shard.header.position, _END_OF_TIME)
+                shard.apply(shard.header.position, _END_OF_TIME)
             story.window.state = "dropped" if ended else "open"
         metrics = {metric.name for metric in self._config.metrics}
         for outcome in self._held.values():

@@ -1,6 +1,5 @@
 """Writes an archive."""
 
-import secrets
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,25 +20,26 @@ _FEW_VALUES = ["experiment", "arm", "propensity", "epoch", "reason", "state", "m
 def export(
     logs: Logs, out: Path, copying: Progress = no_progress, replaying: Progress = no_progress
 ) -> Report:
-    """Copies the logs, and replays the copy to make the tables. `out` appears whole or not at all.
+    """Copies the logs, and replays the copy to make the tables. The manifest comes last.
 
     Logs with a difference are still archived, as evidence, but without tables.
     """
     try:
-        whole = out.resolve()
-        if whole.exists() and not (whole.is_dir() and not any(whole.iterdir())):
+        existed = out.exists()
+        if existed and not (out.is_dir() and not any(out.iterdir())):
             raise ArmstreamError(f"{out} exists; an archive needs a new or empty folder")
-        partial = whole.with_name(f"{whole.name}.partial-{secrets.token_hex(4)}")
-        (partial / "logs").mkdir(parents=True)
+        (out / "logs").mkdir(parents=True)
         try:
-            report = _fill(partial, logs, copying, replaying)
-            partial.rename(whole)
-            archive.sync(whole.parent)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            return _fill(out, logs, copying, replaying)
+        except BaseException:
+            shutil.rmtree(out / "logs")
+            for name in [archive.MANIFEST, archive.CHECKSUMS, *map(archive.table_file, SCHEMAS)]:
+                (out / name).unlink(missing_ok=True)
+            if not existed:
+                out.rmdir()
+            raise
     except OSError as error:
         raise ArmstreamError(f"cannot write the archive {out}: {error.strerror or error}") from None
-    return report
 
 
 def _fill(folder: Path, logs: Logs, copying: Progress, replaying: Progress) -> Report:
@@ -53,7 +53,9 @@ def _fill(folder: Path, logs: Logs, copying: Progress, replaying: Progress) -> R
     paths = {table: folder / archive.table_file(table) for table in SCHEMAS}
     with ExitStack() as stack:
         writers = {
-            table: stack.enter_context(pq.ParquetWriter(path, SCHEMAS[table], use_dictionary=_FEW_VALUES))
+            table: stack.enter_context(
+                pq.ParquetWriter(path, SCHEMAS[table], compression="zstd", use_dictionary=_FEW_VALUES)
+            )
             for table, path in paths.items()
         }
 

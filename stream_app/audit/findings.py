@@ -12,7 +12,7 @@ from stream_app.errors import ArmstreamError, FormatError
 
 MAX_QUOTED_CHARS = 1_000
 # What the stages raise on a record that no worker would write.
-UNUSABLE = (FormatError, LookupError, ValueError, OverflowError)
+UNUSABLE = (ArmstreamError, LookupError, ValueError, ArithmeticError)
 
 T = TypeVar("T")
 

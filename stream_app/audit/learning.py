@@ -9,7 +9,6 @@ from stream_app.audit.closeness import first_mismatch
 from stream_app.audit.findings import UNUSABLE, Counts, Difference, decoded, quoted
 from stream_app.audit.logs import Cut, Entry
 from stream_app.audit.spool import Queue, Spool
-from stream_app.engine.hashing import TICKETS
 from stream_app.engine.learn import Learn, Learned
 from stream_app.engine.records import Epoch, Epochs, read_tally_record
 from stream_app.engine.standing import CHECKPOINT_KEY, Checkpoint, PolicyTable, Standing
@@ -66,10 +65,7 @@ class LearningCheck:
         if record.algorithm < 1 or not record.epochs:
             raise Difference(f"{what} names no algorithm or holds no epoch")
         for epoch in record.epochs:
-            logged = LoggedEpoch(shard, at, record.algorithm, epoch)
-            if sum(epoch.tickets) != TICKETS or min(epoch.tickets) < 1:
-                raise Difference(f"{logged} has tickets {quoted(epoch.tickets)}, which are not a draw")
-            self._epochs.add(record.position, logged)
+            self._epochs.add(record.position, LoggedEpoch(shard, at, record.algorithm, epoch))
         self.newest_epochs[shard] = max(self.newest_epochs[shard], record.position)
 
     def run(self, entries: Iterable[Entry], learned_through: int) -> None:

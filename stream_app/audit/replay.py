@@ -6,21 +6,20 @@ from functools import partial
 from itertools import islice
 
 from stream_app.audit.blocks import checked_records
+from stream_app.audit.checked_shard import CheckedShard
 from stream_app.audit.digest import Digest, Digester, log_name
-from stream_app.audit.findings import UNUSABLE, Counts, Difference, Report, decoded, unbroken
+from stream_app.audit.findings import Counts, Difference, Report, decoded, unbroken
 from stream_app.audit.learning import LearningCheck
 from stream_app.audit.logs import Entry, Logs, Meter, Progress, no_progress
 from stream_app.audit.results import Results, Sink
 from stream_app.audit.shard_output import DecisionCheck, LoggedTallies, TallyCheck
 from stream_app.audit.spool import Spool
-from stream_app.engine.assign import Output, Shard, ShardHeader
 from stream_app.engine.records import (
     NEVER_MS,
     Command,
     Epochs,
     Exposures,
     Outcomes,
-    ShardRecord,
     Tallies,
     read_tally_record,
 )
@@ -41,14 +40,6 @@ def replay(
         return Report(True, None, str(digester.finish()), counts, statuses)
     except Difference as difference:
         return Report(False, str(difference))
-
-
-def applied(shard: Shard, position: int, record: ShardRecord, *, silent: bool = False) -> Output:
-    try:
-        return shard.apply(position, record, silent=silent)
-    except UNUSABLE as error:
-        number = shard.header.shard
-        raise Difference(f"assign cannot take record {position} of shard {number}: {error}") from None
 
 
 class _Replay:
@@ -76,7 +67,7 @@ class _Replay:
             try:
                 self._replay_shard(shard)
             except Difference as difference:
-                failures.append((learning.newest_epochs[shard], shard, difference))
+                failures.append((learning.newest_epochs[shard], shard, str(difference)))
                 self._tables = None
         # One change spreads around the loop of shards, tallies and epochs. To name it and not an effect
         # of it, the epochs that a failed shard had already taken are checked first, and later ones never.
@@ -84,7 +75,7 @@ class _Replay:
         entries = self._meter.counting(islice(logs.read("tally"), end))
         learning.run(entries, last_by_worker if logs.cut.atomic else -1)
         if failures:
-            raise min(failures)[2]
+            raise Difference(min(failures)[2])
 
     def _entries(self, index: int, entries: Iterable[Entry], end: int) -> Iterator[Entry]:
         return self._meter.counting(self._digester.hashing(index, unbroken(entries, end, log_name(index))))
@@ -111,7 +102,7 @@ class _Replay:
 
     def _replay_shard(self, number: int) -> None:
         logs, counts, cut = self._logs, self._counts, self._logs.cut
-        shard = Shard(ShardHeader(number))
+        shard = CheckedShard(number)
         decisions = DecisionCheck(logs, number, counts.decisions)
         tallies = TallyCheck(self._tallies.read(number), cut.acknowledged[number], counts.tallies)
         results = Results(shard, self._tables) if self._tables else None
@@ -122,7 +113,7 @@ class _Replay:
                 self._learning.add_epochs(number, position, record)
                 if results:
                     results.before_epochs(record)
-            output = applied(shard, position, record)
+            output = shard.apply(position, record)
             decisions.compare(position, output.decisions)
             tallies.compare(position, output.tallies)
             if isinstance(record, Outcomes):

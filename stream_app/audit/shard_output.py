@@ -32,6 +32,7 @@ class DecisionCheck:
         if decisions is None:
             self._refuse_strangers(published, {})
             return
+        self._refuse_strangers([entry for entry in published if entry.position < position], {})
         made, text = decisions.reasons != REPEAT, decisions.lines.tobytes()
         if b"".join([entry.data for entry in published]) == text:
             self._counts.matched += int(np.count_nonzero(made))

@@ -1,5 +1,6 @@
 """armstream replay, and what the audit's commands share."""
 
+import gc
 import sys
 import time
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 TERMINAL_INTERVAL_S = 0.2
 LOG_INTERVAL_S = 5.0
+# More objects than a fetch of decisions makes, so that they are gone before the collector looks.
+GC_THRESHOLD = 200_000
 
 
 @with_option_groups
@@ -53,7 +56,12 @@ def replay(
 def live_logs(target: Target) -> Iterator["Logs"]:
     from stream_app.audit.opening import logs_of
 
-    with target.open() as deployment, logs_of(deployment) as logs:
+    gc.set_threshold(GC_THRESHOLD)
+    with (
+        target.open() as deployment,
+        showing_progress("Reading the decisions") as sorting,
+        logs_of(deployment, sorting) as logs,
+    ):
         yield logs
 
 

@@ -237,6 +237,21 @@ def test_logs_with_a_difference_are_archived_as_evidence(logs, tmp_path):
     assert not list((tmp_path / "evidence").glob("*.parquet"))
 
 
+def test_a_folder_that_was_made_private_for_the_archive_stays_so(logs, tmp_path):
+    (tmp_path / "private").mkdir(0o700)
+    assert export(logs, tmp_path / "private").ok
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o700
+
+
+def test_decisions_that_are_filed_under_another_block_are_named(archive):
+    path = archive / "logs/decisions-0.parquet"
+    entries = list(Archive.open(archive).read("decisions"))
+    entries[-1].position = 0
+    archives.write_log(path, entries)
+    recompute_checksums(archive)
+    assert not replay_archive(archive).ok
+
+
 def test_a_failed_export_leaves_nothing(logs, tmp_path):
     class Failing(Copy):
         def read(self, log, shard=0):

@@ -80,6 +80,7 @@ def test_bad_usage_exits_2_and_names_the_cause(run, shop, tmp_path):
         (["replay", "--data-dir", tmp_path / "none"], "is not an armstream data folder"),
         (["export", "--data-dir", shop.folder, "--out", shop.archive], "needs a new or empty folder"),
         (["export", "--data-dir", shop.folder, "--out", shop.archive / "SHA256SUMS/x"], "cannot write"),
+        (["explain", "checkout", "\udcff", "--archive", shop.archive], "is not UTF-8"),
         (["explain", "nothing", "u1", "--archive", shop.archive], "no experiment 'nothing'"),
     ]:
         result = run(*arguments)

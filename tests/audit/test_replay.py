@@ -5,15 +5,19 @@ import re
 import msgspec
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from stream_app.audit import learning
 from stream_app.audit import logs as logs_module
+from stream_app.audit.checked_shard import CheckedShard
 from stream_app.audit.digest import Digest
+from stream_app.audit.findings import Difference
 from stream_app.audit.logs import Entry
 from stream_app.audit.replay import replay
 from stream_app.engine import learn
 from stream_app.engine.cells import CLOSED, cells_of
-from stream_app.engine.framing import FORMAT_VERSION, MARK, pack
+from stream_app.engine.framing import FORMAT_VERSION, MARK, pack, unpack
 from stream_app.engine.records import Apply, Change, Epochs, Exposures, Outcomes, Tallies, Tick, Watermark
 from stream_app.engine.standing import Checkpoint, PackedArray, PolicyTable, Standing
 from stream_app.engine.status import status_of
@@ -101,7 +105,7 @@ def test_the_size_of_pages_changes_nothing(shop, monkeypatch):
         ("shard", Outcomes, adding("value", -1, row=slice(None)), r"the tally of record \d+ of shard 0, has"),
         ("shard", Epochs, moving_tickets(1_000), r"in record {} of shard 0 has tickets"),
         ("shard", Epochs, moving_tickets(1), r"unlike epoch \d+ of .* in record {} of shard 0"),
-        ("shard", Epochs, moving_tickets(10**9), r"in record {} of shard 0 has tickets .* not a draw"),
+        ("shard", Epochs, moving_tickets(10**9), r"in record {} of shard 0 has tickets"),
         (
             "shard",
             Epochs,
@@ -122,6 +126,27 @@ def test_the_size_of_pages_changes_nothing(shop, monkeypatch):
 )
 def test_an_altered_record_is_named(logs, log, kind, change, named):
     assert_differs(logs, named.format(logs.alter(log, kind, 1, change)))
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(data=st.data())
+def test_no_change_to_a_records_bytes_passes_a_kept_digest_or_crashes_the_replay(shop, data):
+    with folder_logs(shop.folder) as stored:
+        logs = Copy.of(stored)
+    entry = data.draw(st.sampled_from([*logs.entries["shard", 0], *logs.entries["tally", 0]]))
+    body = bytearray(unpack(entry.data, msgspec.msgpack.Decoder(msgspec.Raw), "a record"))
+    body[data.draw(st.integers(0, len(body) - 1))] ^= data.draw(st.sampled_from([1, 2, 16, 64, 128]))
+    entry.data = pack(msgspec.Raw(bytes(body)))
+    try:
+        assert not replay(logs, Digest.parse(shop.report.digest), tables=lambda table, rows: None).ok
+    except FormatError as error:
+        assert "algorithm version" in str(error)  # noqa: PT017
+
+
+def test_an_epoch_that_does_not_fit_its_experiment_is_never_drawn_from(logs):
+    logs.alter("shard", Epochs, 0, lambda record: setattr(record.epochs[0], "tickets", [10**7] * 100))
+    with pytest.raises(Difference, match=r"cannot take record 0 of shard 0: tickets .* among 3 arms"):
+        CheckedShard(0).apply(0, logs.record("shard", 0))
 
 
 def test_an_altered_design_or_checkpoint_is_named(logs):
