@@ -163,8 +163,13 @@ class _Watch:
             return
         story.window.state, shard.on_close = "closed", None
         own = attribution.unit == found[0]
-        for place, fate in zip(attribution.outcomes["place"][own], attribution.fate[own], strict=True):
-            self._held[int(place)].fate = _FATES[fate]
+        held = attribution.outcomes[own]
+        # Attribution takes exact copies in any order. A reader expects the later one to be the repeat.
+        copies = held[["metric", "id", "arrival", "ts", "value"]].tolist()
+        by_place = sorted(zip(copies, held["place"].tolist(), strict=True))
+        by_turn = sorted(zip(copies, range(len(held)), attribution.fate[own].tolist(), strict=True))
+        for (_, place), (_, _, fate) in zip(by_place, by_turn, strict=True):
+            self._held[place].fate = _FATES[fate]
         slots = shard.variants.rows["experiment"][variants].astype(np.int64)
         earned, metrics = rewards_of(attribution, shard.experiments.rows, slots), self._config.metrics
         story.rewards = [Reward(metric.name, 0.0, False) for metric in metrics]

@@ -72,7 +72,7 @@ def test_every_outcome_of_a_window_has_its_fate_before_and_after_the_close(ann):
     ann.see(2_000)
     ann.do(2_100, ts_ms=1_999)
     ann.do(3_000, value=25, id="order")
-    ann.do(3_001, value=25, id="order")
+    ann.do(3_000, value=25, id="order")
     ann.do(3_002, "click")
     ann.do(7_000)
     ann.wait(7_999)
