@@ -58,7 +58,14 @@ class Deployment:
             code, status = self.workers[0].request("/v1/experiments/steady")
             return code == 200 and status["closed"] > sent
 
-        eventually(has_caught_up, 240, "progress")
+        def counts():
+            status = self.workers[0].status("steady")
+            sent_now = self.traffic.units["steady"]
+            return (
+                f"unit {sent} to close: {sent_now} sent, {status['units']} drawn, {status['closed']} closed"
+            )
+
+        eventually(has_caught_up, 240, counts)
 
     @contextmanager
     def recovering_from(self, fault):
