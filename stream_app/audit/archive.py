@@ -3,8 +3,10 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -25,6 +27,10 @@ LOG_SCHEMA = pa.schema(
         for each in zip(Entry.__struct_fields__, ("int64", "binary", "string"), strict=True)
     ]
 )
+# Shared, since a generator with a pool of its own could deadlock on joining it when it is collected.
+_THREADS = ThreadPoolExecutor(2)
+
+T = TypeVar("T")
 
 
 class _Stamp(msgspec.Struct):
@@ -105,23 +111,27 @@ class Archive(Logs):
         manifest = _read_manifest(folder / MANIFEST)
         with reading(folder / CHECKSUMS):
             listed = {line[66:]: line[:64] for line in (folder / CHECKSUMS).read_text("ascii").splitlines()}
+        checksums = _THREADS.map(_sha256, [folder / name for name in manifest.files()])
         for name in manifest.files():
             with reading(folder / name):
-                if _sha256(folder / name) != listed.get(name):
+                if next(checksums) != listed.get(name):
                     raise FormatError(f"{folder / name} is damaged: it does not match {CHECKSUMS}")
         return cls(folder, manifest)
 
     def read(self, log: Log, shard: int = 0) -> Iterator[Entry]:
-        path = self.folder / log_file(log, shard)
-        with reading(path), pq.ParquetFile(path, pre_buffer=False) as file:
-            if file.schema_arrow != LOG_SCHEMA:
-                raise FormatError(f"{path} is damaged: it has other columns than a log")
-            for group in range(file.num_row_groups):
-                columns = file.read_row_group(group, use_threads=False).columns
-                yield from map(Entry, *(column.to_pylist() for column in columns))
+        for entries in read_ahead(_read_log(self.folder / log_file(log, shard))):
+            yield from entries
 
     def decisions_kept_from(self, shard: int) -> Place:
         return self.manifest.decisions_kept_from[shard]
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Arrow decodes without the interpreter's lock, so another core can prepare the next item."""
+    coming = _THREADS.submit(next, items, None)
+    while (item := coming.result()) is not None:
+        coming = _THREADS.submit(next, items, None)
+        yield item
 
 
 @contextmanager
@@ -134,6 +144,15 @@ def reading(path: Path) -> Iterator[None]:
         raise ArmstreamError(f"cannot read {path}: {error.strerror}") from None
     except (OSError, pa.ArrowException, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"{path} is damaged: {error}") from None
+
+
+def _read_log(path: Path) -> Iterator[list[Entry]]:
+    with reading(path), pq.ParquetFile(path, pre_buffer=False) as file:
+        if file.schema_arrow != LOG_SCHEMA:
+            raise FormatError(f"{path} is damaged: it has other columns than a log")
+        for group in range(file.num_row_groups):
+            columns = file.read_row_group(group, use_threads=False).columns
+            yield list(map(Entry, *(column.to_pylist() for column in columns)))
 
 
 def _read_manifest(path: Path) -> Manifest:

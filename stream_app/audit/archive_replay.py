@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stream_app.audit.archive import Archive, Manifest, reading, table_file
+from stream_app.audit.archive import Archive, Manifest, read_ahead, reading, table_file
 from stream_app.audit.digest import Digest
 from stream_app.audit.findings import Counts, Report, quoted
 from stream_app.audit.logs import Progress, no_progress
@@ -56,7 +56,7 @@ class _TableCheck:
     def __init__(self, folder: Path, table: str) -> None:
         self._name, self._schema = table_file(table), SCHEMAS[table]
         self._difference: str | None = None
-        self._batches = self._read(folder / self._name)
+        self._batches = read_ahead(self._read(folder / self._name))
         self._stored: pa.RecordBatch | None = None
         self._row = 0
 

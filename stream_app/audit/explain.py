@@ -175,5 +175,5 @@ class _Watch:
         story.rewards = [Reward(metric.name, 0.0, False) for metric in metrics]
         for index in np.flatnonzero(earned.unit == found[0]):
             metric = int(earned.metric[index])
-            value = int(earned.steps[index]) / metrics[metric].steps_per_unit
+            value = float(earned.values[index])
             story.rewards[metric] = Reward(metrics[metric].name, value, bool(earned.capped[index]))

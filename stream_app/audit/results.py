@@ -106,7 +106,7 @@ class Results:
         earned = rewards_of(attribution, experiments, slots)
         rewards = np.empty(len(earned.unit), _REWARD)
         rewards["window"], rewards["metric"] = earned.unit + self._closed_rows, earned.metric
-        rewards["value"] = earned.steps / experiments["steps"][slots[earned.unit], earned.metric]
+        rewards["value"] = earned.values
         rewards["capped"] = earned.capped
         self._closed.append((due.tobytes(), rewards.tobytes()))
         self._closed_rows += len(due)
