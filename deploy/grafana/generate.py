@@ -199,6 +199,7 @@ def experiment_panels() -> list[stat.Panel | timeseries.Panel | statetimeline.Pa
             "Many late outcomes call for a longer grace, and many capped units for a wider range.",
             {
                 "late outcomes": rate("late_outcomes_total", where=EXPERIMENT),
+                "outside the window": rate("outside_window_outcomes_total", where=EXPERIMENT),
                 "capped: {{metric}}": rate("capped_units_total", "metric", EXPERIMENT),
             },
             "cps",

@@ -110,7 +110,8 @@ class Archive(Logs):
             )
         manifest = _read_manifest(folder / MANIFEST)
         with reading(folder / CHECKSUMS):
-            listed = {line[66:]: line[:64] for line in (folder / CHECKSUMS).read_text("ascii").splitlines()}
+            lines = (folder / CHECKSUMS).read_text("ascii").split("\n")
+        listed = {name: checksum for checksum, _, name in (line.partition("  ") for line in lines)}
         checksums = _THREADS.map(_sha256, [folder / name for name in manifest.files()])
         for name in manifest.files():
             with reading(folder / name):

@@ -29,6 +29,7 @@ from stream_app.errors import FormatError
 
 MAX_CLOSED_AT_ONCE = 131_072
 MIN_SWEEP_ROWS = 4_096
+UNCOUNTED = {"late": [Fate.LATE], "outside_window": [Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW]}
 REASON_OF_STATE = {
     "running": loops.NEW,
     "paused": loops.PAUSED,
@@ -176,8 +177,9 @@ class Shard:
         if self.on_close:
             self.on_close(due, closed, attribution)
         pieces = tallying.pieces_of(slots, experiments["closed"])
-        late_slots = slots[attribution.unit[attribution.fate == Fate.LATE]]
-        experiments["late"] += np.bincount(late_slots, minlength=len(experiments))
+        for counter, fates in UNCOUNTED.items():
+            owners = slots[attribution.unit[np.isin(attribution.fate, fates)]]
+            experiments[counter] += np.bincount(owners, minlength=len(experiments))
         experiments["closed"] += np.bincount(slots, minlength=len(experiments))
         rewards = rewards_of(attribution, experiments, slots)
         return tallying.tally_closed(self.header.configs, variants, closed, pieces, rewards)
@@ -215,18 +217,23 @@ class Shard:
         return int(unmatched)
 
     def _cut(self, position: int, tallies: list[Tally], unmatched: int) -> list[Tallies]:
-        counts = self.experiments.rows["late"]
-        late = {self.header.configs[slot].name: int(counts[slot]) for slot in counts.nonzero()[0]}
+        late, outside_window = map(self._take_counts, UNCOUNTED)
         next_close_ms = self.next_close_ms
         if not (tallies or late or unmatched) and next_close_ms == self.header.reported_close_ms:
             return []
-        counts[:], self.header.reported_close_ms = 0, next_close_ms
+        self.header.reported_close_ms = next_close_ms
         records = [
             Tallies(self.header.shard, position, part, next_close_ms, 0, {}, some)
             for part, some in enumerate(tallying.in_parts(tallies))
         ]
-        records[0].unmatched, records[0].late = unmatched, late
+        records[0].unmatched, records[0].late, records[0].outside_window = unmatched, late, outside_window
         return records
+
+    def _take_counts(self, counter: str) -> dict[str, int]:
+        counts = self.experiments.rows[counter]
+        taken = {self.header.configs[slot].name: int(counts[slot]) for slot in counts.nonzero()[0]}
+        counts[:] = 0
+        return taken
 
     def _adopt_all(self, record: Epochs) -> list[Tally]:
         known = len(self._slots)

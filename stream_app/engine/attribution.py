@@ -6,6 +6,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine.cells import PARTS_OF_A_STEP
 from stream_app.engine.records import Rows
 
 Integers = NDArray[np.int64]
@@ -35,7 +36,8 @@ class Rewards:
 
     unit: Integers
     metric: Integers
-    steps: Integers  # in the metric's fixed point
+    parts: Integers  # in the metric's fixed point
+    values: NDArray[np.float64]
     capped: NDArray[np.bool_]
 
 
@@ -69,14 +71,12 @@ def rewards_of(attribution: Attribution, experiments: Rows, experiment_of_unit: 
     group = starts.cumsum() - 1
     unit, metric = unit[starts], metric[starts]
     cell = experiment_of_unit[unit], metric
-    # bincount adds strictly in order, so every processor gives the same bits.
-    totals = np.where(
-        experiments["is_sum"][cell], np.bincount(group, values), np.bincount(group, values > 0) > 0
-    )
-    scale = experiments["steps"][cell]
-    steps = np.rint(totals * scale)
-    kept = steps.clip(np.rint(experiments["low"][cell] * scale), np.rint(experiments["high"][cell] * scale))
-    return Rewards(unit, metric, kept.astype(np.int64), kept != steps)
+    scale = experiments["steps"][cell] * PARTS_OF_A_STEP
+    # Whole parts add exactly. Past 2**53, bincount's fixed order keeps the result the same everywhere.
+    sums = np.bincount(group, np.rint(values * scale[group]))
+    parts = np.where(experiments["is_sum"][cell], sums, (np.bincount(group, values > 0) > 0) * scale)
+    kept = parts.clip(np.rint(experiments["low"][cell] * scale), np.rint(experiments["high"][cell] * scale))
+    return Rewards(unit, metric, kept.astype(np.int64), kept / scale, kept != parts)
 
 
 def _starts(*columns: Rows) -> NDArray[np.bool_]:

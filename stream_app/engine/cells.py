@@ -12,18 +12,24 @@ Count = TypeVar("Count", int, Cells)
 
 ENTERED = 0
 CLOSED = 1
-# Then four columns a metric. A square has up to 62 bits, so its halves are summed apart.
-SUMS, SQUARES_HIGH, SQUARES_LOW, CAPPED = (slice(first, None, 4) for first in range(2, 6))
+# Then five columns a metric. A reward is whole steps of its metric plus a remainder, in parts of a step.
+# Squares are of the steps, and have up to 62 bits, so their halves are summed apart.
+SUMS, REMAINDERS, SQUARES_HIGH, SQUARES_LOW, CAPPED = (slice(first, None, 5) for first in range(2, 7))
+PARTS_OF_A_STEP = 10_000
 LOW_BITS = 31
 
 
 def width(metrics: Count) -> Count:
     """The columns of a tally with so many metrics, which is also the first column of the next one."""
-    return 2 + 4 * metrics
+    return 2 + 5 * metrics
 
 
 def cells_of(tally: Tally) -> Cells:
     return np.frombuffer(tally.packed_cells, "<i8").reshape(len(tally.tickets), -1)
+
+
+def sums_of(cells: Cells) -> NDArray[np.float64]:
+    return cells[:, SUMS] + cells[:, REMAINDERS] / PARTS_OF_A_STEP
 
 
 def squares_of(cells: Cells) -> NDArray[np.float64]:

@@ -18,6 +18,7 @@ MAX_METRICS = 20
 MAX_EXPERIMENTS = 2_000
 MAX_NAME_CHARS = 200
 MAX_VALUE = 1e15
+MAX_RANGE = 1e11  # the widest in which tallies still hold cents exactly
 UNIT_MS = {"ms": 1, "s": 1_000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 MAX_WINDOW_MS = 366 * UNIT_MS["d"]
 MAX_GRACE_MS = 30 * UNIT_MS["d"]
@@ -153,10 +154,10 @@ def _build_metric(table: dict[str, Any]) -> Metric:
     if (metric.kind == "sum") != ("range" in table):
         raise ArmstreamError(f'metric {metric.name!r}: kind = "sum" and range = [low, high] go together')
     low, high = metric.range
-    if not (-MAX_VALUE <= low <= 0 <= high <= MAX_VALUE and high - low >= 1e-15):
+    if not (-MAX_RANGE <= low <= 0 <= high <= MAX_RANGE and high - low >= 1e-15):
         raise ArmstreamError(
             f"metric {metric.name!r}: range is [{low:g}, {high:g}]; it must run upwards, hold 0 "
-            f"(a unit with no outcome scores 0) and stay within {MAX_VALUE:g}"
+            f"(a unit with no outcome scores 0) and stay within {MAX_RANGE:g}"
         )
     return metric
 

@@ -80,7 +80,7 @@ class Learn:
         return self._cut(position, record)
 
     def _count(self, position: int, record: Tallies) -> None:
-        by_experiment: dict[str, list[Tally]] = {name: [] for name in record.late}
+        by_experiment: dict[str, list[Tally]] = {name: [] for name in record.late | record.outside_window}
         for tally in record.tallies:
             by_experiment.setdefault(tally.experiment, []).append(tally)
         for name, tallies in by_experiment.items():
@@ -92,6 +92,7 @@ class Learn:
             if _is_news(experiment.row, record):
                 self._touched[name] = experiment
                 experiment.row.late += record.late.get(name, 0)
+                experiment.row.outside_window += record.outside_window.get(name, 0)
                 for tally in tallies:
                     experiment.add(tally)
         if _is_news(self._checkpoint, record):
@@ -141,8 +142,8 @@ class _Experiment:
     @classmethod
     def create(cls, config: ExperimentConfig, at_ms: int) -> "_Experiment":
         arms, metrics = len(config.arms), len(config.metrics)
-        sums = [[0] * arms for _ in range(metrics)]
-        experiment = cls(Standing(config, at_ms, [0] * arms, [0] * arms, sums, [0] * metrics))
+        sums, remainders = np.zeros((2, metrics, arms), np.int64).tolist()
+        experiment = cls(Standing(config, at_ms, [0] * arms, [0] * arms, sums, remainders, [0] * metrics))
         experiment._commanded = True
         return experiment
 
@@ -212,13 +213,14 @@ class _Experiment:
                 self._learner.fold(
                     np.array(tickets) / TICKETS,
                     numbers[:, cells.CLOSED].astype(np.float64),
-                    numbers[:, cells.SUMS].T / self._steps,
+                    cells.sums_of(numbers).T / self._steps,
                     cells.squares_of(numbers).T / self._steps**2,
                 )
         row, total = self.row, np.sum(list(self._pending.values()), axis=0)
         row.units = (total[:, cells.ENTERED] + row.units).tolist()
         row.closed = (total[:, cells.CLOSED] + row.closed).tolist()
         row.sums = (total[:, cells.SUMS].T + row.sums).tolist()
+        row.remainders = (total[:, cells.REMAINDERS].T + row.remainders).tolist()
         row.capped = (total[:, cells.CAPPED].sum(axis=0) + row.capped).tolist()
         self._pending, self._pending_closed = {}, 0
 

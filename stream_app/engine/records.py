@@ -126,6 +126,7 @@ class Tallies(Record):
     unmatched: int
     late: dict[str, int]
     tallies: list[Tally]
+    outside_window: dict[str, int] = {}  # on time, but with a `ts` that is not in the window
 
 
 class Tick(Record):

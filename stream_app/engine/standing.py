@@ -1,12 +1,14 @@
 """The rows of the policy table: all that learn knows. Their fields are a stored format."""
 
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine.cells import PARTS_OF_A_STEP
 from stream_app.engine.config import ExperimentConfig
 from stream_app.engine.framing import pack, unpack
 from stream_app.engine.records import NEVER_MS, State
@@ -52,8 +54,10 @@ class Standing(msgspec.Struct, tag=True):
     units: list[int]
     closed: list[int]
     sums: list[list[int]]  # by metric and arm, in the metric's fixed point
+    remainders: list[list[int]]
     capped: list[int]  # by metric
     late: int = 0
+    outside_window: int = 0
     position: int = -1
     marks: Marks = {}
     state: State = "running"
@@ -68,6 +72,11 @@ class Standing(msgspec.Struct, tag=True):
     algorithm: int = 0
     statistics: dict[str, PackedArray] = {}
     history: list[Moment] = []
+
+    def total(self, metric: int, arm: int) -> float:
+        """The sum of the arm's rewards, rounded once."""
+        steps = self.sums[metric][arm] + Fraction(self.remainders[metric][arm], PARTS_OF_A_STEP)
+        return float(steps / Fraction(str(self.config.metrics[metric].steps_per_unit)))
 
     def learner(self) -> Learner:
         config = self.config

@@ -69,6 +69,7 @@ class Status(msgspec.Struct):
     regret: Regret
     sample_ratio: SampleRatio
     late_outcomes: int
+    outcomes_outside_window: int
     capped_units: dict[str, int]
 
 
@@ -83,10 +84,7 @@ def status_of(standing: Standing) -> Status:
             closed=standing.closed[a],
             propensity=float(a == standing.shipped_arm) if final else standing.tickets[a] / TICKETS,
             active=standing.active[a],
-            totals={
-                m.name: sums[a] / m.steps_per_unit
-                for m, sums in zip(config.metrics, standing.sums, strict=True)
-            },
+            totals={name: standing.total(m, a) for m, name in enumerate(names)},
             means=dict(zip(names, map(_finite, summary.means[:, a]), strict=True)),
             variances=dict(zip(names, map(_finite, summary.variances[:, a]), strict=True)),
         )
@@ -109,6 +107,7 @@ def status_of(standing: Standing) -> Status:
         regret=Regret(*(_finite(float(number)) for number in (*summary.regret, summary.even_split_regret))),
         sample_ratio=SampleRatio(float(summary.sample_ratio_p), bool(summary.sample_ratio_mismatch)),
         late_outcomes=standing.late,
+        outcomes_outside_window=standing.outside_window,
         capped_units=dict(zip(names, standing.capped, strict=True)),
     )
 

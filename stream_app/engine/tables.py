@@ -15,7 +15,8 @@ EXPERIMENT = np.dtype(
         ("window", "<i8"),
         ("grace", "<i8"),
         ("closed", "<i8"),
-        ("late", "<i8"),  # since the last cut
+        ("late", "<i8"),  # outcomes since the last cut
+        ("outside_window", "<i8"),
         ("first_variant", "<i8"),  # of the current epoch
         ("first_label", "<i8"),
         ("metrics", "<i8"),

@@ -38,9 +38,11 @@ def tally_closed(
 ) -> list[Tally]:
     """`closed` holds the variant of each closing unit."""
     sheet = _Sheet(configs, variants, closed, pieces, cells.CLOSED)
-    high, low = np.divmod(rewards.steps**2, 1 << cells.LOW_BITS)
+    steps = np.rint(rewards.parts / cells.PARTS_OF_A_STEP).astype(np.int64)
+    remainders = rewards.parts - steps * cells.PARTS_OF_A_STEP
+    high, low = np.divmod(steps**2, 1 << cells.LOW_BITS)
     first_cell = sheet.row[rewards.unit] * sheet.table.shape[1] + cells.width(rewards.metric)
-    for column, amounts in enumerate([rewards.steps, high, low, rewards.capped.astype(np.int64)]):
+    for column, amounts in enumerate([steps, remainders, high, low, rewards.capped.astype(np.int64)]):
         np.add.at(sheet.table.reshape(-1), first_cell + column, amounts)
     return sheet.tallies()
 

@@ -48,6 +48,7 @@ FAMILIES = {
     "conversions_total": "Closed units that converted.",
     "capped_units_total": "Closed units whose total was capped to the metric's range.",
     "late_outcomes_total": "Outcomes that arrived after their unit had closed.",
+    "outside_window_outcomes_total": "Outcomes that came on time, with a ts outside their unit's window.",
     "unmatched_outcomes_total": "Outcomes whose unit was in no experiment that has their metric.",
     "next_close_timestamp_seconds": "When the next window is due to close, as far as learn knows.",
 }
@@ -107,6 +108,7 @@ def _readings(standing: Standing, status: Status) -> Iterator[Reading]:
     yield "sample_ratio_p_value", {}, status.sample_ratio.p_value
     yield "sample_ratio_mismatch", {}, status.sample_ratio.mismatch
     yield "late_outcomes_total", {}, status.late_outcomes
+    yield "outside_window_outcomes_total", {}, status.outcomes_outside_window
     for arm in status.arms:
         labels = {"arm": arm.arm}
         yield "units_total", labels, arm.units

@@ -57,7 +57,7 @@ def files() -> dict[str, str]:
 
 
 def _paths() -> Json:
-    flag_request = {"body": _ref(ofrep.FlagRequest), "refusal": ofrep.FlagFailure}
+    flag_request: dict[str, Any] = {"body": _ref(ofrep.FlagRequest), "refusal": ofrep.FlagFailure}
     flag_or_failure = {"oneOf": [_ref(ofrep.FlagValue), _ref(ofrep.FlagFailure)]}
     operations = {
         "/v1/assign": _operation(

@@ -81,6 +81,7 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
             "regret": {"estimate": 73.1, "lower": 0.0, "upper": 155.0, "even_split": 85.5},
             "sample_ratio": {"p_value": 1.0, "mismatch": False},
             "late_outcomes": 0,
+            "outcomes_outside_window": 0,
             "capped_units": {"purchase": 0},
         }
     ],

@@ -15,6 +15,7 @@ def test_the_window_holds_its_start_and_not_its_end(delay, counted):
     rig.record("u", "purchase", ts=T0 + delay)
     status = rig.advance()
     assert (total(status, "purchase"), status.late_outcomes, rig.unmatched) == (counted, 0, 0)
+    assert status.outcomes_outside_window == 1 - counted
 
 
 @pytest.mark.parametrize("watermark_first", [False, True])
@@ -141,7 +142,7 @@ def test_values_add_up_and_only_the_total_is_capped(values, converted, revenue, 
 
 
 @pytest.mark.parametrize(
-    "bounds", [[0, 1e15], [-1e15, 1e15], [-1e15, 0], [0, 1e-15], [-3, 2**31 - 1], [0, 2**31], [0, 0.3]]
+    "bounds", [[0, 1e11], [-1e11, 1e11], [-1e11, 0], [0, 1e-15], [-3, 2**31 - 1], [0, 2**31], [0, 0.3]]
 )
 def test_extreme_ranges_keep_their_means_and_variances(bounds):
     rig = Rig(design(metrics=[{"name": "m", "kind": "sum", "range": bounds}]))
@@ -151,7 +152,7 @@ def test_extreme_ranges_keep_their_means_and_variances(bounds):
     status, span = rig.advance(), bounds[1] - bounds[0]
     for arm in status.arms:
         own = [value for value, decision in zip(values, decisions, strict=True) if decision["arm"] == arm.arm]
-        assert arm.means["m"] == pytest.approx(statistics.fmean(own), rel=0, abs=1e-8 * span)
+        assert arm.means["m"] == pytest.approx(statistics.fmean(own), rel=0, abs=1e-12 * span)
         assert arm.variances["m"] == pytest.approx(statistics.variance(own), rel=1e-6, abs=0)
     assert -span / 5 < status.effects[0].lower < 0 < status.effects[0].upper < span / 5
     assert status.capped_units == {"m": 0}
@@ -214,3 +215,13 @@ def test_a_backlog_of_300_000_windows_closes_in_one_step():
     rig.pipeline.record([b'{"metric":"purchase","unit":%d}' % unit for unit in range(0, 300_000, 7)], T0)
     status = rig.advance()
     assert (status.units, status.closed, total(status, "purchase")) == (300_000, 300_000, 42_858)
+
+
+@pytest.mark.parametrize("cap", [500, 1e9, 1e11])
+def test_cents_add_up_exactly_however_wide_the_range(cap):
+    rig = Rig(design(metrics=[{"name": "m", "kind": "sum", "range": [-cap, cap]}]))
+    rig.expose_all(range(100))
+    rig.record_all(
+        [{"unit": unit, "metric": "m", "value": -0.01 if unit % 2 else 19.99} for unit in range(100)]
+    )
+    assert total(rig.advance(), "m") == pytest.approx(999, rel=1e-15, abs=0)

@@ -75,9 +75,9 @@ def _check_tallies(records, expected):
 
 
 def _check_results(table, expected):
-    got = {name: Counter() for name in ("entered", "closed", "sums", "capped", "late")}
+    got = {name: Counter() for name in ("entered", "closed", "sums", "capped", "late", "outside")}
     for name, row in table.standings.items():
-        got["late"][name] = row.late
+        got["late"][name], got["outside"][name] = row.late, row.outside_window
         for arm in range(len(row.config.arms)):
             got["entered"][name, arm], got["closed"][name, arm] = row.units[arm], row.closed[arm]
             for metric, sums, capped in zip(row.config.metrics, row.sums, row.capped, strict=True):
@@ -89,6 +89,7 @@ def _check_results(table, expected):
             wanted[tuple(cell[index] for index in kept)] += number
         _demand_equal(f"results for {name}", got[name], wanted)
     _demand_equal("results for late", got["late"], expected.late)
+    _demand_equal("results outside the window", got["outside"], expected.outside_window)
     unmatched = table.checkpoint.unmatched
     demand(unmatched == expected.unmatched, "results for unmatched differ", unmatched, expected.unmatched)
 

@@ -67,6 +67,7 @@ class Expected:
     squares: Counter = field(default_factory=Counter)
     capped: Counter = field(default_factory=Counter)
     late: Counter = field(default_factory=Counter)
+    outside_window: Counter = field(default_factory=Counter)
     unmatched: int = 0
     rows: set = field(default_factory=set)  # the topic, partition and offset of each event that was logged
     cases: Counter = field(default_factory=Counter)  # which rules the run exercised
@@ -223,6 +224,7 @@ class _ShardReading:
             else:
                 ids.add(sent.id)
                 case = "counted" if 0 <= sent.ts - enrolment.ts < config.window_ms else "outside the window"
+                self.expected.outside_window[config.name] += case != "counted"
             sent.matched |= case != "waited too long"
             self.expected.cases[case] += 1
             if case == "counted":
