@@ -1,7 +1,5 @@
 """armstream analyze"""
 
-import io
-import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -69,8 +67,6 @@ def analyze(
     else:
         from stream_app.analysis.view import analysis_view
 
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
         console().print(analysis_view(result))
     if result.sample_ratio is not None and result.sample_ratio.mismatch:
         raise typer.Exit(1)

@@ -14,7 +14,6 @@ log = logging.getLogger(__name__)
 # Their routine messages say nothing that a user acts on, and at debug level some hold credentials.
 LIBRARY_LEVELS = {
     "faust": logging.ERROR,
-    "stream_app.runtime.kafka.faust_app": logging.ERROR,  # Faust logs under its subclasses' module
     "mode": logging.ERROR,
     "aiokafka": logging.CRITICAL,
     "kafka": logging.CRITICAL,

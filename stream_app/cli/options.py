@@ -62,6 +62,8 @@ class Target:
     tls_key_file: Annotated[Path | None, setting("tls-key-file", "Its private key (PEM).", "FILE")] = None
 
     def __post_init__(self) -> None:
+        if self.broker == "":
+            raise ArmstreamError("--broker is empty; give HOST:PORT, or leave it out to run embedded")
         if self.broker and self.data_dir:
             raise ArmstreamError("give --broker or --data-dir, not both (ARMSTREAM_ variables count too)")
 

@@ -1,5 +1,6 @@
 """Sends events and reads decisions through Kafka. Other keyword arguments go to kafka-python."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -127,6 +128,7 @@ class DecisionReader:
         self._topic = decisions_topic or f"{topic_prefix}.decisions"
         self._in_group = group_id is not None
         self._progress: dict[TopicPartition, _Progress] = {}
+        self._undelivered: deque[Decision] = deque()  # the rest of a batch, when a loop was left early
         defaults = {"auto_offset_reset": "earliest", "allow_auto_create_topics": False}
         with _translating(f"read topic {self._topic}"):
             self._consumer = consumer = KafkaConsumer(
@@ -154,12 +156,17 @@ class DecisionReader:
     def __iter__(self) -> Iterator[Decision]:
         """Decisions for ever. A batch is committed once the loop has handled all of it."""
         while True:
-            yield from self.poll()
+            while self._undelivered:
+                yield self._undelivered.popleft()
             self.commit()
+            self._undelivered += self.poll()
 
     def poll(self, timeout: float = 1.0) -> list[Decision]:
         """The next decisions, or none after `timeout` seconds."""
-        decisions = []
+        decisions = list(self._undelivered)
+        if decisions:
+            self._undelivered.clear()
+            return decisions
         with _translating(f"read topic {self._topic}"):
             fetched = self._consumer.poll(int(timeout * 1000), MAX_DECISIONS_A_POLL)
             try:
@@ -179,7 +186,7 @@ class DecisionReader:
 
     def commit(self) -> None:
         """Record that every decision from `poll` so far is handled. It does nothing without a group."""
-        if not self._in_group:
+        if not self._in_group or self._undelivered:
             return
         owned = self._consumer.assignment()
         offsets = {

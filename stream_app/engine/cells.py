@@ -13,7 +13,7 @@ Count = TypeVar("Count", int, Cells)
 ENTERED = 0
 CLOSED = 1
 # Then five columns a metric. A reward is whole steps of its metric plus a remainder, in parts of a step.
-# Squares are of the steps, and have up to 62 bits, so their halves are summed apart.
+# Squares are in whole steps squared, and have up to 62 bits, so their halves are summed apart.
 SUMS, REMAINDERS, SQUARES_HIGH, SQUARES_LOW, CAPPED = (slice(first, None, 5) for first in range(2, 7))
 PARTS_OF_A_STEP = 10_000
 LOW_BITS = 31

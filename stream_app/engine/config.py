@@ -1,7 +1,6 @@
 """What an experiment is, and how the experiments file becomes one."""
 
 import difflib
-import math
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -18,7 +17,7 @@ MAX_METRICS = 20
 MAX_EXPERIMENTS = 2_000
 MAX_NAME_CHARS = 200
 MAX_VALUE = 1e15
-MAX_RANGE = 1e11  # the widest in which tallies still hold cents exactly
+MAX_RANGE = 2e9  # the widest in which a step of the tallies is no more than 1
 UNIT_MS = {"ms": 1, "s": 1_000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 MAX_WINDOW_MS = 366 * UNIT_MS["d"]
 MAX_GRACE_MS = 30 * UNIT_MS["d"]
@@ -128,16 +127,16 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
         confidence=given.confidence,
         planned_units=given.planned_units,
     )
-    _check_range("the number of arms", len(config.arms), 2, MAX_ARMS)
-    _check_range("the number of metrics", len(config.metrics), 1, MAX_METRICS)
+    check_range("the number of arms", len(config.arms), 2, MAX_ARMS)
+    check_range("the number of metrics", len(config.metrics), 1, MAX_METRICS)
     _check_names("an arm", config.arms)
     _check_names("a metric", [metric.name for metric in config.metrics])
-    _check_range("window, in ms,", config.window_ms, 1, MAX_WINDOW_MS)
-    _check_range("grace, in ms,", config.grace_ms, 0, MAX_GRACE_MS)
-    _check_range("exploration_decay", config.exploration_decay, 0, 1)
-    _check_range("confidence", config.confidence, 0.5, 0.999999)
+    check_range("window, in ms,", config.window_ms, 1, MAX_WINDOW_MS)
+    check_range("grace, in ms,", config.grace_ms, 0, MAX_GRACE_MS)
+    check_range("exploration_decay", config.exploration_decay, 0, 1)
+    check_range("confidence", config.confidence, 0.5, 0.999999)
     if config.planned_units is not None:
-        _check_range("planned_units", config.planned_units, 1, 10**12)
+        check_range("planned_units", config.planned_units, 1, 10**12)
     if config.policy not in POLICIES:
         raise ArmstreamError(
             f"policy {given.policy!r} is not one of {', '.join(POLICIES)}{suggestion(given.policy, POLICIES)}"
@@ -168,8 +167,8 @@ def _refuse_unknown_keys(table: Mapping[str, Any], keys: Iterable[str]) -> None:
             raise ArmstreamError(f"unknown key {key!r}{suggestion(key, keys)}")
 
 
-def _check_range(what: str, value: float, low: float, high: float) -> None:
-    if math.isnan(value) or not low <= value <= high:
+def check_range(what: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
         raise ArmstreamError(f"{what} is {value}; it must be from {low:,} to {high:,}")
 
 

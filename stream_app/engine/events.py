@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from itertools import compress, pairwise
 from typing import Annotated, Generic, Literal, TypeVar
 
@@ -137,11 +138,12 @@ _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def decode_outcomes(values: Values) -> Decoded[Outcome]:
-    return _decode(_OUTCOMES, values)
+    return _decode(_OUTCOMES, _OUTCOMES, values)
 
 
 def decode_exposures(values: Values, experiments: Collection[str]) -> Decoded[Exposure]:
-    decoded = _decode(_EXPOSURES, values)
+    in_bulk = isinstance(values, Lines) and experiments
+    decoded = _decode(_EXPOSURES, _exposures_of(tuple(experiments)) if in_bulk else _EXPOSURES, values)
     unknown = {name for name in {event.experiment for event in decoded.events} if name not in experiments}
     if unknown:
         decoded.refuse(
@@ -154,8 +156,17 @@ def decode_exposures(values: Values, experiments: Collection[str]) -> Decoded[Ex
     return decoded
 
 
-def _decode(decoder: "msgspec.json.Decoder[E]", values: Values) -> Decoded[E]:
-    events, problems = _decode_each(decoder, values)
+@lru_cache(maxsize=1)
+def _exposures_of(experiments: tuple[str, ...]) -> "msgspec.json.Decoder[Exposure]":
+    """Takes only these experiments, and so need not build a string for each event's."""
+    fields = [("experiment", Literal[experiments])]
+    return msgspec.json.Decoder(msgspec.defstruct("KnownExposure", fields, bases=(Exposure,), gc=False))
+
+
+def _decode(
+    decoder: "msgspec.json.Decoder[E]", bulk: "msgspec.json.Decoder[E]", values: Values
+) -> Decoded[E]:
+    events, problems = _decode_each(decoder, bulk, values)
     indices = np.arange(len(values))
     if problems:
         indices = np.delete(indices, [problem.index for problem in problems])
@@ -172,10 +183,12 @@ def _decode(decoder: "msgspec.json.Decoder[E]", values: Values) -> Decoded[E]:
     return decoded
 
 
-def _decode_each(decoder: "msgspec.json.Decoder[E]", values: Values) -> tuple[list[E], list[Problem]]:
+def _decode_each(
+    decoder: "msgspec.json.Decoder[E]", bulk: "msgspec.json.Decoder[E]", values: Values
+) -> tuple[list[E], list[Problem]]:
     if isinstance(values, Lines):
         with suppress(*_DECODE_ERRORS):
-            if values.are_braced() and len(events := decoder.decode_lines(values.text.data)) == len(values):
+            if values.are_braced() and len(events := bulk.decode_lines(values.text.data)) == len(values):
                 return events, []
         values = values.split()
     decode = decoder.decode

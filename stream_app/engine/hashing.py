@@ -28,7 +28,8 @@ def draw_tickets(units: Iterable[bytes], salts: Iterable[int]) -> NDArray[np.uin
 
 def id_keys(ids: Sequence[bytes]) -> NDArray[np.uint64]:
     """Keys of outcome ids; 0 stands for no id."""
-    return np.array([xxh3_64_intdigest(text) | 1 if text else 0 for text in ids], np.uint64)
+    hashes: NDArray[np.uint64] = np.frombuffer(b"".join(map(xxh3_64_digest, ids)), ">u8")
+    return np.where(hashes == np.uint64(xxh3_64_intdigest(b"")), np.uint64(0), hashes | np.uint64(1))
 
 
 def to_tickets(propensities: NDArray[np.float64]) -> list[int]:

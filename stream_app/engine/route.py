@@ -37,9 +37,9 @@ class Origins:
     stamp_ms: NDArray[np.int64]
 
     @classmethod
-    def direct(cls, count: int, now_ms: int) -> "Origins":
-        now = np.full(count, now_ms)
-        return cls([DIRECT_SOURCE], np.zeros(count, np.int64), np.full(count, NO_OFFSET), now, now)
+    def direct(cls, count: int, now_ms: int, stamp_ms: int | None = None) -> "Origins":
+        columns = np.array([[0], [NO_OFFSET], [now_ms], [stamp_ms or now_ms]]).repeat(count, axis=1)
+        return cls([DIRECT_SOURCE], *columns)
 
 
 @dataclass(slots=True)

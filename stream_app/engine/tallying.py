@@ -40,7 +40,8 @@ def tally_closed(
     sheet = _Sheet(configs, variants, closed, pieces, cells.CLOSED)
     steps = np.rint(rewards.parts / cells.PARTS_OF_A_STEP).astype(np.int64)
     remainders = rewards.parts - steps * cells.PARTS_OF_A_STEP
-    high, low = np.divmod(steps**2, 1 << cells.LOW_BITS)
+    rest = remainders / cells.PARTS_OF_A_STEP
+    high, low = np.divmod(steps**2 + np.rint(rest * (2 * steps + rest)).astype(np.int64), 1 << cells.LOW_BITS)
     first_cell = sheet.row[rewards.unit] * sheet.table.shape[1] + cells.width(rewards.metric)
     for column, amounts in enumerate([steps, remainders, high, low, rewards.capped.astype(np.int64)]):
         np.add.at(sheet.table.reshape(-1), first_cell + column, amounts)

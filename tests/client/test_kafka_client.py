@@ -64,6 +64,15 @@ def test_a_group_resumes_after_its_commit_and_still_drops_repeats(kafka, prefix,
         assert ids_until(reader, "0-4-0") == ["0-3-0", "0-4-0"]
 
 
+def test_leaving_the_loop_early_loses_nothing(kafka, prefix, publish):
+    publish("0-1-0", "0-1-1", "0-1-2")
+    with DecisionReader(kafka.address, topic_prefix=prefix, group_id=prefix) as reader:
+        assert [next(iter(reader)).id for _ in range(2)] == ["0-1-0", "0-1-1"]
+        reader.commit()
+    with DecisionReader(kafka.address, topic_prefix=prefix, group_id=prefix) as reader:
+        assert ids_until(reader, "0-1-2")[-1] == "0-1-2"
+
+
 def test_latest_means_from_the_readers_creation(kafka, prefix, publish):
     publish("0-1-0")
     with DecisionReader(kafka.address, topic_prefix=prefix, auto_offset_reset="latest") as reader:

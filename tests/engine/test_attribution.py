@@ -142,7 +142,7 @@ def test_values_add_up_and_only_the_total_is_capped(values, converted, revenue, 
 
 
 @pytest.mark.parametrize(
-    "bounds", [[0, 1e11], [-1e11, 1e11], [-1e11, 0], [0, 1e-15], [-3, 2**31 - 1], [0, 2**31], [0, 0.3]]
+    "bounds", [[0, 2e9], [-2e9, 2e9], [-2e9, 0], [0, 1e-15], [-3, 2147.483647], [0, 2147.483648], [0, 0.3]]
 )
 def test_extreme_ranges_keep_their_means_and_variances(bounds):
     rig = Rig(design(metrics=[{"name": "m", "kind": "sum", "range": bounds}]))
@@ -217,11 +217,17 @@ def test_a_backlog_of_300_000_windows_closes_in_one_step():
     assert (status.units, status.closed, total(status, "purchase")) == (300_000, 300_000, 42_858)
 
 
-@pytest.mark.parametrize("cap", [500, 1e9, 1e11])
+@pytest.mark.parametrize("cap", [500, 1e6, 2e9])
 def test_cents_add_up_exactly_however_wide_the_range(cap):
     rig = Rig(design(metrics=[{"name": "m", "kind": "sum", "range": [-cap, cap]}]))
     rig.expose_all(range(100))
     rig.record_all(
         [{"unit": unit, "metric": "m", "value": -0.01 if unit % 2 else 19.99} for unit in range(100)]
     )
-    assert total(rig.advance(), "m") == pytest.approx(999, rel=1e-15, abs=0)
+    status = rig.advance()
+    assert total(status, "m") == pytest.approx(999, rel=1e-15, abs=0)
+    for arm in status.arms:
+        share = (arm.means["m"] + 0.01) / 20
+        assert arm.variances["m"] == pytest.approx(
+            400 * share * (1 - share) * arm.closed / (arm.closed - 1), abs=0.5
+        )

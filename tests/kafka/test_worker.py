@@ -9,6 +9,8 @@ from collections import Counter
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 
+from stream_app.runtime.kafka.batches import batches_of, seal
+from tests.benchmarks.backlog import Batch, load
 from tests.kafka import end_to_end
 from tests.kafka.verifier import read_all
 from tests.support.local_kafka import free_ports
@@ -123,6 +125,39 @@ def test_any_producer_is_understood_and_bad_events_are_dead_lettered_whole(clust
         assert (headers["armstream.topic"], headers["armstream.partition"]) == (place.topic, "1")
     for reason, count in Counter(reason for reason, _ in bad).items():
         assert f'armstream_dead_letters_total{{reason="{reason}"}} {count}.0' in metrics
+
+
+def test_records_that_cannot_be_copied_as_they_are_do_not_stop_the_topic(cluster):
+    odd = b"x" * 40
+    batch = batches_of(
+        [(None, b"broken", [(odd.decode(), b"1")]), (None, json.dumps(exposure(1)).encode(), [])]
+    )[0]
+    unreadable = seal(memoryview(bytearray(batch.replace(odd, b"\xff" * 40))), 2)
+    with cluster.worker() as worker:
+        load(cluster.broker, cluster.prefix, [Batch("exposures", 0, unreadable)])
+        huge = [(os.urandom(50_000) * 200, {"partition": 0}), (exposure(2), {"partition": 0})]
+        cluster.send("exposures", huge, compression_type="zstd", max_request_size=30_000_000)
+        worker.wait_status("shop", closed=2)
+    first, second = cluster.read("dead-letters")
+    assert (first.value, first.headers[0]) == (b"broken", ("\\xff" * 40, b"1"))
+    assert second.value == huge[0][0][: 256 * 1024]
+    assert dict(second.headers)["armstream.offset"] == b"2"
+    assert int(dict(second.headers)["armstream.truncated"]) > 10_000_000
+
+
+@pytest.mark.parametrize(
+    ("role", "configs", "message"),
+    [
+        ("decisions", {}, "has been written to before"),
+        ("dead-letters", {"cleanup.policy": "compact"}, "is compacted"),
+        ("dead-letters", {"max.message.bytes": "10000"}, "must have at least 1000000"),
+    ],
+)
+def test_an_output_topic_that_would_lose_records_is_refused(cluster, role, configs, message):
+    cluster.create(role, 1, **configs)
+    cluster.send(role, [(b"old", {"key": b"k"})])
+    refused = armstream("experiment", "apply", cluster.config, *cluster.target, "--shards", 1)
+    assert (refused.returncode, message in refused.stderr) == (2, True), refused.stderr
 
 
 def test_a_waiting_backlog_with_one_future_stamp_loses_no_outcome(cluster):

@@ -41,14 +41,14 @@ class Pipeline:
     def watermarks_ms(self) -> list[int]:
         return [durable.shard.header.sources.watermark_ms for durable in self._shards]
 
-    def assign(self, exposures: Sequence[bytes], now_ms: int) -> list[bytes]:
-        """Each exposure's decision, as JSON."""
+    def assign(self, exposures: Sequence[bytes], now_ms: int, stamp_ms: int | None = None) -> list[bytes]:
+        """Each exposure's decision, as JSON. `stamp_ms`, or else `now_ms`, stands in for a missing `ts`."""
         decisions = [b""] * len(exposures)
         with self._transaction():
             decoded = decode_exposures(exposures, self.table.standings)
             if not decoded.problems:
                 for routed in route_exposures(
-                    decoded, Origins.direct(len(exposures), now_ms), len(self._shards)
+                    decoded, Origins.direct(len(exposures), now_ms, stamp_ms), len(self._shards)
                 ):
                     lines = self._append(routed.shard, routed.block).splitlines()
                     for place, line in zip(routed.picked.tolist(), lines, strict=True):
@@ -56,11 +56,13 @@ class Pipeline:
         refuse_any(decoded.problems)
         return decisions
 
-    def record(self, outcomes: Sequence[bytes], now_ms: int) -> None:
+    def record(self, outcomes: Sequence[bytes], now_ms: int, stamp_ms: int | None = None) -> None:
         decoded = decode_outcomes(outcomes)
         refuse_any(decoded.problems)
         with self._transaction():
-            for routed in route_outcomes(decoded, Origins.direct(len(outcomes), now_ms), len(self._shards)):
+            for routed in route_outcomes(
+                decoded, Origins.direct(len(outcomes), now_ms, stamp_ms), len(self._shards)
+            ):
                 self._append(routed.shard, routed.block)
 
     def advance(self, now_ms: int) -> None:

@@ -25,6 +25,7 @@ class EmbeddedWorker:
         self._pipeline = pipeline
         self._has_news = False
         self._advanced_at_ms = 0
+        self._clock_offset_ms = max(wall_ms(), *pipeline.watermarks_ms) - time.monotonic_ns() // 10**6
 
     @property
     def table(self) -> PolicyTable:
@@ -36,15 +37,17 @@ class EmbeddedWorker:
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes]:
         started = time.perf_counter()
         with self._watching_the_store():
-            decisions = self._pipeline.assign(exposures, wall_ms())
+            decisions = self._pipeline.assign(exposures, self._now_ms(), wall_ms())
         self.health.decision_latency.observe(time.perf_counter() - started)
         self.health.events.labels("exposure").inc(len(exposures))
         self._has_news = True
         return decisions
 
     async def record(self, outcomes: Sequence[bytes]) -> None:
+        if not self.ready:  # each try would load the whole state again
+            raise UnavailableError("the data folder cannot be written; retry shortly")
         with self._watching_the_store():
-            self._pipeline.record(outcomes, wall_ms())
+            self._pipeline.record(outcomes, self._now_ms(), wall_ms())
         self.health.events.labels("outcome").inc(len(outcomes))
         self._has_news = True
 
@@ -58,8 +61,12 @@ class EmbeddedWorker:
         self._advanced_at_ms = 0
         self._tick()
 
+    def _now_ms(self) -> int:
+        """Arrival time is steady, so that a jump of the wall clock neither closes windows nor holds them."""
+        return self._clock_offset_ms + time.monotonic_ns() // 10**6
+
     def _tick(self) -> None:
-        now_ms, next_close_ms = wall_ms(), self.table.checkpoint.earliest_close_ms
+        now_ms, next_close_ms = self._now_ms(), self.table.checkpoint.earliest_close_ms
         with contextlib.suppress(UnavailableError), self._watching_the_store():
             self._pipeline.catch_up()
             # After a failure, only a write shows that the store works again.
@@ -67,7 +74,7 @@ class EmbeddedWorker:
             if pacing.watermark_is_due(now_ms, self._advanced_at_ms, has_news, next_close_ms):
                 self._pipeline.advance(now_ms)
                 self._advanced_at_ms, self._has_news, self.ready = now_ms, False, True
-                self.health.watermarks_ms = dict(enumerate(self._pipeline.watermarks_ms))
+                self.health.watermarks_ms = dict.fromkeys(range(self._pipeline.store.shards), wall_ms())
 
     @contextlib.contextmanager
     def _watching_the_store(self) -> Iterator[None]:

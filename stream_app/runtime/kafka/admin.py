@@ -39,6 +39,7 @@ REQUEST_TIMEOUT_MS = 15_000
 PATIENCE_S = 3.0
 RETRY_PAUSE_S = 0.1
 MAX_RECORD_BYTES = 8 * 1024 * 1024
+MIN_OUTPUT_RECORD_BYTES = 1_000_000
 SAFE_REPLICAS = 3
 
 T = TypeVar("T")
@@ -131,6 +132,7 @@ class Admin:
     def create_missing_topics(self, shards: int | None = None, replicas: int | None = None) -> int:
         """Create what a deployment needs, check what was there, and return the number of shards."""
         topics = self.settings.topics
+        self._refuse_inherited_decisions()
         # The shard log goes first: if two workers race with different counts, it decides for both.
         shard_log = _FOREVER | _STAMPED | _LARGE
         created = self._create({topics.shards: (shards or DEFAULT_SHARDS, shard_log)}, replicas)
@@ -150,7 +152,7 @@ class Admin:
             topics.replies: (1, _LARGE | {"retention.ms": 600_000, "segment.ms": 600_000}),
         }
         free: dict[str, tuple[int, Configs]] = {
-            topics.decisions: (count, {}),
+            topics.decisions: (count, _LARGE),
             topics.dead_letters: (1, _FOREVER | {"max.message.bytes": max(MAX_RECORD_BYTES, largest_event)}),
         }
         facts = self._create(fixed | free, replicas)
@@ -162,7 +164,26 @@ class Admin:
                     f"({topics.shards} has {count}); the partitions of armstream's own topics cannot change"
                 )
             _check_configs(name, found, wanted)
+        for name, found in self._configs(free).items():
+            _check_record_size(name, found, MIN_OUTPUT_RECORD_BYTES)
+            if name == topics.dead_letters and "compact" in found["cleanup.policy"]:
+                raise ArmstreamError(f"topic {name} is compacted, so it would lose or refuse dead letters")
         return count
+
+    def max_record_bytes(self, topic: str) -> int:
+        return int(self._configs([topic])[topic]["max.message.bytes"])
+
+    def _refuse_inherited_decisions(self) -> None:
+        topics = self.settings.topics
+        facts = self.describe([topics.shards, topics.decisions])
+        if topics.shards in facts or topics.decisions not in facts:
+            return
+        partitions = [(topics.decisions, number) for number in range(facts[topics.decisions].partitions)]
+        if any(offsets.stop for offsets in self.offset_ranges(partitions).values()):
+            raise ArmstreamError(
+                f"topic {topics.decisions} has been written to before; a new deployment's decision ids start "
+                "again, and readers would take them for repeats, so give it a new decisions topic"
+            )
 
     def _connect(self, brokers: list[str]) -> Any:
         return KafkaAdminClient(
@@ -187,6 +208,10 @@ class Admin:
         facts = {}
         for topic in self._client.describe_topics(topics):
             if not topic["error_code"]:
+                if not topic.get("topic_id"):
+                    raise ArmstreamError(
+                        "this broker gives topics no ids; armstream needs Kafka 2.8 or later"
+                    )
                 facts[topic["name"]] = TopicFacts(str(topic["topic_id"]), len(topic["partitions"]))
             elif must_exist or topic["error_code"] != UnknownTopicOrPartitionError.errno:
                 raise for_code(topic["error_code"])(topic["name"])
@@ -242,14 +267,15 @@ def _check_configs(topic: str, found: dict[str, str], wanted: Configs) -> None:
     for key in ("cleanup.policy", "message.timestamp.type"):
         if key in wanted and found[key] != wanted[key]:
             raise ArmstreamError(f"topic {topic} has {key}={found[key]} and must have {wanted[key]}")
-    if int(found["max.message.bytes"]) < MAX_RECORD_BYTES:
-        raise ArmstreamError(
-            f"topic {topic} has max.message.bytes={found['max.message.bytes']} "
-            f"and must have at least {MAX_RECORD_BYTES}"
-        )
+    _check_record_size(topic, found, MAX_RECORD_BYTES)
     for key in ("retention.ms", "retention.bytes"):
         if wanted.get(key) == -1 and found[key] != "-1":
             log.warning("topic %s has %s=%s; what expires cannot be replayed", topic, key, found[key])
+
+
+def _check_record_size(topic: str, found: dict[str, str], least: int) -> None:
+    if int(size := found["max.message.bytes"]) < least:
+        raise ArmstreamError(f"topic {topic} has max.message.bytes={size} and must have at least {least}")
 
 
 def _address(host: str, port: int) -> str:

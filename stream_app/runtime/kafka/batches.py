@@ -39,7 +39,7 @@ Message = tuple[bytes | None, bytes | None, Headers]  # key, value, headers
 RawRecord = Any
 
 
-def batches_of(messages: Iterable[Message]) -> list[bytes]:
+def batches_of(messages: Iterable[Message], now_ms: int | None = None) -> list[bytes]:
     batches, batch, count = [], bytearray(HEADER.size), 0
     for key, value, headers in messages:
         record = bytearray()
@@ -50,7 +50,7 @@ def batches_of(messages: Iterable[Message]) -> list[bytes]:
             _add_sized(record, name.encode())
             _add_sized(record, text)
         if count and len(batch) + len(record) > MAX_BATCH_BYTES:
-            batches.append(_seal_any_size(batch, count))
+            batches.append(_seal_any_size(batch, count, now_ms))
             batch, count = bytearray(HEADER.size), 0
         place = bytearray(2)  # no attributes, and the batch's own timestamp
         encode_varint(count, place.append)
@@ -58,11 +58,11 @@ def batches_of(messages: Iterable[Message]) -> list[bytes]:
         batch += place
         batch += record
         count += 1
-    return [*batches, _seal_any_size(batch, count)] if count else batches
+    return [*batches, _seal_any_size(batch, count, now_ms)] if count else batches
 
 
-def batches_of_values(values: Iterable[bytes]) -> list[bytes]:
-    return batches_of((None, value, []) for value in values)
+def batches_of_values(values: Iterable[bytes], now_ms: int | None = None) -> list[bytes]:
+    return batches_of(((None, value, []) for value in values), now_ms)
 
 
 def _add_sized(record: bytearray, data: bytes | None) -> None:
@@ -70,17 +70,17 @@ def _add_sized(record: bytearray, data: bytes | None) -> None:
     record += data or b""
 
 
-def _seal_any_size(batch: bytearray, count: int) -> bytes:
+def _seal_any_size(batch: bytearray, count: int, now_ms: int | None) -> bytes:
     # A huge event may have fitted its topic only because it was compressed.
     if count > 1 or len(batch) <= MAX_BATCH_BYTES:
-        return seal(memoryview(batch), count)
+        return seal(memoryview(batch), count, now_ms)
     batch[HEADER.size :] = gzip.compress(batch[HEADER.size :], compresslevel=6)
-    return seal(memoryview(batch), count, Format.CODEC_GZIP)
+    return seal(memoryview(batch), count, now_ms, Format.CODEC_GZIP)
 
 
-def seal(batch: memoryview, count: int, attributes: int = 0) -> bytes:
+def seal(batch: memoryview, count: int, now_ms: int | None = None, attributes: int = 0) -> bytes:
     """Write the header of a batch whose records are already in place behind it."""
-    now_ms, length = wall_ms(), len(batch) - Format.AFTER_LEN_OFFSET
+    now_ms, length = now_ms or wall_ms(), len(batch) - Format.AFTER_LEN_OFFSET
     fields = 0, length, NONE, MAGIC, 0, attributes, count - 1, now_ms, now_ms, NONE, NONE, NONE, count
     HEADER.pack_into(batch, 0, *fields)
     struct.pack_into(">I", batch, Format.CRC_OFFSET, google_crc32c.value(batch[Format.ATTRIBUTES_OFFSET :]))

@@ -16,6 +16,8 @@ class Catalog(Stage):
         self.overwritten: set[str] = set()
         self._partition = self.topics.policies, 0
         self._position = 0
+        self._asking = asyncio.Lock()
+        self._end = self._ends_asked = self._end_answered = 0
         self._moved = asyncio.Condition()
 
     async def run(self) -> None:
@@ -42,9 +44,16 @@ class Catalog(Stage):
         return decoded
 
     async def reach_end(self) -> None:
-        ranges = await asyncio.to_thread(self.context.admin.offset_ranges, [self._partition])
+        # Callers that come while the end is being asked for share the next question.
+        asked_before = self._ends_asked
+        async with self._asking:
+            if self._end_answered <= asked_before:
+                self._ends_asked += 1
+                ranges = await asyncio.to_thread(self.context.admin.offset_ranges, [self._partition])
+                self._end, self._end_answered = ranges[self._partition].stop, self._ends_asked
+            end = self._end
         async with self._moved:
-            await self._moved.wait_for(lambda: self._position >= ranges[self._partition].stop)
+            await self._moved.wait_for(lambda: self._position >= end)
 
     async def reach_command(self, position: int) -> None:
         """Wait until the record at this position of the tally log has taken effect in every shard."""

@@ -36,11 +36,11 @@ from stream_app.runtime.kafka.settings import KafkaSettings
 
 log = logging.getLogger(__name__)
 
-REQUEST_TIMEOUT_MS = 30_000
+REQUEST_TIMEOUT_MS = 15_000
 # A leader that goes silent gives no error that would prompt a look for the new one.
 METADATA_AGE_MS = 5_000
 RETRY_PAUSE_S = 0.25
-LONG_WAIT_MS = 10_000
+LONG_WAIT_MS = 5_000
 BULK_BYTES = 4 * 1024 * 1024
 ENDLESS = 2**62
 READ_COMMITTED = 1

@@ -98,7 +98,7 @@ class Gateway(Stage):
             for (topic, number), some in values.items():
                 if number is None:
                     number = next(self._numbers) % connection.partition_count(topic)
-                batches[topic, number] = batches_of_values(some)
+                batches[topic, number] = batches_of_values(some, self.context.clock.now_ms())
             await asyncio.wait_for(connection.write(batches, retry=False), WRITE_TIMEOUT_S)
         except (KafkaError, TimeoutError) as error:
             raise UnavailableError(

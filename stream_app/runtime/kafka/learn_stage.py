@@ -1,12 +1,13 @@
 """Runs learn, on the worker that owns the tally log. Its state is a Faust table."""
 
+import asyncio
 import time
 from collections.abc import MutableMapping
 
 from stream_app.engine.framing import pack
 from stream_app.engine.learn import Learn, Learned
 from stream_app.engine.records import Tick, read_tally_record
-from stream_app.engine.standing import PolicyTable
+from stream_app.engine.standing import CHECKPOINT_KEY, PolicyTable
 from stream_app.runtime import pacing
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.kafka.batches import batches_of, batches_of_values
@@ -15,23 +16,37 @@ from stream_app.runtime.kafka.connection import BULK_BYTES, Connection, connect
 from stream_app.runtime.kafka.stage import Context, Stage
 
 IDLE_WAIT_MS = 2_000
+RECOVERY_TIMEOUT_S = 3.0
 
 
 class LearnStage(Stage):
     def __init__(self, context: Context, catalog: Catalog, rows: MutableMapping[bytes, bytes]) -> None:
-        """`rows` is the Faust table's store, which Faust has filled from the changelog before each start."""
+        """`rows` is the Faust table's store. Faust fills it from the changelog after each rebalance."""
         super().__init__(context)
+        self.table_recovered = asyncio.Event()
         self._catalog, self._rows = catalog, rows
         self._next_tick_s = 0.0
 
     async def run(self) -> None:
         topics = self.topics
+        await self._await_table()
         learn = Learn(PolicyTable({key.decode(): data for key, data in self._rows.items()}))
         async with connect(
             self.context.settings, [topics.tallies, topics.shards, topics.policies]
         ) as connection:
             while True:
                 await self._step(connection, learn)
+
+    async def _await_table(self) -> None:
+        """Faust's recovery can be slow, or stuck behind a silent broker. This worker has the rows anyway."""
+        try:
+            await asyncio.wait_for(self.table_recovered.wait(), RECOVERY_TIMEOUT_S)
+        except TimeoutError:
+            await self._catalog.reach_end()
+            table = self._catalog.table
+            self._rows.update(
+                {key.encode(): table.packed_row(key) for key in [*table.standings, CHECKPOINT_KEY]}
+            )
 
     async def _step(self, connection: Connection, learn: Learn) -> None:
         partition = self.topics.tallies, 0

@@ -3,11 +3,10 @@
 import asyncio
 import logging
 import time
-from bisect import bisect_left
-from operator import attrgetter
+from collections import defaultdict
 from typing import Any
 
-from stream_app.engine.events import Decoded, decode_outcomes
+from stream_app.engine.events import Decoded, Problem, decode_outcomes
 from stream_app.engine.framing import pack
 from stream_app.engine.records import InputTopic, Watermark
 from stream_app.engine.route import cut_blocks, exposure_columns, outcome_columns
@@ -18,7 +17,7 @@ from stream_app.runtime.kafka.batches import Message, batches_of, batches_of_val
 from stream_app.runtime.kafka.catalog import Catalog
 from stream_app.runtime.kafka.chunks import chunks
 from stream_app.runtime.kafka.connection import Connection, Fetched, MissingOffsetError, connect
-from stream_app.runtime.kafka.dead_letters import dead_letter
+from stream_app.runtime.kafka.dead_letters import dead_letters
 from stream_app.runtime.kafka.progress import SourceProgress
 from stream_app.runtime.kafka.stage import Context, Stage
 
@@ -41,13 +40,16 @@ class RouteStage(Stage):
         self._inputs = [self.topics.exposures, self.topics.outcomes]
         self._facts: dict[str, TopicFacts] = {}
         self._sources: dict[Partition, SourceProgress] = {}
-        self._watermark_at_ms = self._described_at_ms = self._failures_checked = 0
+        self._watermark_at_ms = self._described_at_ms = self._failures_checked = self._letter_bytes = 0
 
     async def run(self) -> None:
         context = self.context
         await self._catalog.reach_command(self.start_position)
         topics = [self.topics.shards, self.topics.dead_letters, *self._inputs]
         async with connect(context.settings, topics) as connection:
+            self._letter_bytes = await asyncio.to_thread(
+                context.admin.max_record_bytes, self.topics.dead_letters
+            )
             self._facts = await asyncio.to_thread(self._describe_inputs)
             self._sources = await asyncio.to_thread(self._find_starts)
             # This first watermark has no marks. Its acknowledgement sets the clock.
@@ -111,6 +113,7 @@ class RouteStage(Stage):
         sources = [(self._facts[topic].id, part.partition[1]) for part in parts]
         progress = [self._sources[part.partition] for part in parts]
         columns = []
+        problems: dict[int, dict[int, Problem]] = defaultdict(dict)
         for values, origins in chunks([p.opened for p in parts], sources, progress, context.clock.now_ms()):
             decoded: Decoded[Any]
             if topic == self.topics.exposures:
@@ -121,13 +124,12 @@ class RouteStage(Stage):
                 columns.append(outcome_columns(decoded, origins, context.shards))
             context.health.events.labels(kind).inc(len(decoded.events))
             for problem in decoded.problems:
-                part = parts[origins.source[problem.index]]
-                records = part.opened.records
-                record = records[
-                    bisect_left(records, origins.offset[problem.index], key=attrgetter("offset"))
-                ]
-                refused.append(dead_letter(record, part.partition, problem))
+                problems[origins.source[problem.index]][int(origins.offset[problem.index])] = problem
                 context.health.dead_letters.labels(problem.reason).inc()
+        for number, by_offset in problems.items():
+            refused += dead_letters(
+                parts[number].opened, parts[number].partition, by_offset, self._letter_bytes
+            )
         for routed in cut_blocks(columns, sources) if columns else ():
             logged[routed.shard].append(pack(routed.block))
 
@@ -167,6 +169,9 @@ class RouteStage(Stage):
         for name, known in self._facts.items():
             if facts[name].id != known.id:
                 raise UnavailableError(f"topic {name} was deleted and created again")
+        for name, number in self.partitions:
+            if number < facts[name].partitions and (name, number) not in self._sources:
+                raise UnavailableError(f"partition {number} of {name} was assigned before it could be seen")
         self._facts = facts
 
     def _describe_inputs(self) -> dict[str, TopicFacts]:

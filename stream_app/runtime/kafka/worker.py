@@ -97,6 +97,8 @@ class KafkaWorker:
 
     async def on_revoked(self) -> None:
         self._owns_tallies = False
+        if self._learn:
+            self._learn.table_recovered.clear()
         stages: list[Stage | None] = [self._route, self._assign, self._learn]
         await asyncio.gather(*(stage.stop() for stage in stages if stage))
         await self._commit()
@@ -113,10 +115,12 @@ class KafkaWorker:
         log.info("assigned shards %s%s", self._assign.numbers, " and learn" if self._owns_tallies else "")
         self._route.start()
         self._assign.start()
-
-    async def on_table_recovered(self) -> None:
         if self._learn and self._owns_tallies:
             self._learn.start()
+
+    async def on_table_recovered(self) -> None:
+        if self._learn:
+            self._learn.table_recovered.set()
 
     async def _work(self) -> None:
         await self._catalog.reach_end()
