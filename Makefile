@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.installed
+INSTALLED := .venv/.installed
+READY := .venv/.installed-dev
 
-.PHONY: schemas demo demo-kafka test lint bench results constraints
+.PHONY: demo demo-kafka test lint bench chaos results schemas constraints
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/armstream demo
 
 demo-kafka: $(READY)
@@ -21,6 +22,9 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m tests.benchmarks.throughput
 
+chaos: $(READY)
+	$(BIN)/python -m tests.kafka.chaos
+
 results: $(READY)
 	$(BIN)/python -m tests.studies
 
@@ -30,7 +34,11 @@ schemas: $(READY)
 constraints: $(READY)
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
-$(READY): pyproject.toml
+$(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(READY): $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
