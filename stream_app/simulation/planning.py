@@ -5,10 +5,9 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cache
 
-from stream_app.engine.config import UNIT_MS, parse_duration_ms
+from stream_app.engine.config import UNIT_MS, check_range, parse_duration_ms
 from stream_app.errors import ArmstreamError
-from stream_app.simulation.checks import check_range
-from stream_app.simulation.study import DEFAULT_EPOCHS, Study, simulate
+from stream_app.simulation.forecast import Forecast, forecast
 from stream_app.stats.policies.base import MAX_ARMS
 
 DECAYS = tuple(step / 20 for step in range(21))
@@ -59,6 +58,7 @@ def plan(
     check_range("arms", arms, 2, MAX_ARMS)
     check_range("days", days, 0.001, 3650)
     check_range("lift", lift, 0, 1 / base_rate - 1)
+    check_range("seed", seed, 0, 2**64)
     window_days = parse_duration_ms("window", window) / UNIT_MS["d"]
     if window_days >= days:
         raise ArmstreamError(
@@ -70,23 +70,11 @@ def plan(
     check_range("the number of units in the days", units, 1, MAX_UNITS)
 
     runs = max(min(_RUNS, _RUNS * 100 // arms**2), _FEWEST_RUNS)
-    epochs = min(DEFAULT_EPOCHS, units)
-    delay = min(round(epochs * window_days / entry_days), epochs)
 
     @cache
-    def study(
-        decay: float, gap: float = base_rate * lift, size: int = units, steps: int = epochs, lag: int = delay
-    ) -> Study:
-        return simulate(
-            [base_rate] * (arms - 1) + [min(base_rate + gap, 1.0)],
-            size,
-            exploration_decay=decay,
-            confidence=confidence,
-            runs=runs,
-            epochs=steps,
-            delay=lag,
-            seed=seed,
-        )
+    def study(decay: float, gap: float = base_rate * lift, size: int = units) -> Forecast:
+        means = [base_rate] * (arms - 1) + [min(base_rate + gap, 1.0)]
+        return forecast(means, size, units_per_day * window_days, decay, confidence, runs, seed)
 
     def too_wide(decay: float) -> bool:
         # An obvious winner leaves the other arms least traffic, and the precision must not rest on a guess.
@@ -100,24 +88,20 @@ def plan(
         decay = DECAYS[bisect_left(DECAYS, True, 1, key=too_wide) - 1]
     else:
         sizes = [math.ceil(units * 1.02**step) for step in range(1, int(math.log(MAX_UNITS / units, 1.02)))]
-        found = bisect_left(
-            sizes, True, key=lambda n: study(0.0, size=n, steps=min(n, 20), lag=0).half_width <= precision
-        )
+        found = bisect_left(sizes, True, key=lambda n: study(0.0, size=n).half_width <= precision)
         needed = sizes[found] if found < len(sizes) else None
 
     chosen = study(decay)
-    named_at = chosen.units_to_winner
+    named_at = chosen.closed_at_winner
     return Plan(
         feasible=feasible,
         exploration_decay=decay if feasible else None,
         units=units,
         half_width=chosen.half_width,
-        # The last epoch's verdict waits for every window to close.
-        days_to_winner=named_at
-        and (days if named_at == units else max(named_at / units_per_day, window_days)),
+        days_to_winner=named_at and named_at / units_per_day + window_days,
         winner_rate=chosen.winner_rate,
         regret=chosen.regret,
-        conversions_saved=chosen.even_split_regret - chosen.regret if decay else 0.0,
+        conversions_saved=chosen.saved if decay else 0.0,
         days_needed=needed / units_per_day + window_days if needed else None,
         units_per_day_needed=math.ceil(needed / entry_days) if needed else None,
     )

@@ -44,6 +44,10 @@ class World:
         """The units assigned by the end of an epoch."""
         return np.asarray(self.units * (epoch + 1) // self.epochs)
 
+    def open_after(self, epoch: int) -> int:
+        """How many of the latest epochs have not closed by the end of an epoch."""
+        return self.delay
+
     def play(self, learner: Learner, rng: np.random.Generator) -> Iterator[Step]:
         """Runs the experiment. The last step comes after every unit has closed."""
         open_tallies: deque[tuple[Floats, Floats, Floats, Floats]] = deque()
@@ -58,7 +62,7 @@ class World:
             open_tallies.append(
                 (propensities, counts.astype(np.float64), sums[..., None, :], squares[..., None, :])
             )
-            while len(open_tallies) > (self.delay if epoch < self.epochs - 1 else 0):
+            while len(open_tallies) > (self.open_after(epoch) if epoch < self.epochs - 1 else 0):
                 learner.fold(*open_tallies.popleft())
                 allocation = learner.allocate()
             yield Step(due, propensities, counts, means, allocation)

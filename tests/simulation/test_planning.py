@@ -1,7 +1,11 @@
+from collections import deque
+
+import numpy as np
 import pytest
 
 from stream_app.errors import ArmstreamError
 from stream_app.simulation import plan, simulate
+from stream_app.stats.learner import Learner, Scale
 
 SHOP = {"units_per_day": 50_000, "base_rate": 0.03, "arms": 3, "lift": 0.2, "days": 20, "window": "1s"}
 
@@ -15,6 +19,38 @@ def test_plan_is_the_greatest_decay_that_fresh_runs_bear_out():
     assert max(chosen.half_width, obvious.half_width) <= 0.004 < greedier.half_width
     assert result.days_to_winner == pytest.approx(chosen.units_to_winner / 50_000, rel=0.15)
     assert result.conversions_saved == pytest.approx(4000 - chosen.regret, rel=0.02)
+
+
+def finely(means, decay, units, lag):
+    """The median half-width and units entered at naming, looking after each 1% more units."""
+    rng, learner = np.random.default_rng(5), Learner(2, [Scale()], exploration_decay=decay, runs=300)
+    entered, waiting, named_at = 0, deque(), np.full(300, np.inf)
+    while entered < units or waiting:
+        allocation = learner.allocate()
+        named_at[np.isinf(named_at) & (allocation.winner >= 0)] = entered
+        size = max(entered // 100, 10)
+        if entered < units:
+            size = min(size, units - entered)
+            counts = rng.multinomial(size, allocation.propensities)
+            sums = rng.binomial(counts, means)[:, None].astype(float)
+            waiting.append((entered + size + lag, (allocation.propensities, counts * 1.0, sums, sums)))
+        entered += size
+        while waiting and waiting[0][0] <= entered:
+            learner.fold(*waiting.popleft()[1])
+    _, lower, upper = learner.effects()
+    return np.median((upper - lower)[:, 0, 1, 0]) / 2, np.median(named_at)
+
+
+@pytest.mark.parametrize(("window", "window_days"), [("10m", 1 / 144), ("1h", 1 / 24), ("20d", 20)])
+def test_busy_site_gets_what_a_finer_schedule_gives(window, window_days):
+    result = plan(units_per_day=1e6, base_rate=0.05, precision=0.005, lift=0.2, window=window)
+    (width, named_at), (obvious_width, _) = (
+        finely([0.05, best], result.exploration_decay, result.units, 1e6 * window_days)
+        for best in (0.06, 0.075)
+    )
+    assert max(width, obvious_width) <= 0.005 * 1.03
+    assert result.half_width == pytest.approx(width, rel=0.1)
+    assert result.days_to_winner == pytest.approx(named_at / 1e6, rel=0.15)
 
 
 def test_expecting_no_lift_does_not_switch_exploration_off():

@@ -63,7 +63,7 @@ def test_drift_moves_all_means_together_about_their_stated_values():
         ({"rewards": Revenue(600)}, "median_order is 600"),
         ({"rewards": Gaussian(0)}, "deviation is 0"),
         ({"units": 0}, "units is 0"),
-        ({"epochs": 1001}, "epochs is 1,001"),
+        ({"epochs": 1001}, "epochs is 1001"),
         ({"runs": 0}, "runs is 0"),
         ({"delay": 201}, "delay is 201"),
         ({"seed": -1}, "seed is -1"),
