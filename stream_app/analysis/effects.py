@@ -21,7 +21,8 @@ def arm_results(arms: list[str], counts: Floats, fit: Fit, scale: Scale) -> list
     ]
 
 
-def pair_effects(metric: str, arms: list[str], fit: Fit, scale: Scale) -> list[Effect]:
+def pair_effects(metric: str, arms: list[str], totals: Floats, fit: Fit, scale: Scale) -> list[Effect]:
+    """`totals` are the arms' summed rewards."""
     pairs = list(combinations(range(len(arms)), 2))
     earlier, later = np.array(pairs).T
     shown = fit.sums.w > 0
@@ -32,6 +33,8 @@ def pair_effects(metric: str, arms: list[str], fit: Fit, scale: Scale) -> list[E
         shown[later] & shown[earlier],
     )
     base, base_low, base_high = _means(fit, scale)[:, earlier]
+    # Rounding or predictions can leave the mean of an arm that earned nothing a little off zero.
+    base = np.where(totals[earlier] == 0, np.nan, base)
     least = np.maximum(np.maximum(base_low, -base_high), 0.0) + 0.0  # never -0.0
     most = np.maximum(base_high, -base_low)
     divisors = [np.abs(base), np.where(effect[1] < 0, least, most), np.where(effect[2] > 0, least, most)]

@@ -16,7 +16,7 @@ from stream_app.analysis.reading.log import LEAST_PROPENSITY, Log, Reading, read
 from stream_app.analysis.reading.numbers import DecimalMark
 from stream_app.analysis.reading.source import tidy
 from stream_app.analysis.result import Analysis, Weighting
-from stream_app.engine.config import MAX_VALUE
+from stream_app.engine.config import MAX_VALUE, check_range
 from stream_app.errors import ArmstreamError
 from stream_app.stats.arrays import Floats, normalised
 from stream_app.stats.evidence import Scale
@@ -75,7 +75,7 @@ def analyze(
     budget = (1 - confidence) * share
     if log.propensity is None:
         known = None if split is None else normalised(np.array([shares.get(a, 1.0) for a in log.arms]))
-        fit = fit_split(rows, known, log.order, budget)
+        fit = fit_split(rows, known, log.order, budget, zero=min(max(-scale.low / scale.span, 0), 1))
     elif min_propensity is not None and min_propensity * rows.arms > 1 + 1e-9:
         raise ArmstreamError(f"--min-propensity is {min_propensity}; {rows.arms} arms cannot all have that")
     else:
@@ -87,7 +87,7 @@ def analyze(
         reward_range=(scale.low, scale.high),
         capped_units=capped,
         arms=arm_results(log.arms, rows.by_arm(log.count), fit, scale),
-        effects=pair_effects(reward, log.arms, fit, scale),
+        effects=pair_effects(reward, log.arms, rows.by_arm(log.count * held), fit, scale),
         sample_ratio=fit.check,
         weighting=None if log.propensity is None else _weighting(log, log.propensity, held),
         notes=[fit.note, "Assumes that no unit is counted twice.", *notes],
@@ -100,20 +100,20 @@ def _shares(split: Split | None) -> dict[str, float]:
     if isinstance(split, str) or len(shares := {tidy(a): s for a, s in split.items()}) < max(len(split), 2):
         raise ArmstreamError(f"--split is {split!r}; it must be 'even' or name two or more arms, once each")
     for arm, share in shares.items():
-        _check_between(f"--split's share for {arm!r}", share, 1e-12, 1e12)
+        check_range(f"--split's share for {arm!r}", share, 1e-12, 1e12)
     return shares
 
 
 def _check_settings(reading: Reading, split: Split | None, confidence: float) -> None:
-    _check_between("--confidence", confidence, 0.5, 0.999999)
+    check_range("--confidence", confidence, 0.5, 0.999999)
     if reading.reward_range is not None:
         low, high = reading.reward_range
-        _check_between("--range's low end", low, -MAX_VALUE, MAX_VALUE)
-        _check_between("--range's high end", high, math.nextafter(low, math.inf), MAX_VALUE)
+        check_range("--range's low end", low, -MAX_VALUE, MAX_VALUE)
+        check_range("--range's high end", high, math.nextafter(low, math.inf), MAX_VALUE)
     if reading.min_propensity is not None:
-        _check_between("--min-propensity", reading.min_propensity, LEAST_PROPENSITY, 0.5)
+        check_range("--min-propensity", reading.min_propensity, LEAST_PROPENSITY, 0.5)
     if reading.missing_reward is not None:
-        _check_between("--missing-reward", reading.missing_reward, -MAX_VALUE, MAX_VALUE)
+        check_range("--missing-reward", reading.missing_reward, -MAX_VALUE, MAX_VALUE)
     if reading.decimal not in (None, "point", "comma"):
         raise ArmstreamError(f"--decimal is {reading.decimal!r}; it must be point or comma")
     if reading.propensity is not None and split is not None:
@@ -124,11 +124,6 @@ def _check_settings(reading: Reading, split: Split | None, confidence: float) ->
         raise ArmstreamError("--order needs --split; without it the rows' order makes no difference")
     if reading.totals and (reading.count is None or reading.reward_range is None):
         raise ArmstreamError("--totals needs --count, and one unit's --range: for clicks, --range 0,1")
-
-
-def _check_between(what: str, value: float, low: float, high: float) -> None:
-    if not low <= value <= high:
-        raise ArmstreamError(f"{what} is {value:g}; it must be from {low:g} to {high:g}")
 
 
 def _scale(log: Log, given: tuple[float, float] | None, notes: list[str]) -> tuple[Scale, float]:

@@ -68,8 +68,10 @@ def lifts(evidence: Evidence, confidence: float, effect: Interval) -> Interval:
     baseline = _averaged(evidence, evidence.pair_total.mT, bound, bound, low, high)
     least = np.maximum(np.maximum(baseline.lower, -baseline.upper), 0.0) + 0.0  # never -0.0
     most = np.maximum(baseline.upper, -baseline.lower)
+    # Predictions leave the baseline of an arm that has earned nothing near zero, but not at it.
+    no_baseline = (baseline.estimate == 0) | (evidence.sums == 0)[..., None, :]
     with np.errstate(divide="ignore", invalid="ignore"):
-        estimate = np.where(baseline.estimate == 0, np.nan, effect.estimate / np.abs(baseline.estimate))
+        estimate = np.where(no_baseline, np.nan, effect.estimate / np.abs(baseline.estimate))
         lower = effect.lower / np.where(effect.lower < 0, least, most)
         upper = effect.upper / np.where(effect.upper > 0, least, most)
     # A metric that is never negative cannot fall by more than all of itself.

@@ -80,6 +80,7 @@ def test_confseq_interval_follows_from_the_same_sums_at_its_settings():
     order, reward, arm = np.loadtxt(
         DATA / "confseq" / "ate_data.csv", delimiter=",", skiprows=1, usecols=(1, 2, 3), unpack=True
     )
-    units, means, errors = predict(Rows(2, arm.astype(int), reward, np.ones(1000)), order, np.full(2, 0.5))
+    rows = Rows(2, arm.astype(int), reward, np.ones(1000))
+    ((units, means, errors),) = predict(rows, order, np.full(2, 0.5), 0, [0.5])
     radius = boundary(errors.sum() / 0.5**2, 0.025, tuned_rho(32, 0.025), scale=4) / units
     assert means[1] - means[0] + np.array([-radius, radius]) == pytest.approx([0.055794, 0.293388], abs=1e-6)

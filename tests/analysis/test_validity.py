@@ -33,7 +33,8 @@ def fit(method, arm, reward, propensity, chances):
     rows = Rows(chances.shape[-1], arm, reward, np.ones(len(arm)))
     if method in ("weights", "floor"):
         return fit_propensities(rows, propensity, chances.min() if method == "floor" else None, BUDGET)
-    order = np.arange(len(arm), dtype=float) if method == "ordered" else None
+    tied = {"ordered": 1, "coarse": UNITS // 2}.get(method)
+    order = tied and np.arange(len(arm), dtype=float) // tied
     return fit_split(rows, None if method == "assumed" else chances, order, BUDGET)
 
 
@@ -47,6 +48,8 @@ SCENARIOS = {
     "rare rewards": ("assumed", [0.9, 0.1], 0 * TIME + [0.002, 0.004]),
     "known split": ("known", [0.8, 0.2], DRIFTING[:, :2]),
     "known order": ("ordered", [0.7, 0.2, 0.1], DRIFTING),
+    "coarse order": ("coarse", [0.7, 0.2, 0.1], DRIFTING),
+    "coarse order, high rates": ("coarse", [0.5, 0.5], 1 - DRIFTING[:, :2] / 3),
     "traffic moves with drift": ("weights", shifting([0.8, 0.1, 0.1], [0.1, 0.1, 0.8]), DRIFTING),
     "with a floor": ("floor", shifting([0.8, 0.1, 0.1], [0.1, 0.1, 0.8]), DRIFTING),
     "two arms": ("weights", shifting([0.9, 0.1], [0.2, 0.8]), DRIFTING[:, :2]),
@@ -201,3 +204,29 @@ def test_ladders_spend_at_most_the_budget():
 def test_table_is_above_the_exact_boundary_at_these_settings(rho, level):
     variance = np.geomspace(1e-3, 1e12, 997)
     assert (tabulated_boundary(variance, level, rho) >= boundary(variance, level, rho)).all()
+
+
+@pytest.mark.parametrize("days", [1, 2, 7])
+@pytest.mark.parametrize(
+    ("rate", "reward_range", "most"),
+    [(0.01, (0, 1), 1.1), (0.05, (-1, 9), 1.1), (0.6, (0, 1), 1.3), (0.9, (0, 1), 1.4)],
+)
+def test_coarse_times_cost_little_width(study, days, rate, reward_range, most):
+    random = np.random.default_rng(6)
+    columns = {"arm": random.integers(2, size=20_000), "reward": random.binomial(1, rate, 20_000)}
+    (plain,), (ordered,) = (
+        study(columns | order, split="even", reward_range=reward_range).effects
+        for order in ({}, {"order": np.arange(20_000) * days // 20_000})
+    )
+    assert ordered.lower < 0 < ordered.upper
+    assert (ordered.upper - ordered.lower) / (plain.upper - plain.lower) < most
+
+
+@pytest.mark.parametrize("reward_range", [(0, 1), (-0.7, 3)])
+@pytest.mark.parametrize("order", [{}, {"order": np.arange(UNITS)}])
+def test_lift_over_an_arm_that_earned_nothing_has_no_estimate(study, order, reward_range):
+    arm = np.arange(1, UNITS + 1) % 2
+    columns = {"arm": arm, "reward": arm * (np.arange(UNITS) % 3 == 0)} | order
+    (effect,) = study(columns, split="even", reward_range=reward_range).effects
+    assert effect.lift is None
+    assert effect.lift_lower > 1

@@ -52,11 +52,19 @@ def test_estimates_lie_in_their_intervals_and_lift_agrees_with_effect_from_the_f
     assert (s.lower > 0).any()
 
 
+@pytest.mark.parametrize("scale", [Scale(), Scale(-3, 5)])
+def test_lift_over_an_arm_that_earned_nothing_has_no_estimate(scale):
+    learner = Learner(3, [scale], "uniform")
+    feed(learner, [0, 0.3, 0.6], 5, 1000)
+    lift = learner.summary().lift[0]
+    assert np.isnan(lift[:, 0]).all()
+    assert lift[[0, 2], 1] == pytest.approx([-1, 1], abs=0.2)
+
+
 def test_lift_is_unbounded_while_the_baseline_may_be_zero():
     learner = Learner(2, [Scale()], "uniform")
     feed(learner, [0, 0.3], 5, 1000)
     summary = learner.summary()
-    assert np.isnan(summary.lift[0, 1, 0]) or summary.lift[0, 1, 0] > 100
     assert summary.lift_lower[0, 1, 0] > 5
     assert summary.lift_upper[0, 1, 0] == np.inf
     assert summary.lift_lower[0, 0, 1] == -1

@@ -6,7 +6,7 @@ import numpy as np
 
 from stream_app.analysis.inference.bounded import bounded_limits, unknown_split_limits
 from stream_app.analysis.inference.limits import Limits
-from stream_app.analysis.inference.ordered import ordered_limits, predict
+from stream_app.analysis.inference.ordered import fit_ordered
 from stream_app.analysis.inference.ratio_checks import check_split, check_weights
 from stream_app.analysis.inference.sums import Rows, Sums
 from stream_app.analysis.inference.weighted import capped_sums, weighted_limits
@@ -27,7 +27,8 @@ class Fit:
     note: str
 
 
-def fit_split(rows: Rows, split: Floats | None, order: Floats | None, budget: float) -> Fit:
+def fit_split(rows: Rows, split: Floats | None, order: Floats | None, budget: float, zero: float = 0) -> Fit:
+    """`zero` is the point of the unit scale that is nearest to no reward."""
     sums = rows.sums()
     if split is None:
         note = (
@@ -38,8 +39,7 @@ def fit_split(rows: Rows, split: Floats | None, order: Floats | None, budget: fl
     check, note = check_split(sums.w, split), "Assumes that the split was fixed for the whole log."
     if order is None:
         return Fit("known-split", sums, sums.means(), bounded_limits(sums, budget, split), check, note)
-    predicted = predict(rows, order, split)
-    return Fit("ordered", sums, predicted.means, ordered_limits(predicted, split, budget), check, note)
+    return Fit("ordered", sums, *fit_ordered(rows, order, split, zero, budget), check, note)
 
 
 def fit_propensities(rows: Rows, propensity: Floats, floor: float | None, budget: float) -> Fit:
