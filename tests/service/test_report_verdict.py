@@ -66,7 +66,9 @@ def test_a_winner_whose_interval_holds_zero_is_explained():
     status = status_of(standing)
     assert len(verdict_of(standing.config, status).details) == 1
     status.effects[0].lower = -0.001
-    assert "holds zero" in verdict_of(standing.config, status).details[1]
+    explanation = verdict_of(standing.config, status).details[1]
+    assert explanation.startswith("green has passed the test for being best, although")
+    assert "holds zero" in explanation
 
 
 def test_a_harmful_winner_is_named_however_many_arms_do_harm():

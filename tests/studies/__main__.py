@@ -14,6 +14,7 @@ SECTIONS = {
     "held-out": held_out.section,
     "rates": exp3eg_claims.rates_section,
     "bias": exp3eg_claims.bias_section,
+    "naming": exp3eg_claims.naming_section,
     "ucb-inf": ucb_inf_claims.section,
 }
 

@@ -86,3 +86,33 @@ def bias_section():
         errors = [100 * (estimate / (means[1] - means[0]) - 1) for estimate in estimates]
         rows.append([name, *(f"{e.mean():+.2f} ± {e.std() / runs**0.5:.2f} ({e.std():.0f})" for e in errors)])
     return table(["Experiment", "The printed estimate", "armstream's estimate", "Sample means"], rows)
+
+
+def at_naming(means, units, runs):
+    """The best arm's lead over the second best at the look that named it, in the runs that did.
+
+    Returns the estimates' excess over the truth, as a share of it, and whether each interval held zero.
+    """
+    world = World(np.array(means), units)
+    learner = Learner(len(means), [world.scale()], runs=runs)
+    estimates, lowers = np.full(runs, np.nan), np.full(runs, np.nan)
+    for step in world.play(learner, np.random.default_rng(0)):
+        fresh = np.isnan(estimates) & (step.allocation.winner == len(means) - 1)
+        estimates[fresh], lowers[fresh], _ = (x[fresh, 0, -1, -2] for x in learner.effects())
+    named = ~np.isnan(estimates)
+    return estimates[named] / (means[-1] - means[-2]) - 1, lowers[named] <= 0
+
+
+def naming_section():
+    cases = {
+        ".05 .06; 100k": ([0.05, 0.06], 100_000),
+        ".030 .032 .034 .036 .042; 400k": ([0.03, 0.032, 0.034, 0.036, 0.042], 400_000),
+        ".05 .055; 100k": ([0.05, 0.055], 100_000),
+        ".05 .0525; 100k": ([0.05, 0.0525], 100_000),
+    }
+    rows, runs = [], 4000
+    for name, (means, units) in cases.items():
+        excess, holds_zero = at_naming(means, units, runs)
+        bias = f"{excess.mean():+.0%} ± {100 * excess.std() / len(excess) ** 0.5:.0f}"
+        rows.append([name, f"{len(excess) / runs:.0%}", bias, f"{holds_zero.mean():.0%}"])
+    return table(["Means; units", "Named the best arm", "Bias at naming", "Interval holds zero"], rows)

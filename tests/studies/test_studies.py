@@ -53,6 +53,14 @@ def test_printed_estimate_is_unbiased_through_elimination():
     assert estimates.mean() == pytest.approx(0.6, abs=3 * estimates.std() / 100)
 
 
+def test_a_fresh_winners_lead_is_overstated_and_more_so_at_low_power():
+    (clear, holds_zero), (faint, _) = (
+        exp3eg_claims.at_naming([0.05, best], 100_000, 1000) for best in (0.06, 0.055)
+    )
+    assert [clear.mean(), faint.mean()] == pytest.approx([0.28, 0.69], abs=0.07)
+    assert 0.2 < holds_zero.mean() < 0.5
+
+
 def test_ucb_inf_reproduces_the_reference_figures():
     result = ucb_inf_claims.trace(ucb_inf_claims.IN_THE_PAPER["UCB-INF"], ucb_inf_claims.paper_world(150))
     figures = [result[key][-1].mean() for key in ("regret", "means", "variances")]

@@ -62,7 +62,8 @@ def _contest(config: ExperimentConfig, status: Status) -> tuple[Tone, str, list[
     leads = [e for e in status.effects if e.metric == metric.name and winner in (e.arm, e.versus)]
     if any(finding(lead, metric) == "unclear" for lead in leads):
         details.append(
-            "One of its intervals holds zero: sizing a lead takes more evidence than naming a winner."
+            f"{winner} has passed the test for being best, although an interval for its lead still holds "
+            "zero. Intervals take more evidence, because they also limit how large each difference is."
         )
     return "good", f"{winner} is the best arm for {metric.name}", details
 
