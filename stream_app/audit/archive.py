@@ -3,15 +3,14 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from stream_app.audit.background import THREADS, Behind, read_ahead
 from stream_app.audit.findings import Counts
 from stream_app.audit.logs import Cut, Entry, Log, Logs, Place, pages
 from stream_app.audit.results import SCHEMAS
@@ -27,10 +26,6 @@ LOG_SCHEMA = pa.schema(
         for each in zip(Entry.__struct_fields__, ("int64", "binary", "string"), strict=True)
     ]
 )
-# Shared, since a generator with a pool of its own could deadlock on joining it when it is collected.
-_THREADS = ThreadPoolExecutor(2)
-
-T = TypeVar("T")
 
 
 class _Stamp(msgspec.Struct):
@@ -72,18 +67,21 @@ def table_file(table: str) -> str:
 
 
 def write_log(path: Path, entries: Iterable[Entry]) -> None:
-    with pq.ParquetWriter(
-        path, LOG_SCHEMA, compression="zstd", use_dictionary=False, write_statistics=False
-    ) as writer:
+    with (
+        pq.ParquetWriter(
+            path, LOG_SCHEMA, compression="zstd", use_dictionary=False, write_statistics=False
+        ) as writer,
+        Behind(writer.write_batch) as writing,
+    ):
         for page in pages(entries):
             columns = zip(*map(msgspec.structs.astuple, page), strict=True)
-            writer.write_batch(pa.record_batch(list(columns), LOG_SCHEMA))
+            writing.put(pa.record_batch(list(columns), LOG_SCHEMA))
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
     """Write the manifest and the checksums, and see everything onto the disk."""
     (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-    lines = [f"{_sha256(folder / name)}  {name}\n" for name in manifest.files()]
+    lines = THREADS.map(lambda name: f"{_sha256(folder / name)}  {name}\n", manifest.files())
     (folder / CHECKSUMS).write_text("".join(lines))
     for name in [*manifest.files(), CHECKSUMS, "logs", "."]:
         _sync(folder / name)
@@ -112,7 +110,7 @@ class Archive(Logs):
         with reading(folder / CHECKSUMS):
             lines = (folder / CHECKSUMS).read_text("ascii").split("\n")
         listed = {name: checksum for checksum, _, name in (line.partition("  ") for line in lines)}
-        checksums = _THREADS.map(_sha256, [folder / name for name in manifest.files()])
+        checksums = THREADS.map(_sha256, [folder / name for name in manifest.files()])
         for name in manifest.files():
             with reading(folder / name):
                 if next(checksums) != listed.get(name):
@@ -125,14 +123,6 @@ class Archive(Logs):
 
     def decisions_kept_from(self, shard: int) -> Place:
         return self.manifest.decisions_kept_from[shard]
-
-
-def read_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Arrow decodes without the interpreter's lock, so another core can prepare the next item."""
-    coming = _THREADS.submit(next, items, None)
-    while (item := coming.result()) is not None:
-        coming = _THREADS.submit(next, items, None)
-        yield item
 
 
 @contextmanager

@@ -1,26 +1,31 @@
 """Replays an archive: its logs, and also its tables and what its manifest says of them."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from stream_app.audit.archive import Archive, Manifest, read_ahead, reading, table_file
+from stream_app.audit.archive import Archive, Manifest, reading, table_file
+from stream_app.audit.background import Behind
 from stream_app.audit.digest import Digest
 from stream_app.audit.findings import Counts, Report, quoted
 from stream_app.audit.logs import Progress, no_progress
 from stream_app.audit.replay import replay
-from stream_app.audit.results import BATCH_ROWS, SCHEMAS
+from stream_app.audit.results import BATCH_ROWS, CODED_SCHEMAS, NAME, SCHEMAS
 
 
 def replay_archive(folder: Path, expected: Digest | None = None, progress: Progress = no_progress) -> Report:
     archive = Archive.open(folder)
     manifest = archive.manifest
     checks = {table: _TableCheck(folder, table) for table in SCHEMAS if manifest.digest}
-    report = replay(
-        archive, expected, progress, (lambda t, rows: checks[t].compare(rows)) if checks else None
-    )
+    with ExitStack() as stack:
+        behind = {table: stack.enter_context(Behind(check.compare)) for table, check in checks.items()}
+        report = replay(
+            archive, expected, progress, (lambda t, rows: behind[t].put(rows)) if checks else None
+        )
     if report.counts is None:
         return report
     differences = [*_unlike_manifest(manifest, report.counts), *(check.finish() for check in checks.values())]
@@ -55,8 +60,9 @@ class _TableCheck:
 
     def __init__(self, folder: Path, table: str) -> None:
         self._name, self._schema = table_file(table), SCHEMAS[table]
+        self._coded = [field.name for field in CODED_SCHEMAS[table] if field.type == NAME]
         self._difference: str | None = None
-        self._batches = read_ahead(self._read(folder / self._name))
+        self._batches = self._read(folder / self._name)
         self._stored: pa.RecordBatch | None = None
         self._row = 0
 
@@ -66,8 +72,8 @@ class _TableCheck:
                 self._differ(f"ends at row {self._row:,}, and the log goes on with {_shown(recomputed, 0)}")
                 return
             count = min(len(stored), len(recomputed))
-            if not stored[:count].equals(recomputed[:count]):
-                row = next(n for n in range(count) if not stored[n : n + 1].equals(recomputed[n : n + 1]))
+            if not _same(stored[:count], recomputed[:count]):
+                row = next(n for n in range(count) if not _same(stored[n : n + 1], recomputed[n : n + 1]))
                 self._differ(
                     f"has {_shown(stored, row)} in row {self._row + row:,}, "
                     f"and the log gives {_shown(recomputed, row)}"
@@ -89,13 +95,24 @@ class _TableCheck:
         return self._stored
 
     def _read(self, path: Path) -> Iterator[pa.RecordBatch]:
-        with reading(path), pq.ParquetFile(path, pre_buffer=False) as file:
-            if file.schema_arrow == self._schema:
+        with reading(path):
+            if (schema := pq.read_schema(path)) != self._schema:
+                self._differ(f"has other columns: {quoted([f'{f.name} {f.type}' for f in schema])}")
+                return
+            with pq.ParquetFile(path, pre_buffer=False, read_dictionary=self._coded) as file:
                 yield from file.iter_batches(BATCH_ROWS, use_threads=False)
-            else:
-                self._differ(
-                    f"has other columns: {quoted([f'{f.name} {f.type}' for f in file.schema_arrow])}"
-                )
+
+
+def _same(stored: pa.RecordBatch, recomputed: pa.RecordBatch) -> bool:
+    for found, wanted in zip(stored.columns, recomputed.columns, strict=True):
+        if wanted.type == NAME:
+            # The file has codes of its own. A name that the log lacks becomes null, which equals no code.
+            same = pc.index_in(found.dictionary, wanted.dictionary).take(found.indices).equals(wanted.indices)
+        else:
+            same = found.equals(wanted)
+        if not same:
+            return False
+    return True
 
 
 def _shown(batch: pa.RecordBatch, row: int) -> str:

@@ -1,6 +1,7 @@
 """Reads a shard's log, and checks that what route derived from each event's texts follows from them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from stream_app.audit.logs import Entry, pages
 from stream_app.engine import hashing
 from stream_app.engine.records import Block, Exposures, Outcomes, Rows, ShardRecord, read_shard_record
 
+# Few enough that their objects stay in the processor's cache.
+HASHED_ROWS = 2_048
 # A field's name, and by row what the log has and what the texts give.
 _Derived = tuple[str, NDArray[Any], NDArray[Any]]
 
@@ -25,7 +28,10 @@ def checked_records(entries: Iterable[Entry], shard: int, shards: int) -> Iterat
         records = [record_of(entry, shard) for entry in page]
         # Hashing a page at once spares small blocks their overhead. Only a bad page is looked into.
         try:
-            sound = all(np.array_equal(logged, made) for _, logged, made in _derived(records, shard, shards))
+            sound = all(
+                np.array_equal(logged, made)
+                for _, logged, made in _derived(records, shard, shards, HASHED_ROWS)
+            )
         except (ValueError, IndexError):
             sound = False
         for entry, record in zip(page, records, strict=True):
@@ -36,7 +42,7 @@ def checked_records(entries: Iterable[Entry], shard: int, shards: int) -> Iterat
 
 def check_block(position: int, block: Exposures | Outcomes, shard: int, shards: int) -> None:
     try:
-        fields = list(_derived([block], shard, shards))
+        fields = list(_derived([block], shard, shards, at_once=max(len(block.rows), 1)))
     except (ValueError, IndexError) as error:
         raise Difference(f"record {position} of shard {shard} has malformed texts: {error}") from None
     for field, logged, made in fields:
@@ -52,23 +58,34 @@ def strings(offsets: Rows, text: Rows | bytes) -> pa.Array:
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
 
 
-def _derived(records: Sequence[ShardRecord], shard: int, shards: int) -> Iterator[_Derived]:
+def _derived(records: Sequence[ShardRecord], shard: int, shards: int, at_once: int) -> Iterator[_Derived]:
     for kind in (Exposures, Outcomes):
         blocks: list[Block] = [record for record in records if isinstance(record, kind)]
         if not blocks:
             continue
         rows = np.frombuffer(b"".join([block.packed_rows for block in blocks]), kind.row_dtype)
-        units = _as_bytes(_column(blocks, 0))
-        shard_of, keys = hashing.locate(units, shards)
-        yield "key", rows["key"], keys
-        yield "shard", np.full(len(rows), shard, shard_of.dtype), shard_of
-        if kind is Exposures:
-            yield "ticket", rows["ticket"], hashing.draw_tickets(units, rows["salt"].tolist())
-            continue
-        metrics = _column(blocks, 1).dictionary_encode()
-        metric_keys = np.array(list(map(hashing.name_hash, metrics.dictionary.to_pylist())), np.uint64)
-        yield "metric key", rows["metric"], metric_keys[metrics.indices.to_numpy()]
-        yield "id key", rows["id"], hashing.id_keys(_as_bytes(_column(blocks, 2)))
+        columns = [_column(blocks, index) for index in range(1 if kind is Exposures else 3)]
+        for start in range(0, len(rows), at_once):
+            some = slice(start, start + at_once)
+            yield from _hashed(rows[some], [column[some] for column in columns], shard, shards)
+
+
+def _hashed(rows: Rows, columns: list[pa.Array], shard: int, shards: int) -> Iterator[_Derived]:
+    units = _as_bytes(columns[0])
+    shard_of, keys = hashing.locate(units, shards)
+    yield "key", rows["key"], keys
+    yield "shard", np.full(len(rows), shard, shard_of.dtype), shard_of
+    if rows.dtype == Exposures.row_dtype:
+        yield "ticket", rows["ticket"], hashing.draw_tickets(units, _salts(rows["salt"]))
+        return
+    metrics = columns[1].dictionary_encode()
+    metric_keys = np.array(list(map(hashing.name_hash, metrics.dictionary.to_pylist())), np.uint64)
+    yield "metric key", rows["metric"], metric_keys[metrics.indices.to_numpy()]
+    yield "id key", rows["id"], hashing.id_keys(_as_bytes(columns[2]))
+
+
+def _salts(salts: Rows) -> Iterable[int]:
+    return repeat(int(salts[0])) if (salts == salts[0]).all() else salts.tolist()  # type: ignore[no-any-return]
 
 
 def _column(blocks: Sequence[Block], index: int) -> pa.Array:
@@ -85,4 +102,4 @@ def _column(blocks: Sequence[Block], index: int) -> pa.Array:
 
 
 def _as_bytes(column: pa.Array) -> list[bytes]:
-    return column.view(pa.large_binary()).to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
+    return column.view(pa.large_binary()).to_pylist()  # type: ignore[no-any-return]

@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stream_app.audit import archive
+from stream_app.audit.background import Behind
 from stream_app.audit.findings import Report
 from stream_app.audit.logs import Logs, Meter, Progress, no_progress
 from stream_app.audit.replay import replay
-from stream_app.audit.results import SCHEMAS
+from stream_app.audit.results import CODED_SCHEMAS, SCHEMAS
 from stream_app.errors import ArmstreamError
 
 _FEW_VALUES = ["experiment", "arm", "propensity", "epoch", "reason", "state", "metric", "value"]
@@ -42,6 +43,17 @@ def export(
         raise ArmstreamError(f"cannot write the archive {out}: {error.strerror or error}") from None
 
 
+def _writer(path: Path, table: str) -> pq.ParquetWriter:
+    return pq.ParquetWriter(
+        path,
+        CODED_SCHEMAS[table],
+        compression="zstd",
+        use_dictionary=_FEW_VALUES,
+        write_statistics=[*_FEW_VALUES, "ts"],  # ids are in no order, so their ranges would spare no reading
+        store_schema=False,  # so that readers see coded columns as strings
+    )
+
+
 def _fill(folder: Path, logs: Logs, copying: Progress, replaying: Progress) -> Report:
     meter = Meter(copying, logs.cut.records)
     for log, shard in archive.logs_in(logs.cut):
@@ -52,16 +64,12 @@ def _fill(folder: Path, logs: Logs, copying: Progress, replaying: Progress) -> R
     manifest = archive.Manifest(archive.FORMAT_NAME, archive.ARCHIVE_VERSION, logs.cut, kept_from)
     paths = {table: folder / archive.table_file(table) for table in SCHEMAS}
     with ExitStack() as stack:
-        writers = {
-            table: stack.enter_context(
-                pq.ParquetWriter(path, SCHEMAS[table], compression="zstd", use_dictionary=_FEW_VALUES)
-            )
-            for table, path in paths.items()
-        }
+        writers = {table: stack.enter_context(_writer(path, table)) for table, path in paths.items()}
+        behind = {table: stack.enter_context(Behind(writer.write_batch)) for table, writer in writers.items()}
 
         def write(table: str, rows: pa.RecordBatch) -> None:
             if len(rows):
-                writers[table].write_batch(rows)
+                behind[table].put(rows)
 
         report = replay(archive.Archive(folder, manifest), None, replaying, write)
     if not report.ok:

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream_app.audit import archive as archives
-from stream_app.audit import results
+from stream_app.audit import blocks, results
 from stream_app.audit.archive import Archive
 from stream_app.audit.archive_replay import replay_archive
 from stream_app.audit.digest import Digest
@@ -261,4 +261,44 @@ def test_a_failed_export_leaves_nothing(logs, tmp_path):
 
     with pytest.raises(ArmstreamError, match=r"cannot write the archive .*No space left"):
         export(Failing.of(logs), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("table", "column"), [("decisions", "arm"), ("units", "state"), ("rewards", "metric")]
+)
+def test_names_are_compared_and_not_their_codes(archive, table, column):
+    path, schema = archive / f"{table}.parquet", results.SCHEMAS[table]
+    assert pq.read_schema(path) == schema
+    rows = rows_of(archive, table)
+    first, second = list(dict.fromkeys(row[column] for row in rows))[:2]
+    for names, sound in [({}, True), ({first: second, second: first}, False), ({first: None}, False)]:
+        forged = [row | {column: names.get(row[column], row[column])} for row in rows]
+        for options in [{"row_group_size": 50}, {"use_dictionary": False}]:
+            pq.write_table(pa.Table.from_pylist(forged, schema), path, **options)
+            recompute_checksums(archive)
+            assert replay_archive(archive).ok == sound
+
+
+def test_a_forged_row_is_named_wherever_the_hashing_is_cut(logs, monkeypatch):
+    monkeypatch.setattr(blocks, "HASHED_ROWS", 3)
+    assert replay(logs).ok
+    sizes = [len(logs.record("shard", index).rows) for index in logs.indices("shard", Exposures)]
+    row = max(sizes) - 1
+    assert row > 3
+    position = logs.alter("shard", Exposures, sizes.index(row + 1), adding("ticket", 1, row))
+    assert replay(logs).difference.startswith(f"row {row} of record {position} of shard 0")
+
+
+def test_a_write_that_fails_on_another_thread_fails_the_export(logs, tmp_path, monkeypatch):
+    write = pq.ParquetWriter.write_batch
+
+    def full(writer, rows):
+        if "capped" in rows.schema.names:
+            raise OSError(28, "No space left on device")
+        write(writer, rows)
+
+    monkeypatch.setattr(pq.ParquetWriter, "write_batch", full)
+    with pytest.raises(ArmstreamError, match="No space left"):
+        export(logs, tmp_path / "out")
     assert not list(tmp_path.iterdir())
