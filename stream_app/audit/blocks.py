@@ -85,7 +85,7 @@ def _hashed(rows: Rows, columns: list[pa.Array], shard: int, shards: int) -> Ite
 
 
 def _salts(salts: Rows) -> Iterable[int]:
-    return repeat(int(salts[0])) if (salts == salts[0]).all() else salts.tolist()  # type: ignore[no-any-return]
+    return repeat(int(salts[0])) if (salts == salts[0]).all() else salts.tolist()
 
 
 def _column(blocks: Sequence[Block], index: int) -> pa.Array:

@@ -21,6 +21,7 @@ class Spool(Generic[T]):
         with _translating():
             # An empty name gives a private file, which goes when the process does.
             self._db = sqlite3.connect("")
+            self._db.execute("PRAGMA page_size = 16384")  # fewer calls to the kernel
             self._db.execute("PRAGMA journal_mode = OFF")
             self._db.execute("CREATE TABLE items (shard INTEGER, position INTEGER, item BLOB)")
             self._db.execute("CREATE INDEX sorted ON items (shard, position)")
