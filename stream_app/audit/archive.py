@@ -26,6 +26,8 @@ LOG_SCHEMA = pa.schema(
         for each in zip(Entry.__struct_fields__, ("int64", "binary", "string"), strict=True)
     ]
 )
+# zstd has a cost for each page, which only a large column repays.
+_LOG_CODECS = {"position": "snappy", "data": "zstd", "label": "snappy"}
 
 
 class _Stamp(msgspec.Struct):
@@ -69,7 +71,7 @@ def table_file(table: str) -> str:
 def write_log(path: Path, entries: Iterable[Entry]) -> None:
     with (
         pq.ParquetWriter(
-            path, LOG_SCHEMA, compression="zstd", use_dictionary=False, write_statistics=False
+            path, LOG_SCHEMA, compression=_LOG_CODECS, use_dictionary=False, write_statistics=False
         ) as writer,
         Behind(writer.write_batch) as writing,
     ):

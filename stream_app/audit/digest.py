@@ -6,8 +6,9 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from stream_app.audit.background import Behind
 from stream_app.audit.findings import Difference, quoted
-from stream_app.audit.logs import Cut, Entry
+from stream_app.audit.logs import PAGE_BYTES, Cut, Entry
 from stream_app.errors import ArmstreamError
 
 _LENGTH = struct.Struct(">Q")
@@ -52,12 +53,21 @@ class Digester:
 
     def hashing(self, index: int, entries: Iterable[Entry]) -> Iterator[Entry]:
         running, last_expected = self._hashes[index], self._earlier_lengths[index] - 1
+        pieces: list[bytes] = []
+        size = 0
+        updating = Behind[bytes](running.update)
         for entry in entries:
-            running.update(_LENGTH.pack(len(entry.data)))
-            running.update(entry.data)
+            pieces += _LENGTH.pack(len(entry.data)), entry.data
+            size += _LENGTH.size + len(entry.data)
+            if size >= PAGE_BYTES or entry.position == last_expected:
+                updating.put(b"".join(pieces))
+                pieces, size = [], 0
             if entry.position == last_expected:
+                updating.finish()
                 self._earlier[index] = running.digest()
             yield entry
+        updating.put(b"".join(pieces))
+        updating.finish()
 
     def finish(self) -> Digest:
         """Raises if the logs do not start with what the expected digest was taken of."""

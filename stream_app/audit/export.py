@@ -47,7 +47,7 @@ def _writer(path: Path, table: str) -> pq.ParquetWriter:
     return pq.ParquetWriter(
         path,
         CODED_SCHEMAS[table],
-        compression="zstd",
+        compression={name: "snappy" if name in _FEW_VALUES else "zstd" for name in SCHEMAS[table].names},
         use_dictionary=_FEW_VALUES,
         write_statistics=[*_FEW_VALUES, "ts"],  # ids are in no order, so their ranges would spare no reading
         store_schema=False,  # so that readers see coded columns as strings

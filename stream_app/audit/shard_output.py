@@ -33,10 +33,11 @@ class DecisionCheck:
             self._refuse_strangers(published, {})
             return
         self._refuse_strangers([entry for entry in published if entry.position < position], {})
-        made, text = decisions.reasons != REPEAT, decisions.lines.tobytes()
-        if b"".join([entry.data for entry in published]) == text:
+        made, stored = decisions.reasons != REPEAT, b"".join([entry.data for entry in published])
+        if len(stored) == len(decisions.lines) and stored.startswith(decisions.lines.data):  # with no copy
             self._counts.matched += int(np.count_nonzero(made))
             return
+        text = decisions.lines.tobytes()
         rows = dict(zip(text.splitlines(keepends=True), np.flatnonzero(made).tolist(), strict=True))
         lines = self._refuse_strangers(published, rows)
         seen = {rows[line] for line in lines}
