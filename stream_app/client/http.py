@@ -79,6 +79,8 @@ class Client:
         self, experiment: str, units: Iterable[Unit], *, fallback: str | None = None, ts: Time = None
     ) -> list[Decision]:
         """One request, so at most 10,000 units."""
+        if isinstance(units, str | bytes):  # each character would be enrolled as a unit
+            raise ArmstreamError("units is one string; give a list, or call assign")
         exposures = [Exposure(experiment, unit, ts) for unit in units]
         try:
             return self._call("/v1/assign", exposures, list[Decision])

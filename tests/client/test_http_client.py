@@ -138,3 +138,8 @@ def test_a_bad_setting_is_refused_without_quoting_secrets(arguments):
     with pytest.raises(ArmstreamError) as refused:
         Client(**arguments)
     assert "secret" not in str(refused.value)
+
+
+def test_a_string_is_not_taken_for_a_list_of_units(client):
+    with pytest.raises(ArmstreamError, match="give a list"):
+        client.assign_many("retried", "u42")
