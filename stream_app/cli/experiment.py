@@ -48,6 +48,11 @@ def apply(
     from stream_app.runtime.clock import wall_ms
 
     experiments = read_experiments(file)
+    if target.is_undecided:
+        typer.echo(
+            f"Creating a new deployment in {target.folder}; to reach another, give --data-dir or --broker.",
+            err=True,
+        )
     with target.open(create=True, shards=creation.shards, replicas=creation.replication_factor) as deployment:
         _execute(deployment, Apply(wall_ms(), experiments), [config.name for config in experiments], as_json)
 

@@ -71,6 +71,11 @@ class Target:
     def folder(self) -> Path:
         return self.data_dir or DEFAULT_DATA_DIR
 
+    @property
+    def is_undecided(self) -> bool:
+        """Nothing names a deployment, and the default folder is not here: often a forgotten flag."""
+        return not (self.broker or self.data_dir or self.folder.exists())
+
     def kafka(self) -> "KafkaSettings":
         from stream_app.cli.logs import quiet_libraries
         from stream_app.runtime.kafka.settings import KafkaSettings, Security, Topics
@@ -110,6 +115,10 @@ class Target:
         from stream_app.runtime.embedded.deployment import EmbeddedDeployment
         from stream_app.runtime.embedded.store import Store
 
+        if self.is_undecided and not create:
+            raise ArmstreamError(
+                f"there is no folder {self.folder} here; give the worker's --data-dir, or --broker for Kafka"
+            )
         return EmbeddedDeployment(Store(self.folder, create=create, shards=shards))
 
 

@@ -1,12 +1,15 @@
 """A status, laid out for a terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from stream_app.engine.status import Effect, Status
+from stream_app.engine.standing import Standing
+from stream_app.engine.status import Effect, Status, status_of
+from stream_app.service.report.verdict import verdict_of
+from stream_app.service.report.wording import count
 
 BAR_CELLS = 24
 # With more arms than this, only the pairs against the control are shown. --json has them all.
@@ -15,25 +18,33 @@ MAX_ARMS_FOR_ALL_PAIRS = 6
 Truth = Mapping[tuple[str, str, str], float]  # by metric, arm and versus
 
 
-def status_view(status: Status, truth: Truth | None = None) -> RenderableType:
+def standing_view(standing: Standing) -> RenderableType:
+    """With the report page's warnings, and its reason while there are no results."""
+    status = status_of(standing)
+    verdict = verdict_of(standing.config, status)
+    reasons = [] if status.closed else [Text(detail) for detail in verdict.details]
+    return status_view(status, remarks=[*reasons, *(Text(each, "bold yellow") for each in verdict.warnings)])
+
+
+def status_view(status: Status, truth: Truth | None = None, remarks: Sequence[Text] = ()) -> RenderableType:
+    state = status.state if status.shipped is None else f"shipped {status.shipped}"
     winner = "no winner yet" if status.winner is None else f"winner: {status.winner}"
     if status.winner_beaten:
         winner += " (since beaten)"
     heading = Text.assemble(
         (status.experiment, "bold"),
-        f"  {status.state}, epoch {status.epoch}, {status.units:,} units, {status.closed:,} closed, ",
+        f"  {state}, epoch {status.epoch}, {count(status.units, 'unit')}, {status.closed:,} closed, ",
         (winner, "bold green" if status.winner and not status.winner_beaten else ""),
     )
     regret = status.regret
-    notes = [
-        Text(
-            f"Regret {_amount(regret.estimate)} (from {_amount(regret.lower)} to {_amount(regret.upper)}); "
-            f"an even split would have lost {_amount(regret.even_split)}."
-        )
-    ]
+    cost = Text(
+        f"Regret {_amount(regret.estimate)} (from {_amount(regret.lower)} to {_amount(regret.upper)}); "
+        f"an even split would have lost {_amount(regret.even_split)}."
+    )
+    results: list[RenderableType] = [_effects(status, truth), "", cost] if status.closed else []
     if status.sample_ratio.mismatch:
-        notes.append(Text("Sample-ratio mismatch: do not trust these results.", "bold red"))
-    return Group(heading, "", _arms(status), "", _effects(status, truth), "", *notes, "")
+        results.append(Text("Sample-ratio mismatch: do not trust these results.", "bold red"))
+    return Group(heading, "", _arms(status), "", *results, *remarks, "")
 
 
 def _arms(status: Status) -> Table:

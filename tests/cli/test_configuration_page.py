@@ -41,7 +41,7 @@ def test_every_setting_is_listed_with_its_variable_and_default():
 def test_every_other_flag_is_listed_under_its_command():
     listed = {(command, flag) for command, flags, _ in rows("Command") for flag in flags.split(", ")}
     others = {(name, option.opts[0]) for name, option in options() if not option.envvar}
-    assert listed == {(name, flag) for name, flag in others if flag != "--json"}
+    assert listed == {(name, flag) for name, flag in others if flag not in ("--json", "--version")}
     assert "worker" not in {name for name, _ in others}, "each of a worker's flags has a variable"
 
 
