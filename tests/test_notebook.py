@@ -1,11 +1,21 @@
 import json
+import re
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from stream_app import ArmstreamError, Experiment, Outcome
 from tests.support.workers import armstream
+
+
+def test_the_manuals_examples_run_and_find_the_better_arm():
+    page, names = (Path(__file__).parents[1] / "docs/planning.md").read_text("utf-8"), {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.S):
+        exec(example, names)
+    assert (names["status"].winner, names["status"].closed) == ("green", 20_000)
+    assert 0 < names["effect"].lower < 0.06 < names["effect"].upper
 
 
 def test_an_experiment_in_memory_learns_the_better_arm():
