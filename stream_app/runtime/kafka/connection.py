@@ -73,6 +73,24 @@ class Acknowledged:
     timestamp_ms: int  # -1 unless the broker stamps this topic
 
 
+class _Client(AIOKafkaClient):  # type: ignore[misc]
+    async def _get_conn(self, node_id: int, **options: Any) -> Any:
+        """A write to a transport that was just reset raises RuntimeError under uvloop. aiokafka does not
+        expect that, and its metadata task would die of it unnoticed."""
+        connection = await super()._get_conn(node_id, **options)
+        if connection and connection._writer and connection._writer.transport.is_closing():
+            connection.close()
+            return None
+        return connection
+
+    async def close(self) -> None:
+        # Closing TLS politely waits for the broker, which says nothing until a long poll is over.
+        for connection in self._conns.values():
+            if connection._writer:
+                connection._writer.transport.abort()
+        await super().close()
+
+
 class _ProduceRequest:
     """aiokafka's request, encoded with one copy of the batches where its schema makes six."""
 
@@ -92,7 +110,7 @@ class _ProduceRequest:
 
 @asynccontextmanager
 async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterator["Connection"]:
-    client = AIOKafkaClient(
+    client = _Client(
         **settings.connection(), request_timeout_ms=REQUEST_TIMEOUT_MS, metadata_max_age_ms=METADATA_AGE_MS
     )
     connection = Connection(client)
@@ -102,10 +120,6 @@ async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterat
         yield connection
     finally:
         connection.cancel_fetches()
-        # Closing TLS politely waits for the broker, which says nothing until a long poll is over.
-        for each in client._conns.values():
-            if each._writer:
-                each._writer.transport.abort()
         await client.close()
 
 
