@@ -4,17 +4,24 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stream_app.audit.logs import NOWHERE, Cut, Entry, Log, Logs, Place, Progress
 from stream_app.audit.spool import Spool
+from stream_app.engine.compiled import compiled
 from stream_app.engine.records import Epochs, read_shard_record
+from stream_app.engine.texts import Bytes, Integers
 from stream_app.errors import ArmstreamError, FormatError
 from stream_app.runtime.kafka.admin import Partition
 from stream_app.runtime.kafka.batches import RawRecord
+from stream_app.runtime.kafka.chunks import NEWLINE, values
 from stream_app.runtime.kafka.deployment import KafkaDeployment
 
-# Neighbouring decisions of one block, or else one line of anything.
-_RUN = re.compile(rb'(\{"id":"(\d{1,9})-(\d{1,18})-)(\d{1,9}).*\n(?:\1.*\n)*+|.*\n')
+_ID = re.compile(rb'\{"id":"(\d{1,9})-(\d{1,18})-(\d{1,9})')
+_DASH = ord("-")
 
 
 class BrokerLogs(Logs):
@@ -85,11 +92,14 @@ class BrokerLogs(Logs):
             start = self._deployment.admin.offset_ranges([partition])[partition].start
             expired |= start > 0
             firsts: dict[int, Place] = {}
-            for records in self._fetches(partition, range(start, self._offsets[partition].stop)):
-                for shard, row, entry in _runs(records, partition, self.cut.shards):
-                    self._spool.add(entry.position, entry, shard)
-                    firsts.setdefault(shard, (entry.position, row))
-                done += len(records)
+            stop = self._offsets[partition].stop
+            for opened in self._deployment.read_batches(partition, range(start, stop)):
+                for text, offsets, ends in values(opened):
+                    ends = ends[: offsets.searchsorted(stop)]
+                    for shard, row, entry in _runs(text, offsets, ends, partition, self.cut.shards):
+                        self._spool.add(entry.position, entry, shard)
+                        firsts.setdefault(shard, (entry.position, row))
+                    done += len(ends)
                 self._sorting(done, total)
             # A shard moves to another partition when the topic gains some, and each expires by itself.
             oldest |= {shard: max(place, oldest.get(shard, place)) for shard, place in firsts.items()}
@@ -99,16 +109,36 @@ class BrokerLogs(Logs):
         ]
 
 
-def _runs(records: list[RawRecord], partition: Partition, shards: int) -> Iterator[tuple[int, int, Entry]]:
+def _runs(
+    text: Bytes, offsets: Integers, ends: Integers, partition: Partition, shards: int
+) -> Iterator[tuple[int, int, Entry]]:
     """Each run's shard, its first row and its lines. What names no shard goes to the first."""
-    # A record is one line, whatever it holds.
-    text = b"\n".join([*[(record.value or b"").replace(b"\n", b"\\n") for record in records], b""])
-    done = 0
-    for run in _RUN.finditer(text):
-        lines = run[0]
-        label = f"partition {partition[1]} of {partition[0]}, from offset {records[done].offset}"
-        done += lines.count(b"\n")
-        if run[1] and int(run[2]) < shards:
-            yield int(run[2]), int(run[4]), Entry(int(run[3]), lines, label)
+    bounds = np.append(0, ends + 1)
+    plain = np.count_nonzero(text[: bounds[-1]] == NEWLINE) == len(ends)
+    for first, stop in pairwise([*np.flatnonzero(_starts_run(text, bounds)).tolist(), len(ends)]):
+        if plain:
+            lines = text[bounds[first] : bounds[stop]].tobytes()
+        else:  # a record is one line, whatever it holds
+            records = (text[bounds[n] : ends[n]].tobytes() for n in range(first, stop))
+            lines = b"".join(record.replace(b"\n", b"\\n") + b"\n" for record in records)
+        label = f"partition {partition[1]} of {partition[0]}, from offset {offsets[first]}"
+        if (named := _ID.match(lines)) and int(named[1]) < shards:
+            yield int(named[1]), int(named[3]), Entry(int(named[2]), lines, label)
         else:
             yield 0, 0, Entry(NOWHERE, lines, label)
+
+
+@compiled
+def _starts_run(text: Bytes, bounds: Integers) -> NDArray[np.bool_]:
+    """The decisions of one block are alike through their second dash."""
+    starts = np.ones(len(bounds) - 1, np.bool_)
+    for line in range(1, len(starts)):
+        before, start, dashes = bounds[line - 1], bounds[line], 0
+        for step in range(min(start - before, bounds[line + 1] - start)):
+            if text[start + step] != text[before + step]:
+                break
+            dashes += text[start + step] == _DASH
+            if dashes == 2:
+                starts[line] = False
+                break
+    return starts

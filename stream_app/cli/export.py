@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from stream_app.cli.options import AsJson, Target, with_option_groups
-from stream_app.cli.replay import conclude, live_logs, showing_progress
+from stream_app.cli.replay import conclude, live_logs, showing_progress, tune_process
 
 
 @with_option_groups
@@ -16,6 +16,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the logs, decisions and per-unit results to an archive that outlives the deployment."""
+    tune_process()
     from stream_app.audit.export import export as write_archive
 
     with (

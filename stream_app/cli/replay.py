@@ -1,6 +1,8 @@
 """armstream replay, and what the audit's commands share."""
 
+import atexit
 import gc
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -20,8 +22,6 @@ if TYPE_CHECKING:
 
 TERMINAL_INTERVAL_S = 0.2
 LOG_INTERVAL_S = 5.0
-# More objects than a fetch of decisions makes, so that they are gone before the collector looks.
-GC_THRESHOLD = 200_000
 
 
 @with_option_groups
@@ -37,6 +37,7 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Recompute everything that was published, and exit 1 at the first difference."""
+    tune_process()
     from stream_app.audit.archive_replay import replay_archive
     from stream_app.audit.digest import Digest
     from stream_app.audit.replay import replay as replay_logs
@@ -52,11 +53,20 @@ def replay(
     conclude(report, as_json)
 
 
+def tune_process() -> None:
+    """Comes before numpy and Arrow are imported, which is when they read their variables."""
+    from stream_app.runtime.memory import tune_for_batches
+
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    tune_for_batches()
+    atexit.register(gc.freeze)  # spares the last collection a walk over numba's objects
+
+
 @contextmanager
 def live_logs(target: Target) -> Iterator["Logs"]:
     from stream_app.audit.opening import logs_of
 
-    gc.set_threshold(GC_THRESHOLD)
     with (
         target.open() as deployment,
         showing_progress("Reading the decisions") as sorting,

@@ -23,20 +23,7 @@ def chunks(
     parts: Sequence[Opened], sources: list[Source], progress: Sequence[SourceProgress], now_ms: int
 ) -> Iterator[tuple[Lines, Origins]]:
     for runs in _grouped_runs(parts):
-        payload = b"".join([batch.payload() for _, run in runs for batch in run])
-        batches = [
-            (
-                number,
-                parts[number].position,
-                b.record_count,
-                b.first_offset,
-                b.timestamp_ms,
-                b.stamped_by_broker,
-            )
-            for number, run in runs
-            for b in run
-        ]
-        text, columns = _split_records(np.frombuffer(payload, np.uint8), np.array(batches, np.int64))
+        text, columns = _split_runs(parts, runs)
         source, offset, stamp_ms, ends = columns
         stamp_ms[(stamp_ms < MIN_TS_MS) | (stamp_ms >= MAX_TS_MS)] = now_ms
         arrival_ms, start = np.empty_like(stamp_ms), 0
@@ -47,6 +34,30 @@ def chunks(
                 arrival_ms[start:stop] = progress[number].arrivals(stamp_ms[start:stop], stamped, now_ms)
             start = stop
         yield Lines(text, ends), Origins(sources, source, offset, arrival_ms, stamp_ms)
+
+
+def values(part: Opened) -> Iterator[tuple[Bytes, Integers, Integers]]:
+    """In chunks: the values, each followed by a newline, and by record its offset and where it ends."""
+    for runs in _grouped_runs([part]):
+        text, (_, offsets, _, ends) = _split_runs([part], runs)
+        yield text, offsets, ends
+
+
+def _split_runs(parts: Sequence[Opened], runs: list[Run]) -> tuple[Bytes, Integers]:
+    payload = b"".join([batch.payload() for _, run in runs for batch in run])
+    batches = [
+        (
+            number,
+            parts[number].position,
+            b.record_count,
+            b.first_offset,
+            b.timestamp_ms,
+            b.stamped_by_broker,
+        )
+        for number, run in runs
+        for b in run
+    ]
+    return _split_records(np.frombuffer(payload, np.uint8), np.array(batches, np.int64))
 
 
 def _grouped_runs(parts: Sequence[Opened]) -> Iterator[list[Run]]:

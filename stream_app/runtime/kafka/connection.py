@@ -223,11 +223,15 @@ class Connection:
 
     async def follow(self, partition: Partition, offsets: range) -> AsyncIterator[list[RawRecord]]:
         """One partition's records, a fetch at a time, until the end of `offsets` is passed."""
+        async for opened in self.follow_batches(partition, offsets):
+            yield opened.records
+
+    async def follow_batches(self, partition: Partition, offsets: range) -> AsyncIterator[Opened]:
         position = offsets.start
         while position < offsets.stop:
             for fetched in await self.fetch({partition: position}, LONG_WAIT_MS, BULK_BYTES, BULK_BYTES):
                 position = fetched.opened.next_offset
-                yield fetched.opened.records
+                yield fetched.opened
 
     def cancel_fetches(self) -> None:
         for task in self._fetching:

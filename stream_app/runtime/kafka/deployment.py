@@ -14,7 +14,7 @@ from stream_app.engine.standing import PolicyTable
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 from stream_app.runtime.deployment import Deployment
 from stream_app.runtime.kafka.admin import MAX_RECORD_BYTES, REQUEST_TIMEOUT_MS, Admin, Partition
-from stream_app.runtime.kafka.batches import RawRecord
+from stream_app.runtime.kafka.batches import Opened, RawRecord
 from stream_app.runtime.kafka.connection import MissingOffsetError, connect
 from stream_app.runtime.kafka.settings import KafkaSettings
 
@@ -50,15 +50,18 @@ class KafkaDeployment(Deployment):
 
     def read(self, partition: Partition, offsets: range) -> Iterator[list[RawRecord]]:
         """Committed records, a fetch at a time. The last fetch may run past the end of `offsets`."""
+        return (opened.records for opened in self.read_batches(partition, offsets))
+
+    def read_batches(self, partition: Partition, offsets: range) -> Iterator[Opened]:
         if not offsets:
             return
         with asyncio.Runner() as runner:
             fetches = self._fetches(partition, offsets)
             try:
                 while (
-                    records := runner.run(asyncio.wait_for(anext(fetches, None), STALL_TIMEOUT_S))
+                    opened := runner.run(asyncio.wait_for(anext(fetches, None), STALL_TIMEOUT_S))
                 ) is not None:
-                    yield records
+                    yield opened
             except (KafkaError, TimeoutError) as error:
                 raise UnavailableError(f"cannot read topic {partition[0]}: {error!r}") from None
             except MissingOffsetError as error:
@@ -66,10 +69,10 @@ class KafkaDeployment(Deployment):
             finally:
                 runner.run(fetches.aclose())
 
-    async def _fetches(self, partition: Partition, offsets: range) -> AsyncGenerator[list[RawRecord], None]:
+    async def _fetches(self, partition: Partition, offsets: range) -> AsyncGenerator[Opened, None]:
         async with connect(self.settings, [partition[0]]) as connection:
-            async for records in connection.follow(partition, offsets):
-                yield records
+            async for opened in connection.follow_batches(partition, offsets):
+                yield opened
 
     def append(self, command: Command) -> int:
         with self.admin.translating("write a command to"):
