@@ -95,17 +95,22 @@ def cut_blocks(parts: Sequence[Columns], sources: list[Source]) -> list[Routed]:
     if not len(shard_of):
         return []
     kind, order = parts[0].kind, shard_of.argsort(kind="stable")
-    rows = np.frombuffer(b"".join(part.rows.view(np.uint8).data for part in parts), kind.row_dtype).take(
-        order
-    )
-    texts = [
-        Texts.concatenate(column).reordered(order) for column in zip(*(p.texts for p in parts), strict=True)
-    ]
+    counts = np.bincount(shard_of).tolist()
+    if len(parts) == 1 and counts[-1] == len(shard_of):  # one shard, as with a single event
+        rows, texts = parts[0].rows, parts[0].texts
+    else:
+        rows = np.frombuffer(b"".join(part.rows.view(np.uint8).data for part in parts), kind.row_dtype).take(
+            order
+        )
+        texts = [
+            Texts.concatenate(column).reordered(order)
+            for column in zip(*(p.texts for p in parts), strict=True)
+        ]
     widest = rows.itemsize + sum(int(column.lengths.max()) + 2 for column in texts)
     step = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // widest)
     bounded = [(column.joined, column.lengths, column.bounds()) for column in texts]
     routed, end = [], 0
-    for shard, count in enumerate(np.bincount(shard_of).tolist()):
+    for shard, count in enumerate(counts):
         first, end = end, end + count
         for start in range(first, end, step):
             stop = min(start + step, end)
