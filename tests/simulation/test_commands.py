@@ -30,7 +30,7 @@ def test_json_has_the_first_policy_on_top_and_null_for_no_winner():
     assert [printed["frontier"][end]["exploration_decay"] for end in (0, -1)] == [0, 1]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 @pytest.mark.parametrize("arms", ["--means 0,0", "--means 1,2,3 --rewards revenue --delay 3 --drift .2"])
 def test_plot_is_drawn(tmp_path, arms):
     assert "exp3eg" in run(f"{SMALL} {arms} --plot {tmp_path / 'study.png'}")

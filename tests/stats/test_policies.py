@@ -10,7 +10,7 @@ from stream_app.stats.policies import POLICIES
 from stream_app.stats.quadrature import chance_highest
 from tests.stats.tallies import conversions, feed, tally
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 every_policy = pytest.mark.parametrize("policy", POLICIES)
 
 

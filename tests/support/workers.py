@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 import uuid
+import weakref
 from pathlib import Path
 
 from tests.support.local_kafka import free_ports
@@ -46,8 +48,8 @@ class Worker:
     def __init__(self, *arguments, env=None, port=None, **popen):
         self.port = port or free_ports(1)[0]
         self.url = f"http://127.0.0.1:{self.port}"
-        self._folder = tempfile.TemporaryDirectory(prefix="armstream-worker-")
-        self._log_file = Path(self._folder.name, "log")
+        self._log_file = Path(tempfile.mkdtemp(prefix="armstream-worker-"), "log")
+        weakref.finalize(self, shutil.rmtree, self._log_file.parent)  # the log is read after the worker ends
         command = [*ARMSTREAM, "worker", "--port", str(self.port), *map(str, arguments)]
         with self._log_file.open("wb") as log:
             self.process = subprocess.Popen(
