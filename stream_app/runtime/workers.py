@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def worker_for(
     deployment: Deployment, experiments: list[ExperimentConfig], session_timeout_s: float
 ) -> Worker:
-    warm_up()
+    warm_up(for_kafka=not isinstance(deployment, EmbeddedDeployment))
     if isinstance(deployment, EmbeddedDeployment):
         pipeline = Pipeline(deployment.store)
         pipeline.execute(Apply(wall_ms(), experiments))
