@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/armstream demo
 
 demo-kafka: $(READY)
-	$(BIN)/python -m tests.support.local_kafka -- $(BIN)/armstream demo --broker {broker}
+	$(BIN)/python -m tools.kafka.local -- $(BIN)/armstream demo --broker {broker}
 
 test: $(READY)
 	$(BIN)/pytest
@@ -20,13 +20,13 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python -m tests.benchmarks.throughput
+	$(BIN)/python -m tools.benchmarks.throughput
 
 chaos: $(READY)
-	$(BIN)/python -m tests.kafka.chaos
+	$(BIN)/python -m tools.kafka.chaos
 
 results: $(READY)
-	$(BIN)/python -m tests.studies
+	$(BIN)/python -m tools.studies
 
 schemas: $(READY)
 	$(BIN)/python -m stream_app.service.openapi schemas

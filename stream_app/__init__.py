@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stream_app.analysis import analyze
-    from stream_app.engine.events import Decision, Outcome
-    from stream_app.engine.status import Status
     from stream_app.errors import ArmstreamError
+    from stream_app.model.events import Decision, Outcome
+    from stream_app.model.status import Status
     from stream_app.notebook import Experiment
     from stream_app.simulation import plan, simulate
 
@@ -15,10 +15,10 @@ __all__ = ["ArmstreamError", "Decision", "Experiment", "Outcome", "Status", "ana
 
 _MODULE_OF = {
     "ArmstreamError": "errors",
-    "Decision": "engine.events",
+    "Decision": "model.events",
     "Experiment": "notebook",
-    "Outcome": "engine.events",
-    "Status": "engine.status",
+    "Outcome": "model.events",
+    "Status": "model.status",
     "analyze": "analysis",
     "plan": "simulation",
     "simulate": "simulation",

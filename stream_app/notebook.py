@@ -8,11 +8,13 @@ from typing import Any, Self
 
 import msgspec
 
-from stream_app.engine.config import build_experiment, parse_duration_ms
-from stream_app.engine.events import Decision, Exposure, Outcome
-from stream_app.engine.records import Apply, Change, State
-from stream_app.engine.status import Status, status_of
+from stream_app.engine.learn.status import status_of
+from stream_app.engine.log.records import Apply, Change
 from stream_app.errors import ArmstreamError
+from stream_app.model.config import build_experiment, parse_duration_ms
+from stream_app.model.events import Decision, Exposure, Outcome
+from stream_app.model.reasons import State
+from stream_app.model.status import Status
 from stream_app.runtime import pacing
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.embedded.pipeline import Pipeline
@@ -102,7 +104,7 @@ class Experiment:
 
     def status(self) -> Status:
         self._advance()
-        return status_of(self._pipeline.table.standings[self.config.name])
+        return status_of(self._pipeline.table.experiments[self.config.name])
 
     def pause(self) -> None:
         self._change("paused")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.local_kafka import KafkaUnavailable, LocalKafka
 from tests.support.programs import give_up
+from tools.kafka.local import KafkaUnavailable, LocalKafka
 
 
 @pytest.fixture(scope="session")

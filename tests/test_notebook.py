@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stream_app import ArmstreamError, Experiment, Outcome
-from tests.support.workers import armstream
+from tools.support.workers import armstream
 
 
 def test_the_manuals_examples_run_and_find_the_better_arm():

@@ -7,7 +7,7 @@ import numpy as np
 
 from stream_app.analysis.inference.designs import Fit
 from stream_app.analysis.result import ArmResult
-from stream_app.engine.status import Effect
+from stream_app.model.status import Effect
 from stream_app.stats.arrays import Floats
 from stream_app.stats.evidence import Scale
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from stream_app.engine.status import Effect
+from stream_app.model.status import Effect
 
 Design = Literal["assumed-split", "known-split", "ordered", "inverse-weighted"]
 

@@ -16,8 +16,8 @@ from stream_app.analysis.reading.log import LEAST_PROPENSITY, Log, Reading, read
 from stream_app.analysis.reading.numbers import DecimalMark
 from stream_app.analysis.reading.source import tidy
 from stream_app.analysis.result import Analysis, Weighting
-from stream_app.engine.config import MAX_VALUE, check_range
 from stream_app.errors import ArmstreamError
+from stream_app.model.config import MAX_VALUE, check_range
 from stream_app.stats.arrays import Floats, normalised
 from stream_app.stats.evidence import Scale
 

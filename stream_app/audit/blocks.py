@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stream_app.audit.findings import Difference, decoded, quoted
 from stream_app.audit.logs import Entry, pages
 from stream_app.engine import hashing
-from stream_app.engine.records import Block, Exposures, Outcomes, Rows, ShardRecord, read_shard_record
+from stream_app.engine.log.records import Block, Exposures, Outcomes, Rows, ShardRecord, read_shard_record
 
 # Few enough that their objects stay in the processor's cache.
 HASHED_ROWS = 2_048

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from stream_app.audit.logs import NOWHERE, Cut, Entry, Log, Logs, Place, Progress
 from stream_app.audit.spool import Spool
 from stream_app.engine.compiled import compiled
-from stream_app.engine.records import Epochs, read_shard_record
+from stream_app.engine.log.records import Epochs, read_shard_record
 from stream_app.engine.texts import Bytes, Integers
 from stream_app.errors import ArmstreamError, FormatError
 from stream_app.runtime.kafka.admin import Partition
-from stream_app.runtime.kafka.batches import RawRecord
-from stream_app.runtime.kafka.chunks import NEWLINE, values
 from stream_app.runtime.kafka.deployment import KafkaDeployment
+from stream_app.runtime.kafka.wire.batches import RawRecord
+from stream_app.runtime.kafka.wire.chunks import NEWLINE, values
 
 _ID = re.compile(rb'\{"id":"(\d{1,9})-(\d{1,18})-(\d{1,9})')
 _DASH = ord("-")

@@ -1,10 +1,10 @@
 """A shard for logs that anyone may have written."""
 
 from stream_app.audit.findings import UNUSABLE, Difference, quoted
-from stream_app.engine.assign import Output, Shard, ShardHeader
-from stream_app.engine.config import ExperimentConfig, frozen_field_changed
+from stream_app.engine.assign.shard import Output, Shard, ShardHeader
 from stream_app.engine.hashing import TICKETS
-from stream_app.engine.records import Epoch, Epochs, ShardRecord
+from stream_app.engine.log.records import Epoch, Epochs, ShardRecord
+from stream_app.model.config import ExperimentConfig, frozen_field_changed
 
 
 class CheckedShard(Shard):

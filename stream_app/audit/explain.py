@@ -10,12 +10,11 @@ from stream_app.audit.checked_shard import CheckedShard
 from stream_app.audit.findings import unbroken
 from stream_app.audit.logs import Logs, Meter, Progress, no_progress
 from stream_app.audit.story import Draw, OutcomeFate, Reward, Share, Story, ToldOutcome, Window
-from stream_app.engine import hashing, loops, tables
-from stream_app.engine.attribution import Attribution, Fate, rewards_of
-from stream_app.engine.config import ExperimentConfig, suggestion
-from stream_app.engine.decisions import Decisions
-from stream_app.engine.events import Decision
-from stream_app.engine.records import (
+from stream_app.engine import hashing
+from stream_app.engine.assign import loops, tables
+from stream_app.engine.assign.attribution import Attribution, Fate, rewards_of
+from stream_app.engine.assign.decisions import Decisions
+from stream_app.engine.log.records import (
     NEVER_MS,
     Block,
     Exposures,
@@ -26,6 +25,8 @@ from stream_app.engine.records import (
     Watermark,
 )
 from stream_app.errors import ArmstreamError
+from stream_app.model.config import ExperimentConfig, suggestion
+from stream_app.model.events import Decision
 
 _FATES: dict[int, OutcomeFate] = {
     Fate.COUNTED: "counted",

@@ -6,9 +6,9 @@ from typing import TypeVar
 import msgspec
 
 from stream_app.audit.logs import Entry
-from stream_app.engine.framing import FORMAT_VERSION, MARK
-from stream_app.engine.status import Status
+from stream_app.engine.log.framing import FORMAT_VERSION, MARK
 from stream_app.errors import ArmstreamError, FormatError
+from stream_app.model.status import Status
 
 MAX_QUOTED_CHARS = 1_000
 # What the stages raise on a record that no worker would write.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from stream_app.audit.logs import Cut, Entry, Log, Logs, pages
-from stream_app.engine.framing import unpack
+from stream_app.engine.log.framing import unpack
 from stream_app.errors import FormatError
 from stream_app.runtime.embedded import store as stored
 from stream_app.runtime.embedded.pipeline import StoredDecisions

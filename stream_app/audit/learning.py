@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 import msgspec
 
-from stream_app.audit.closeness import first_mismatch
 from stream_app.audit.findings import UNUSABLE, Counts, Difference, decoded, quoted
 from stream_app.audit.logs import Cut, Entry
 from stream_app.audit.spool import Queue, Spool
-from stream_app.engine.learn import Learn, Learned
-from stream_app.engine.records import Epoch, Epochs, read_tally_record
-from stream_app.engine.standing import CHECKPOINT_KEY, Checkpoint, PolicyTable, Standing
+from stream_app.audit.tolerance import first_mismatch
+from stream_app.engine.learn.learning import Learn, Learned
+from stream_app.engine.log.records import Epoch, Epochs, read_tally_record
+from stream_app.engine.log.rows import CHECKPOINT_KEY, Checkpoint, ExperimentRow, PolicyTable
 from stream_app.errors import FormatError
 from stream_app.stats.learner import ALGORITHM_VERSION
 
@@ -53,7 +53,7 @@ class LearningCheck:
         if isinstance(row, Checkpoint) != (entry.label == CHECKPOINT_KEY):
             raise Difference(f"policy row {quoted(entry.label)} is of the wrong kind")
         self._check_position(row.position, f"policy row {quoted(entry.label)}")
-        if isinstance(row, Standing):
+        if isinstance(row, ExperimentRow):
             _refuse_newer(row.algorithm, f"policy row {quoted(entry.label)}")
         self._newest_rows[entry.label] = max(row.position, self._newest_rows.get(entry.label, -1))
         self._rows.add(row.position, entry)
@@ -150,7 +150,7 @@ class LearningCheck:
             if name not in self._recomputed:
                 raise Difference(f"{copy} belongs to no experiment that the tally log creates")
             if made is None:
-                row = PolicyTable({name: self._recomputed[name]}).standings[name]
+                row = PolicyTable({name: self._recomputed[name]}).experiments[name]
                 made = Epoch(name, row.epoch, row.state, row.tickets, row.shipped_arm, None)
             if mismatch := first_mismatch(copy.epoch, made, COMMANDED_FIELDS):
                 raise Difference(f"{copy} {mismatch}")
@@ -171,7 +171,7 @@ class LearningCheck:
         counts.repeats += len(published) - len(keys)
 
     def _row_mismatch(
-        self, key: str, found: Standing | Checkpoint, made: Standing | Checkpoint
+        self, key: str, found: ExperimentRow | Checkpoint, made: ExperimentRow | Checkpoint
     ) -> str | None:
         if isinstance(found, Checkpoint) and isinstance(made, Checkpoint):
             # After a crash between rows and their checkpoint, learn starts with rows from further on.
@@ -191,9 +191,9 @@ class LearningCheck:
             raise Difference(f"{_row_name(key, position)} is missing, and there is no later one")
 
 
-def _row_of(key: str, data: bytes) -> Standing | Checkpoint:
+def _row_of(key: str, data: bytes) -> ExperimentRow | Checkpoint:
     table = decoded(data, lambda row: PolicyTable({key: row}))
-    return table.standings.get(key, table.checkpoint)
+    return table.experiments.get(key, table.checkpoint)
 
 
 def _refuse_newer(algorithm: int, what: str) -> None:

@@ -14,7 +14,8 @@ from stream_app.audit.logs import Entry, Logs, Meter, Progress, no_progress
 from stream_app.audit.results import Results, Sink
 from stream_app.audit.shard_output import DecisionCheck, LoggedTallies, TallyCheck
 from stream_app.audit.spool import Spool
-from stream_app.engine.records import (
+from stream_app.engine.learn.status import status_of
+from stream_app.engine.log.records import (
     NEVER_MS,
     Command,
     Epochs,
@@ -23,7 +24,6 @@ from stream_app.engine.records import (
     Tallies,
     read_tally_record,
 )
-from stream_app.engine.status import status_of
 
 
 def replay(
@@ -35,8 +35,8 @@ def replay(
         with closing(Spool(LoggedTallies)) as tallies, closing(LearningCheck(logs.cut, counts)) as learning:
             digester = Digester(logs.cut, expected)
             _Replay(logs, counts, digester, tallies, learning, progress, tables).run()
-            standings = learning.finish().standings
-        statuses = [status_of(standings[name]) for name in sorted(standings)]
+            rows = learning.finish().experiments
+        statuses = [status_of(rows[name]) for name in sorted(rows)]
         return Report(True, None, str(digester.finish()), counts, statuses)
     except Difference as difference:
         return Report(False, str(difference))

@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from stream_app.audit.blocks import strings
-from stream_app.engine import loops, tables
-from stream_app.engine.assign import Shard
-from stream_app.engine.attribution import Attribution, rewards_of
+from stream_app.engine.assign import loops, tables
+from stream_app.engine.assign.attribution import Attribution, rewards_of
+from stream_app.engine.assign.decisions import Decisions
+from stream_app.engine.assign.shard import Shard
 from stream_app.engine.compiled import compiled, compiled_unchecked
-from stream_app.engine.decisions import Decisions
-from stream_app.engine.events import Reason
 from stream_app.engine.hashing import TICKETS
-from stream_app.engine.records import FINAL_STATES, NEVER_MS, Epochs, Exposures, Rows
+from stream_app.engine.log.records import NEVER_MS, Epochs, Exposures, Rows
 from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes
+from stream_app.model.reasons import FINAL_STATES, Reason
 
 BATCH_ROWS = 32_768
 # Names are carried as codes, so that no row has a copy of them. The files hold plain strings.

@@ -13,10 +13,10 @@ import numpy as np
 from stream_app.audit.findings import Compared, Difference, quoted
 from stream_app.audit.logs import Entry, Logs
 from stream_app.audit.spool import Queue
-from stream_app.engine.cells import cells_of
-from stream_app.engine.decisions import Decisions
-from stream_app.engine.loops import REPEAT
-from stream_app.engine.records import Tallies, Tally
+from stream_app.engine.assign.decisions import Decisions
+from stream_app.engine.assign.loops import REPEAT
+from stream_app.engine.log.cells import cells_of
+from stream_app.engine.log.records import Tallies, Tally
 
 _ID = re.compile(rb'\{"id":"[^"]*"')
 
@@ -30,16 +30,16 @@ class DecisionCheck:
     def compare(self, position: int, decisions: Decisions | None) -> None:
         published = self._queue.take_through(position)
         if decisions is None:
-            self._refuse_strangers(published, {})
+            self._refuse_unexplained(published, {})
             return
-        self._refuse_strangers([entry for entry in published if entry.position < position], {})
+        self._refuse_unexplained([entry for entry in published if entry.position < position], {})
         made, stored = decisions.reasons != REPEAT, b"".join([entry.data for entry in published])
         if len(stored) == len(decisions.lines) and stored.startswith(decisions.lines.data):  # with no copy
             self._counts.matched += int(np.count_nonzero(made))
             return
         text = decisions.lines.tobytes()
         rows = dict(zip(text.splitlines(keepends=True), np.flatnonzero(made).tolist(), strict=True))
-        lines = self._refuse_strangers(published, rows)
+        lines = self._refuse_unexplained(published, rows)
         seen = {rows[line] for line in lines}
         self._counts.matched += len(seen)
         self._counts.repeats += len(lines) - len(seen)
@@ -56,22 +56,22 @@ class DecisionCheck:
     def finish(self) -> None:
         if self._queue.head:
             position, entry = self._queue.head
-            self._refuse_strangers([entry], {})
+            self._refuse_unexplained([entry], {})
             raise Difference(f"shard {self._shard} has no record {position}, and decisions are stored for it")
 
-    def _refuse_strangers(self, published: list[Entry], rows: dict[bytes, int]) -> list[bytes]:
+    def _refuse_unexplained(self, published: list[Entry], rows: dict[bytes, int]) -> list[bytes]:
         """The published lines, all of which are among `rows`."""
         every = []
         for entry in published:
             lines = entry.data.splitlines(keepends=True)
             for line in lines:
                 if line not in rows:
-                    raise Difference(_describe_stranger(line, entry.label, rows))
+                    raise Difference(_describe_unexplained(line, entry.label, rows))
             every += lines
         return every
 
 
-def _describe_stranger(line: bytes, where: str, expected: Iterable[bytes]) -> str:
+def _describe_unexplained(line: bytes, where: str, expected: Iterable[bytes]) -> str:
     found = f"a published decision ({quoted(where)[1:-1]}) is {quoted(line.rstrip())}"
     id_ = _ID.match(line)
     for other in expected:

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from stream_app.engine.events import Decision
+from stream_app.model.events import Decision
 
 OutcomeFate = Literal[
     "counted",

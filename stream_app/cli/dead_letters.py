@@ -43,7 +43,7 @@ def dead_letters(
 def _list(deployment: "KafkaDeployment", start: int, as_json: bool) -> None:
     import msgspec
 
-    from stream_app.client.dead_letters import read_letters
+    from stream_app.runtime.kafka.resending import read_letters
 
     letters = read_letters(deployment, start)
     if as_json:
@@ -55,13 +55,13 @@ def _list(deployment: "KafkaDeployment", start: int, as_json: bool) -> None:
 def _resend(deployment: "KafkaDeployment", lines: BinaryIO, dry_run: bool, as_json: bool) -> None:
     import codecs
 
-    from stream_app.client.dead_letters import corrected_events
     from stream_app.client.kafka import EventProducer
     from stream_app.runtime.clock import wall_ms
+    from stream_app.runtime.kafka.resending import corrected_events
 
     settings = deployment.settings
     unmarked = (line.removeprefix(codecs.BOM_UTF8) for line in lines)
-    events = corrected_events(unmarked, settings.topics, deployment.table().standings, wall_ms())
+    events = corrected_events(unmarked, settings.topics, deployment.table().experiments, wall_ms())
     if not dry_run:
         with EventProducer(**settings.connection()) as producer:
             for topic, event in events:

@@ -13,7 +13,7 @@ from rich.text import Text
 from stream_app.cli.output import console
 from stream_app.cli.status_view import status_view
 from stream_app.demo.shop import MEANS, PURCHASE_RATES, TRUE_EFFECTS, Shop
-from stream_app.engine.status import Effect, Status
+from stream_app.model.status import Effect, Status
 
 LINE_INTERVAL_S = 3
 RATES = ", ".join(f"{arm} {rate:.0%}" for arm, rate in PURCHASE_RATES.items())

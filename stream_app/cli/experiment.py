@@ -10,8 +10,9 @@ from stream_app.cli.output import console, print_json
 from stream_app.errors import ArmstreamError
 
 if TYPE_CHECKING:
-    from stream_app.engine.config import ExperimentConfig
-    from stream_app.engine.records import Command, State
+    from stream_app.engine.log.records import Command
+    from stream_app.model.config import ExperimentConfig
+    from stream_app.model.reasons import State
     from stream_app.runtime.deployment import Deployment
 
 MAX_FILE_BYTES = 8 * 1024 * 1024
@@ -21,7 +22,7 @@ Name = Annotated[str, typer.Argument(help="The experiment.")]
 
 
 def read_experiments(path: Path) -> "list[ExperimentConfig]":
-    from stream_app.engine.config import parse_experiments
+    from stream_app.model.config import parse_experiments
 
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -44,7 +45,7 @@ def apply(
     as_json: AsJson = False,
 ) -> None:
     """Create the file's experiments, or change their policy, exploration or grace."""
-    from stream_app.engine.records import Apply
+    from stream_app.engine.log.records import Apply
     from stream_app.runtime.clock import wall_ms
 
     experiments = read_experiments(file)
@@ -99,7 +100,7 @@ def ship(
 
 
 def _change(target: Target, name: str, state: "State", arm: str | None, as_json: bool) -> None:
-    from stream_app.engine.records import Change
+    from stream_app.engine.log.records import Change
     from stream_app.runtime.clock import wall_ms
 
     with target.open() as deployment:
@@ -126,7 +127,7 @@ def _print_list(deployment: "Deployment", names: list[str] | None, as_json: bool
             "closed": sum(row.closed),
             "winner": row.config.arms[row.winner] if row.winner >= 0 else None,
         }
-        for name, row in sorted(deployment.table().standings.items())
+        for name, row in sorted(deployment.table().experiments.items())
         if names is None or name in names
     ]
     if as_json:

@@ -25,7 +25,7 @@ def explain(
     """Say why a unit got its arm, and which of its outcomes counted."""
     from stream_app.audit.archive import Archive
     from stream_app.audit.explain import explain as story_of
-    from stream_app.audit.telling import story_lines
+    from stream_app.audit.prose import story_lines
 
     if archive:
         refuse_two_sources(context)

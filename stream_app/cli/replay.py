@@ -84,7 +84,7 @@ def refuse_two_sources(context: typer.Context) -> None:
 
 
 def conclude(report: "Report", as_json: bool) -> None:
-    from stream_app.audit.telling import report_lines
+    from stream_app.audit.prose import report_lines
 
     if as_json:
         print_json(report)

@@ -18,20 +18,20 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write an experiment's report as one HTML file that needs no network."""
-    from stream_app.engine.commands import find
-    from stream_app.engine.status import status_of
+    from stream_app.engine.learn.commands import find
+    from stream_app.engine.learn.status import status_of
     from stream_app.runtime.clock import wall_ms
     from stream_app.service.report.pages import report_page
     from stream_app.service.report.verdict import verdict_of
 
     with target.open() as deployment:
-        standing = find(deployment.table().standings, name)
-    status = status_of(standing)
+        row = find(deployment.table().experiments, name)
+    status = status_of(row)
     try:
-        out.write_text(report_page(standing, status, wall_ms()), "utf-8")
+        out.write_text(report_page(row, status, wall_ms()), "utf-8")
     except OSError as error:
         raise ArmstreamError(f"cannot write {out}: {error.strerror}") from None
-    verdict = verdict_of(standing.config, status)
+    verdict = verdict_of(row.config, status)
     if as_json:
         print_json({"experiment": name, "out": str(out), "verdict": verdict})
     else:

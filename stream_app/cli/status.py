@@ -15,17 +15,17 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show allocation, effects with their intervals, and regret."""
-    from stream_app.cli.status_view import standing_view
-    from stream_app.engine.commands import find
-    from stream_app.engine.status import status_of
+    from stream_app.cli.status_view import experiment_view
+    from stream_app.engine.learn.commands import find
+    from stream_app.engine.learn.status import status_of
 
     with target.open() as deployment:
-        standings = deployment.table().standings
-    chosen = [find(standings, each) for each in (sorted(standings) if name is None else [name])]
+        experiments = deployment.table().experiments
+    chosen = [find(experiments, each) for each in (sorted(experiments) if name is None else [name])]
     if as_json:
         statuses = list(map(status_of, chosen))
         print_json(statuses if name is None else statuses[0])
     elif chosen:
-        console().print(*map(standing_view, chosen))
+        console().print(*map(experiment_view, chosen))
     else:
         typer.echo("There are no experiments.")

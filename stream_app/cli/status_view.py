@@ -6,8 +6,9 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from stream_app.engine.standing import Standing
-from stream_app.engine.status import Effect, Status, status_of
+from stream_app.engine.learn.status import status_of
+from stream_app.engine.log.rows import ExperimentRow
+from stream_app.model.status import Effect, Status
 from stream_app.service.report.verdict import verdict_of
 from stream_app.service.report.wording import count
 
@@ -18,10 +19,10 @@ MAX_ARMS_FOR_ALL_PAIRS = 6
 Truth = Mapping[tuple[str, str, str], float]  # by metric, arm and versus
 
 
-def standing_view(standing: Standing) -> RenderableType:
+def experiment_view(row: ExperimentRow) -> RenderableType:
     """With the report page's warnings, and its reason while there are no results."""
-    status = status_of(standing)
-    verdict = verdict_of(standing.config, status)
+    status = status_of(row)
+    verdict = verdict_of(row.config, status)
     reasons = [] if status.closed else [Text(detail) for detail in verdict.details]
     return status_view(status, remarks=[*reasons, *(Text(each, "bold yellow") for each in verdict.warnings)])
 

@@ -10,7 +10,7 @@ from stream_app.client import Client, UnavailableError
 from stream_app.demo.own_worker import OwnWorker
 from stream_app.demo.shop import EXPERIMENT, Shop
 from stream_app.demo.traffic import ROUND_S, Channel, HttpChannel, KafkaChannel, rounds
-from stream_app.engine.status import Status
+from stream_app.model.status import Status
 
 UNITS_PER_S = 3_000
 TRAFFIC_S = 15.0

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Self
 
-from stream_app.engine import commands
-from stream_app.engine.records import Command
-from stream_app.engine.standing import PolicyTable
+from stream_app.engine.learn import commands
+from stream_app.engine.log.records import Command
+from stream_app.engine.log.rows import PolicyTable
 
 COMMAND_TIMEOUT_S = 15.0
 POLL_S = 0.1
@@ -33,12 +33,12 @@ class Deployment(ABC):
 
     def execute(self, command: Command) -> bool:
         """Log a command, or raise why not. False means that it waits in the log for a worker."""
-        commands.check(command, self.table().standings)
+        commands.check(command, self.table().experiments)
         position = self.append(command)
         for table in self._tables_while_waiting():
             if table.checkpoint.position >= position:
                 # Another command may have come in between.
-                commands.check(command, table.standings)
+                commands.check(command, table.experiments)
                 return True
         return False
 

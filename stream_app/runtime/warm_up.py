@@ -1,8 +1,8 @@
 """Compiles the engine's loops, or loads them from numba's cache, before any event waits for them."""
 
-from stream_app.engine.config import ExperimentConfig, Metric
-from stream_app.engine.events import MIN_TS_MS
-from stream_app.engine.records import Apply
+from stream_app.engine.log.records import Apply
+from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.events import MIN_TS_MS
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
 

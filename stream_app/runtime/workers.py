@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, cast
 
-from stream_app.engine.config import ExperimentConfig
-from stream_app.engine.records import Apply
+from stream_app.engine.log.records import Apply
+from stream_app.model.config import ExperimentConfig
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.deployment import Deployment
 from stream_app.runtime.embedded.deployment import EmbeddedDeployment

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from stream_app.engine.standing import PolicyTable
+from stream_app.engine.log.rows import PolicyTable
 from stream_app.service.health import Health
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from stream_app.engine.events import decode_exposures, decode_outcomes, refuse_any
+from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.errors import UnavailableError
+from stream_app.model.events import refuse_any
 from stream_app.service.backend import Backend
 from stream_app.service.batcher import Batcher
 
@@ -22,10 +23,10 @@ class Intake:
         """Each exposure's decision, as JSON."""
         backend = self._backend
         self.require_ready()
-        problems = decode_exposures(exposures, backend.table.standings).problems
+        problems = decode_exposures(exposures, backend.table.experiments).problems
         if any(problem.reason == "unknown_experiment" for problem in problems):
             await backend.refresh()
-            problems = decode_exposures(exposures, backend.table.standings).problems
+            problems = decode_exposures(exposures, backend.table.experiments).problems
         refuse_any(problems)
         batch, place = await self._exposures.submit(exposures)
         decisions = [decision for decision in batch[place] if decision is not None]

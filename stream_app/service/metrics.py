@@ -9,9 +9,10 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-from stream_app.engine.records import FINAL_STATES, NEVER_MS, State
-from stream_app.engine.standing import Checkpoint, Standing
-from stream_app.engine.status import Status
+from stream_app.engine.log.records import NEVER_MS
+from stream_app.engine.log.rows import Checkpoint, ExperimentRow
+from stream_app.model.reasons import FINAL_STATES, State
+from stream_app.model.status import Status
 from stream_app.service.backend import Backend
 from stream_app.service.statuses import StatusCache, against_control, finding
 
@@ -70,10 +71,10 @@ class ExperimentCollector(Collector):
             return
         table, kept_since_ms = backend.table, (time.time() - KEEP_FINISHED_S) * 1000
         self._samples = by_experiment = {
-            (name, standing.position): self._samples.get((name, standing.position))
-            or _samples(_readings(standing, self._statuses.of(standing)), experiment=name)
-            for name, standing in table.standings.copy().items()
-            if standing.state not in FINAL_STATES or standing.epoch_ms > kept_since_ms
+            (name, row.position): self._samples.get((name, row.position))
+            or _samples(_readings(row, self._statuses.of(row)), experiment=name)
+            for name, row in table.experiments.copy().items()
+            if row.state not in FINAL_STATES or row.epoch_ms > kept_since_ms
         }
         parts = [*by_experiment.values(), _samples(_deployment_readings(table.checkpoint))]
         for name, text in FAMILIES.items():
@@ -97,11 +98,11 @@ def _deployment_readings(checkpoint: Checkpoint) -> Iterator[Reading]:
         yield "next_close_timestamp_seconds", {}, checkpoint.earliest_close_ms / 1000
 
 
-def _readings(standing: Standing, status: Status) -> Iterator[Reading]:
+def _readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
     for state in get_args(State):
         yield "experiment_state", {"state": state}, state == status.state
     yield "epoch", {}, status.epoch
-    yield "last_epoch_timestamp_seconds", {}, standing.epoch_ms / 1000
+    yield "last_epoch_timestamp_seconds", {}, row.epoch_ms / 1000
     yield "winner_beaten", {}, status.winner_beaten
     for part in ("estimate", "lower", "upper", "even_split"):
         yield f"regret_{part}", {}, getattr(status.regret, part)
@@ -116,12 +117,12 @@ def _readings(standing: Standing, status: Status) -> Iterator[Reading]:
         yield "propensity", labels, arm.propensity
         yield "arm_active", labels, arm.active
         yield "winner", labels, arm.arm == status.winner
-    yield from _metric_readings(standing, status)
-    yield from _pair_readings(standing, status)
+    yield from _metric_readings(row, status)
+    yield from _pair_readings(row, status)
 
 
-def _metric_readings(standing: Standing, status: Status) -> Iterator[Reading]:
-    for watched, (metric, effects) in enumerate(against_control(standing.config, status)):
+def _metric_readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
+    for watched, (metric, effects) in enumerate(against_control(row.config, status)):
         labels = {"metric": metric.name}
         role = "watched" if watched else "optimised"
         yield "metric_info", labels | {"role": role, "better": metric.better}, 1
@@ -138,8 +139,8 @@ def _metric_readings(standing: Standing, status: Status) -> Iterator[Reading]:
                 yield "harmed", of_arm, finding(effect, metric) == "worse"
 
 
-def _pair_readings(standing: Standing, status: Status) -> Iterator[Reading]:
-    config = standing.config
+def _pair_readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
+    config = row.config
     for effect in status.effects:
         if effect.versus == config.arms[0] or len(config.arms) <= MAX_ARMS_FOR_ALL_PAIRS:
             pair = {"arm": effect.arm, "versus": effect.versus}

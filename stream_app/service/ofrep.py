@@ -5,9 +5,9 @@ from typing import Any, Literal
 import msgspec
 from aiohttp import web
 
-from stream_app.engine.events import Decision
-from stream_app.engine.records import FINAL_STATES
-from stream_app.engine.standing import Standing
+from stream_app.engine.log.rows import ExperimentRow
+from stream_app.model.events import Decision
+from stream_app.model.reasons import FINAL_STATES
 from stream_app.service.backend import Backend
 from stream_app.service.bodies import body_of
 from stream_app.service.intake import Intake
@@ -71,7 +71,7 @@ class Ofrep:
     async def evaluate_all(self, request: web.Request) -> web.Response:
         await _context_of(request)
         self._intake.require_ready()
-        return json_response({"flags": list(map(_prefetched, self._backend.table.standings.values()))})
+        return json_response({"flags": list(map(_prefetched, self._backend.table.experiments.values()))})
 
 
 def failure(request: web.Request, error: RequestError) -> FlagFailure:
@@ -86,14 +86,14 @@ def failure(request: web.Request, error: RequestError) -> FlagFailure:
     return FlagFailure(code, details, request.match_info.get("key"))
 
 
-def _prefetched(standing: Standing) -> FlagValue | FlagFailure:
+def _prefetched(row: ExperimentRow) -> FlagValue | FlagFailure:
     """Only an ended experiment has an arm that needs no draw and that no later decision can contradict."""
-    name = standing.config.name
-    if standing.state not in FINAL_STATES:
-        details = f"the experiment is {standing.state}; evaluate this flag alone when the unit sees it"
+    name = row.config.name
+    if row.state not in FINAL_STATES:
+        details = f"the experiment is {row.state}; evaluate this flag alone when the unit sees it"
         return FlagFailure("GENERAL", details, name)
-    arm = standing.config.arms[standing.shipped_arm]
-    return FlagValue(name, arm, arm, "STATIC", {"reason": standing.state, "epoch": standing.epoch})
+    arm = row.config.arms[row.shipped_arm]
+    return FlagValue(name, arm, arm, "STATIC", {"reason": row.state, "epoch": row.epoch})
 
 
 async def _context_of(request: web.Request) -> FlagContext:

@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from stream_app.engine.events import MAX_EVENT_BYTES, Decision, Exposure, Outcome
-from stream_app.engine.status import Status
+from stream_app.model.events import MAX_EVENT_BYTES, Decision, Exposure, Outcome
+from stream_app.model.status import Status
 from stream_app.service import ofrep
 from stream_app.service.bodies import BODY_TIMEOUT_S, MAX_BODY_BYTES, MAX_EVENTS_A_REQUEST, MAX_NESTING
 from stream_app.service.replies import Accepted, Listed, Refusal

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from stream_app.engine.events import BadEventError, Fault, Problem
-from stream_app.engine.records import State
 from stream_app.errors import ArmstreamError, UnavailableError
+from stream_app.model.events import BadEventError, Problem
+from stream_app.model.reasons import Fault, State
 from stream_app.service.batcher import OverloadedError
 
 STATUS_OF_FAULT = {"malformed": 400, "invalid": 400, "oversized": 413, "unknown_experiment": 404}

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from stream_app.engine.commands import find
+from stream_app.engine.learn.commands import find
 from stream_app.errors import ArmstreamError
 from stream_app.service import ofrep, openapi
 from stream_app.service.access import admit
@@ -68,19 +68,19 @@ class Api:
 
     async def experiments(self, _: web.Request) -> web.Response:
         await self.backend.refresh()
-        standings = self.backend.table.standings
-        return json_response([Listed(name, row.state) for name, row in standings.items()])
+        rows = self.backend.table.experiments
+        return json_response([Listed(name, row.state) for name, row in rows.items()])
 
     async def status(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
-        if name not in self.backend.table.standings:
+        if name not in self.backend.table.experiments:
             self.intake.require_ready()  # a worker that is starting may be about to create it
             await self.backend.refresh()
         try:
-            standing = find(self.backend.table.standings, name)
+            row = find(self.backend.table.experiments, name)
         except ArmstreamError as error:
             raise RequestError(404, str(error)) from None
-        return json_response(self.statuses.of(standing))
+        return json_response(self.statuses.of(row))
 
     async def metrics(self, _: web.Request) -> web.Response:
         # In a thread, so that a large scrape does not hold up decisions for all of its length.

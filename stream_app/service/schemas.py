@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from stream_app.engine.events import Decision, Exposure, Outcome
-from stream_app.engine.status import Status
+from stream_app.model.events import Decision, Exposure, Outcome
+from stream_app.model.status import Status
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
 

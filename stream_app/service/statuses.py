@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from stream_app.engine.config import ExperimentConfig, Metric
-from stream_app.engine.standing import Standing
-from stream_app.engine.status import Effect, Status, status_of
+from stream_app.engine.learn.status import status_of
+from stream_app.engine.log.rows import ExperimentRow
+from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.status import Effect, Status
 
 Finding = Literal["better", "worse", "unclear"]
 
@@ -13,10 +14,10 @@ class StatusCache:
     def __init__(self) -> None:
         self._cached: dict[str, tuple[int, Status]] = {}
 
-    def of(self, standing: Standing) -> Status:
-        cached = self._cached.get(standing.config.name)
-        if cached is None or cached[0] != standing.position:
-            cached = self._cached[standing.config.name] = standing.position, status_of(standing)
+    def of(self, row: ExperimentRow) -> Status:
+        cached = self._cached.get(row.config.name)
+        if cached is None or cached[0] != row.position:
+            cached = self._cached[row.config.name] = row.position, status_of(row)
         return cached[1]
 
 

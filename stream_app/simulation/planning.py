@@ -5,8 +5,8 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cache
 
-from stream_app.engine.config import UNIT_MS, check_range, parse_duration_ms
 from stream_app.errors import ArmstreamError
+from stream_app.model.config import UNIT_MS, check_range, parse_duration_ms
 from stream_app.simulation.forecast import Forecast, forecast
 from stream_app.stats.policies.base import MAX_ARMS
 

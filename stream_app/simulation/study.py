@@ -6,8 +6,8 @@ from itertools import count
 
 import numpy as np
 
-from stream_app.engine.config import check_range
 from stream_app.errors import ArmstreamError
+from stream_app.model.config import check_range
 from stream_app.simulation.rewards import Bernoulli, Rewards
 from stream_app.simulation.scoring import Scores, score
 from stream_app.simulation.world import World

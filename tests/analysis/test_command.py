@@ -6,9 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 from stream_app.cli import app
-from stream_app.engine.status import Effect
 from stream_app.errors import ArmstreamError
-from tests.support.workers import armstream
+from stream_app.model.status import Effect
+from tools.support.workers import armstream
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from stream_app.audit.export import export
 from stream_app.cli import main
 from tests.audit.forgery import Copy
-from tests.audit.shop import folder_logs, run_shop
+from tools.support.shop import folder_logs, run_shop
 
 
 @pytest.fixture(scope="session")

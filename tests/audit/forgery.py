@@ -8,9 +8,9 @@ import numpy as np
 
 from stream_app.audit import archive
 from stream_app.audit.logs import Cut, Entry, Logs
-from stream_app.engine.framing import pack
-from stream_app.engine.records import read_shard_record, read_tally_record
-from stream_app.engine.standing import PolicyTable
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import read_shard_record, read_tally_record
+from stream_app.engine.log.rows import PolicyTable
 
 
 class Copy(Logs):
@@ -41,7 +41,7 @@ class Copy(Logs):
         entry = self.entries[log, shard][index]
         if log == "policies":
             table = PolicyTable({entry.label: entry.data})
-            return table.standings.get(entry.label, table.checkpoint)
+            return table.experiments.get(entry.label, table.checkpoint)
         return (
             read_shard_record(entry.data, shard, index)
             if log == "shard"

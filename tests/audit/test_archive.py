@@ -20,14 +20,14 @@ from stream_app.audit.export import export
 from stream_app.audit.folder import FolderLogs
 from stream_app.audit.logs import Cut, Entry
 from stream_app.audit.replay import replay
-from stream_app.engine.config import ExperimentConfig, Metric
-from stream_app.engine.records import Apply, Change, Exposures, Outcomes, Tallies
+from stream_app.engine.log.records import Apply, Change, Exposures, Outcomes, Tallies
 from stream_app.errors import ArmstreamError, FormatError
+from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
 from tests.audit.forgery import Copy, adding, recompute_checksums
-from tests.audit.queries import status_totals, table_totals
-from tests.audit.shop import BANNER, START_MS, events, folder_logs
+from tools.support.queries import status_totals, table_totals
+from tools.support.shop import BANNER, START_MS, events, folder_logs
 
 TABLES = ["decisions", "units", "rewards"]
 

@@ -13,11 +13,11 @@ from stream_app.audit.export import export
 from stream_app.audit.opening import logs_of
 from stream_app.audit.replay import replay
 from stream_app.cli.options import Target
-from stream_app.engine.framing import pack
-from stream_app.engine.records import Change, Epoch, Epochs
-from tests.audit.loading import append, load_logs
-from tests.audit.shop import START_MS
-from tests.support.workers import Worker, eventually, new_prefix
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import Change, Epoch, Epochs
+from tools.kafka.loading import append, load_logs
+from tools.support.shop import START_MS
+from tools.support.workers import Worker, eventually, new_prefix
 
 CONFIG = """
 [experiments.checkout]

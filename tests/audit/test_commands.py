@@ -8,7 +8,7 @@ from stream_app.audit.replay import replay
 from stream_app.cli import replay as replay_command
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import FILE_NAME, Store
-from tests.audit.shop import START_MS, events, folder_logs
+from tools.support.shop import START_MS, events, folder_logs
 
 
 def contents(folder):

@@ -7,16 +7,16 @@ from xxhash import xxh3_64_intdigest
 from stream_app.audit.explain import explain
 from stream_app.audit.folder import FolderLogs
 from stream_app.audit.logs import Entry
+from stream_app.audit.prose import story_lines
 from stream_app.audit.story import OutcomeFate, Reward, Window
-from stream_app.audit.telling import story_lines
-from stream_app.engine.config import parse_experiments
-from stream_app.engine.framing import pack
-from stream_app.engine.records import Apply, Change, Exposures, Outcomes
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import Apply, Change, Exposures, Outcomes
 from stream_app.errors import ArmstreamError
+from stream_app.model.config import parse_experiments
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
 from tests.audit.forgery import Copy, adding
-from tests.audit.shop import BANNER, CONFIG, START_MS, events
+from tools.support.shop import BANNER, CONFIG, START_MS, events
 
 
 class Visitor:

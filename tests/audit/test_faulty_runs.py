@@ -10,9 +10,9 @@ from stream_app.audit.export import export
 from stream_app.audit.logs import Entry
 from stream_app.audit.replay import replay
 from tests.audit.forgery import Copy
-from tests.audit.queries import status_totals, table_totals
-from tests.faults.cluster import compacted
-from tests.faults.simulation import Simulation
+from tools.simulator.cluster import compacted
+from tools.simulator.simulation import Simulation
+from tools.support.queries import status_totals, table_totals
 
 
 def logs_of(cluster, compact):
@@ -55,7 +55,7 @@ def audit_seed(seed):
     return seen
 
 
-def test_no_moment_of_a_faulty_run_raises_a_false_alarm():
+def test_no_history_point_a_faulty_run_raises_a_false_alarm():
     seen = sum(map(audit_seed, range(6)), Counter())
     assert len(seen) == 8, f"each kind of output should be both repeated and awaited: {seen}"
 

@@ -15,16 +15,16 @@ from stream_app.audit.digest import Digest
 from stream_app.audit.findings import Difference
 from stream_app.audit.logs import Entry
 from stream_app.audit.replay import replay
-from stream_app.engine import learn
-from stream_app.engine.cells import CLOSED, cells_of
-from stream_app.engine.framing import FORMAT_VERSION, MARK, pack, unpack
-from stream_app.engine.records import Apply, Change, Epochs, Exposures, Outcomes, Tallies, Tick, Watermark
-from stream_app.engine.standing import Checkpoint, PackedArray, PolicyTable, Standing
-from stream_app.engine.status import status_of
+from stream_app.engine.learn import learning as learn
+from stream_app.engine.learn.status import status_of
+from stream_app.engine.log.cells import CLOSED, cells_of
+from stream_app.engine.log.framing import FORMAT_VERSION, MARK, pack, unpack
+from stream_app.engine.log.records import Apply, Change, Epochs, Exposures, Outcomes, Tallies, Tick, Watermark
+from stream_app.engine.log.rows import Checkpoint, ExperimentRow, PackedArray, PolicyTable
 from stream_app.errors import FormatError
 from stream_app.stats.learner import Learner
 from tests.audit.forgery import Copy, adding
-from tests.audit.shop import START_MS, folder_logs, run_shop
+from tools.support.shop import START_MS, folder_logs, run_shop
 
 
 def assert_differs(logs, pattern, expected=None):
@@ -74,7 +74,7 @@ def scaling_statistics(factor):
 
 def test_an_untouched_log_gives_the_published_status(logs):
     report = replay(logs)
-    published = PolicyTable({entry.label: entry.data for entry in logs.read("policies")}).standings
+    published = PolicyTable({entry.label: entry.data for entry in logs.read("policies")}).experiments
     assert report.ok
     assert report.experiments == [status_of(published[name]) for name in sorted(published)]
     assert report.counts.exposures == report.counts.decisions.matched == 8 * 42 * 2
@@ -118,10 +118,10 @@ def test_the_size_of_pages_changes_nothing(shop, monkeypatch):
         ("tally", Tallies, setting(unmatched=77), r"record {} of the tally log, .* has unmatched 77"),
         ("tally", Tallies, setting(shard=5), r"record {} of the tally log is from no shard"),
         ("tally", Change, setting(state="stopped"), r"has state 'running', and the log gives 'stopped'"),
-        ("policies", Standing, setting(sums=[[0, 0], [0, 0]]), r"policy row .* has sums\[0\]"),
-        ("policies", Standing, setting(winner=0), r"policy row .* has winner 0"),
-        ("policies", Standing, scaling_statistics(1.00001), r"policy row .* has statistics\["),
-        ("policies", Standing, lambda row: row.history.pop(), r"policy row .* has history"),
+        ("policies", ExperimentRow, setting(sums=[[0, 0], [0, 0]]), r"policy row .* has sums\[0\]"),
+        ("policies", ExperimentRow, setting(winner=0), r"policy row .* has winner 0"),
+        ("policies", ExperimentRow, scaling_statistics(1.00001), r"policy row .* has statistics\["),
+        ("policies", ExperimentRow, lambda row: row.history.pop(), r"policy row .* has history"),
     ],
 )
 def test_an_altered_record_is_named(logs, log, kind, change, named):
@@ -270,7 +270,7 @@ def test_an_older_algorithms_epochs_are_facts_and_its_counts_are_still_checked(l
     counts = replay(logs).counts
     assert (counts.epochs.matched, counts.policy_rows.unchecked, counts.decisions.matched) == (0, 2, 672)
     assert counts.epochs.unchecked > 5
-    logs.alter("policies", Standing, 0, lambda row: row.units.reverse())
+    logs.alter("policies", ExperimentRow, 0, lambda row: row.units.reverse())
     assert_differs(logs, r"has units\[0\]")
 
 

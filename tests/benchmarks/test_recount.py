@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from aiokafka.record.memory_records import MemoryRecords
 
-from tests.benchmarks import recount
-from tests.benchmarks.backlog import GRACE_MS, PARTITIONS, REVENUE_CAP, WINDOW_MS, Backlog, Shape
-from tests.benchmarks.peers.job import Job
+from tools.benchmarks import recount
+from tools.benchmarks.backlog import GRACE_MS, PARTITIONS, REVENUE_CAP, WINDOW_MS, Backlog, Shape
+from tools.benchmarks.peers.job import Job
 
 SHAPE = Shape(experiments=2, batch_records=100)
 BACKLOG = Backlog(6000, SHAPE, seed=1)

@@ -7,9 +7,9 @@ import typer.main
 
 from stream_app.cli import app
 from stream_app.cli.experiment import MAX_FILE_BYTES
-from stream_app.engine import config
+from stream_app.model import config
 from stream_app.stats.policies import POLICIES
-from tests.support.local_kafka import REPO
+from tools.kafka.local import REPO
 
 PAGE = (REPO / "docs/configuration.md").read_text()
 

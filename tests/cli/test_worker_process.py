@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from stream_app.cli import logs
-from tests.support.workers import Worker, armstream, eventually, new_prefix
+from tools.support.workers import Worker, armstream, eventually, new_prefix
 
 
 def test_sigterm_before_the_port_opens_exits_0(tmp_path):

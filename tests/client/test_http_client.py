@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from stream_app.client import ArmstreamError, Client, Decision, Outcome, RefusedError, UnavailableError
-from stream_app.engine import events
-from tests.support.local_kafka import free_ports
-from tests.support.workers import Worker, eventually
+from stream_app.model import events
+from tools.kafka.local import free_ports
+from tools.support.workers import Worker, eventually
 
 TOKEN = "the-clients-token"
 CONFIG = "".join(

@@ -8,7 +8,7 @@ from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer
 from stream_app.client import ArmstreamError, UnavailableError
 from stream_app.client.kafka import DecisionReader, EventProducer
 from stream_app.errors import FormatError
-from tests.support.workers import eventually, new_prefix
+from tools.support.workers import eventually, new_prefix
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from kafka import KafkaAdminClient
 
 from stream_app.demo import trickle
 from stream_app.demo.shop import CONFIG, Shop
-from stream_app.engine.config import parse_experiments
 from stream_app.errors import UnavailableError
-from tests.support.local_kafka import free_ports
-from tests.support.workers import ARMSTREAM, armstream, eventually, new_prefix
+from stream_app.model.config import parse_experiments
+from tools.kafka.local import free_ports
+from tools.support.workers import ARMSTREAM, armstream, eventually, new_prefix
 
 
 def test_it_ends_with_the_estimates_beside_the_truth(tmp_path):

@@ -5,9 +5,9 @@ from prometheus_client import generate_latest
 
 from stream_app.service.metrics import ExperimentCollector
 from stream_app.service.statuses import StatusCache
-from tests.support.local_kafka import REPO
 from tests.support.prometheus import RULES, promtool
-from tests.support.standings import Past
+from tools.kafka.local import REPO
+from tools.support.past import Past
 
 CASES = RULES.with_name("rules_test.yml")
 ALERTS = {rule["alert"] for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]}

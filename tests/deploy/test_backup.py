@@ -1,8 +1,8 @@
 import sqlite3
 from contextlib import closing
 
-from tests.support.local_kafka import REPO
-from tests.support.workers import Worker
+from tools.kafka.local import REPO
+from tools.support.workers import Worker
 
 EXPOSURES = [{"experiment": "checkout", "unit": unit} for unit in range(200)]
 

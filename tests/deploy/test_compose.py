@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.local_kafka import REPO, LocalKafka, free_ports
 from tests.support.programs import require
 from tests.support.prometheus import Prometheus
-from tests.support.workers import ARMSTREAM, armstream, eventually
+from tools.kafka.local import REPO, LocalKafka, free_ports
+from tools.support.workers import ARMSTREAM, armstream, eventually
 
 TOKEN = "a-token-for-this-test"
 

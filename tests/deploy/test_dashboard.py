@@ -11,9 +11,9 @@ import pytest
 import yaml
 from kafka import KafkaProducer
 
-from tests.support.local_kafka import REPO, free_ports
 from tests.support.prometheus import Prometheus, promtool, scraping
-from tests.support.workers import Worker, armstream, eventually, new_prefix
+from tools.kafka.local import REPO, free_ports
+from tools.support.workers import Worker, armstream, eventually, new_prefix
 
 GRAFANA = REPO / "deploy/grafana"
 DASHBOARD = GRAFANA / "dashboards/armstream.json"

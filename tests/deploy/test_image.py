@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tomllib
 
-from tests.support.local_kafka import REPO
+from tools.kafka.local import REPO
 
 
 def test_the_build_gets_what_the_package_is_made_of_and_nothing_else():

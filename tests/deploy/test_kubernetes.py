@@ -6,8 +6,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tests.support.local_kafka import REPO
-from tests.support.workers import Worker, new_prefix
+from tools.kafka.local import REPO
+from tools.support.workers import Worker, new_prefix
 
 MANIFESTS = {
     manifest["kind"]: manifest

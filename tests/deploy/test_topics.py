@@ -10,7 +10,7 @@ from stream_app.errors import ArmstreamError
 from stream_app.runtime.kafka import admin as admin_module
 from stream_app.runtime.kafka.admin import Admin
 from stream_app.runtime.kafka.settings import KafkaSettings, Topics
-from tests.support.workers import new_prefix
+from tools.support.workers import new_prefix
 
 
 @pytest.fixture

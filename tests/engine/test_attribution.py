@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from tests.engine.rig import GRACE, T0, WINDOW, Rig, design, total
+from tools.support.rig import GRACE, T0, WINDOW, Rig, design, total
 
 
 @pytest.mark.parametrize(("delay", "counted"), [(-1, 0), (0, 1), (WINDOW - 1, 1), (WINDOW, 0)])
@@ -176,7 +176,7 @@ def test_an_outcome_counts_in_each_experiment_that_has_its_unit_its_metric_and_a
     rig.advance(99_500)
     rig.record("u", "purchase", at=99_500, id="order")
     rig.advance()
-    rows = rig.pipeline.table.standings
+    rows = rig.pipeline.table.experiments
     assert [name for name, row in rows.items() if any(row.sums[0])] == [f"e{n}" for n in range(99, 200)]
     assert [name for name, row in rows.items() if row.late] == [f"e{n}" for n in range(98)]
     assert rig.unmatched == 0

@@ -6,16 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream_app.engine.assign import Shard, ShardHeader
-from stream_app.engine.events import decode_outcomes
-from stream_app.engine.framing import FORMAT_VERSION, MARK, pack
-from stream_app.engine.learn import Learn
-from stream_app.engine.records import InputTopic, Tick, Watermark, read_shard_record
-from stream_app.engine.route import Origins, route_outcomes
-from stream_app.engine.standing import PolicyTable
+from stream_app.engine.assign.shard import Shard, ShardHeader
+from stream_app.engine.learn.learning import Learn
+from stream_app.engine.log.framing import FORMAT_VERSION, MARK, pack
+from stream_app.engine.log.records import InputTopic, Tick, Watermark, read_shard_record
+from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.route.blocks import Origins, route_outcomes
+from stream_app.engine.route.decoding import decode_outcomes
 from stream_app.errors import FormatError
-from tests.engine.rig import T0
-from tests.faults.oracle import shard_of
+from tools.simulator.oracle import shard_of
+from tools.support.rig import T0
 
 SEEDED = settings(max_examples=80, deadline=None, derandomize=True, database=None)
 texts = st.text(min_size=1, max_size=9)

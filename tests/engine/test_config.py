@@ -3,9 +3,9 @@ import re
 import pytest
 
 from stream_app.cli.experiment import read_experiments
-from stream_app.engine.config import ExperimentConfig, Metric, parse_experiments
 from stream_app.errors import ArmstreamError
-from tests.engine.rig import design
+from stream_app.model.config import ExperimentConfig, Metric, parse_experiments
+from tools.support.rig import design
 
 FILE = """
 [experiments.checkout]

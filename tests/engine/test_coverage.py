@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.engine.coverage import CASES, run
+from tools.studies.engine_coverage import CASES, run
 
 RUNS = 15
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream_app.errors import ArmstreamError
-from tests.engine.rig import GRACE, T0, WINDOW, Rig, design, total
-from tests.faults.oracle import draw
+from tools.simulator.oracle import draw
+from tools.support.rig import GRACE, T0, WINDOW, Rig, design, total
 
 THREE_ARMS = ["control", "green", "blue"]
 
@@ -122,7 +122,7 @@ def test_a_change_of_design_is_refused_whole_and_by_name(change):
     rig = Rig()
     with pytest.raises(ArmstreamError, match=f"its {next(iter(change))} cannot change"):
         rig.apply(design("fresh"), design(**change))
-    assert list(rig.pipeline.table.standings) == ["shop"]
+    assert list(rig.pipeline.table.experiments) == ["shop"]
 
 
 def test_applying_the_same_file_again_neither_resumes_nor_cuts_an_epoch():

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from scipy.stats import chi2_contingency
 
 from stream_app.engine import hashing
-from stream_app.engine.assign import Shard, ShardHeader
-from stream_app.engine.events import decode_exposures
-from stream_app.engine.records import Epoch, Epochs, Watermark
-from stream_app.engine.route import Origins, route_exposures
-from tests.engine.rig import T0, design
+from stream_app.engine.assign.shard import Shard, ShardHeader
+from stream_app.engine.log.records import Epoch, Epochs, Watermark
+from stream_app.engine.route.blocks import Origins, route_exposures
+from stream_app.engine.route.decoding import decode_exposures
+from tools.support.rig import T0, design
 
 # Experiment, unit, salt, ticket, shard of 8, key.
 VECTORS = [

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream_app.engine.events import MAX_EVENT_BYTES, decode_exposures, decode_outcomes
-from tests.engine.rig import T0
+from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
+from stream_app.model.events import MAX_EVENT_BYTES
+from tools.support.rig import T0
 
 SEEDED = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -7,7 +7,7 @@ import pytest
 
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.stats.policies import POLICIES
-from tests.engine.rig import GRACE, WINDOW, Rig, design
+from tools.support.rig import GRACE, WINDOW, Rig, design
 
 RATES = {"control": 0.2, "green": 0.6}
 # With their papers' constants these stay near an even split for billions of units.

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream_app.engine import snapshots
-from stream_app.engine.framing import FORMAT_VERSION, MARK
-from stream_app.engine.snapshots import DurableShard
-from tests.engine.rig import GRACE, WINDOW, Rig, design
+from stream_app.engine.assign import snapshots
+from stream_app.engine.assign.snapshots import DurableShard
+from stream_app.engine.log.framing import FORMAT_VERSION, MARK
+from tools.support.rig import GRACE, WINDOW, Rig, design
 
 SEEDED = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 STEPS = 12

@@ -13,9 +13,9 @@ import pytest
 import urllib3
 
 from stream_app.client.kafka import EventProducer
-from tests.support.local_kafka import free_ports
 from tests.support.programs import require
-from tests.support.workers import Worker, eventually, new_prefix
+from tools.kafka.local import free_ports
+from tools.support.workers import Worker, eventually, new_prefix
 
 REPO = Path(__file__).parents[2]
 GUIDE = (REPO / "docs/integration.md").read_text("utf-8")

@@ -1,4 +1,4 @@
-from tests.kafka import chaos
+from tools.kafka import chaos
 
 
 def test_nothing_is_lost_or_counted_twice_through_one_fault_of_each_kind(kafka):

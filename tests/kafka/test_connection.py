@@ -1,10 +1,10 @@
 import uvloop
 from kafka import KafkaAdminClient
 
-from stream_app.runtime.kafka.batches import batches_of_values
-from stream_app.runtime.kafka.connection import connect
 from stream_app.runtime.kafka.settings import KafkaSettings
-from tests.support.workers import new_prefix
+from stream_app.runtime.kafka.wire.batches import batches_of_values
+from stream_app.runtime.kafka.wire.connection import connect
+from tools.support.workers import new_prefix
 
 
 def test_a_write_just_after_a_reset_is_retried(kafka):

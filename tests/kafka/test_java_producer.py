@@ -4,9 +4,9 @@ import subprocess
 from collections import Counter
 
 from stream_app.client.kafka import DecisionReader
-from tests.support.local_kafka import classpath
 from tests.support.programs import require
-from tests.support.workers import Worker, eventually, new_prefix
+from tools.kafka.local import classpath
+from tools.support.workers import Worker, eventually, new_prefix
 
 CODECS = ("none", "gzip", "snappy", "lz4", "zstd")
 UNITS = 200

@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 from stream_app.cli import app
 from stream_app.errors import ArmstreamError
-from tests.support.local_kafka import KafkaUnavailable, LocalKafka
 from tests.support.programs import give_up
-from tests.support.workers import Worker, armstream, eventually, new_prefix
+from tools.kafka.local import KafkaUnavailable, LocalKafka
+from tools.support.workers import Worker, armstream, eventually, new_prefix
 
 USER, PASSWORD, TOKEN = "armstream", "pa55-w0rd-in-no-log", "t0ken-in-no-log"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}

@@ -9,12 +9,12 @@ from collections import Counter
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 
-from stream_app.runtime.kafka.batches import batches_of, seal
-from tests.benchmarks.backlog import Batch, load
-from tests.kafka import end_to_end
-from tests.kafka.verifier import read_all
-from tests.support.local_kafka import free_ports
-from tests.support.workers import Worker, armstream, eventually, new_prefix
+from stream_app.runtime.kafka.wire.batches import batches_of, seal
+from tools.benchmarks.backlog import Batch, load
+from tools.kafka import end_to_end
+from tools.kafka.local import free_ports
+from tools.kafka.verifier import read_all
+from tools.support.workers import Worker, armstream, eventually, new_prefix
 
 CONFIG = """
 [experiments.shop]

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from kafka.record import MemoryRecords
 from kafka.record.default_records import DefaultRecordBatchBuilder
 
-from stream_app.engine.assign import Shard, ShardHeader
-from stream_app.engine.events import decode_exposures
-from stream_app.engine.records import Epoch, Epochs
-from stream_app.engine.route import Origins, route_exposures
-from stream_app.runtime.kafka.batches import batches_of, open_batches
-from stream_app.runtime.kafka.decision_batches import DecisionBatches
-from tests.engine.rig import T0, design
+from stream_app.engine.assign.shard import Shard, ShardHeader
+from stream_app.engine.log.records import Epoch, Epochs
+from stream_app.engine.route.blocks import Origins, route_exposures
+from stream_app.engine.route.decoding import decode_exposures
+from stream_app.runtime.kafka.wire.batches import batches_of, open_batches
+from stream_app.runtime.kafka.wire.decision_batches import DecisionBatches
+from tools.support.rig import T0, design
 
 SEEDED = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 KAFKA_DEFAULT_LIMIT = 1_048_588

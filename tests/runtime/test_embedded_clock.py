@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from stream_app.engine.config import ExperimentConfig, Metric
-from stream_app.engine.records import Apply
+from stream_app.engine.log.records import Apply
+from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.runtime.embedded import worker as module
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
@@ -17,7 +17,7 @@ def test_a_jump_of_the_wall_clock_neither_closes_a_window_nor_holds_it(monkeypat
         monkeypatch.setattr(module.time, "monotonic_ns", lambda: elapsed_ms * 10**6)
         monkeypatch.setattr(module, "wall_ms", lambda: wall_ms)
         worker._tick()
-        return sum(worker.table.standings["e"].closed)
+        return sum(worker.table.experiments["e"].closed)
 
     pipeline = Pipeline(Store(None, create=True))
     pipeline.execute(Apply(T0, [ExperimentConfig("e", ("a", "b"), (Metric("m"),), 60_000, grace_ms=0)]))

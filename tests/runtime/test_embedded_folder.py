@@ -8,14 +8,14 @@ from contextlib import closing
 
 import pytest
 
-from stream_app.engine import snapshots
-from stream_app.engine.records import Apply, Change
-from stream_app.engine.status import status_of
+from stream_app.engine.assign import snapshots
+from stream_app.engine.learn.status import status_of
+from stream_app.engine.log.records import Apply, Change
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 from stream_app.runtime.embedded.deployment import EmbeddedDeployment
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import FILE_NAME, STORE_VERSION, FolderInUseError, Store
-from tests.engine.rig import T0, WINDOW, design, total
+from tools.support.rig import T0, WINDOW, design, total
 
 UNITS = 300
 EXPOSURES = [b'{"experiment":"shop","unit":%d}' % unit for unit in range(UNITS)]
@@ -46,7 +46,7 @@ def finish(folder):
         pipeline = Pipeline(store)
         pipeline.execute(Apply(T0, [design()]))
         pipeline.advance(T0 + 9 * WINDOW)
-        status = status_of(pipeline.table.standings["shop"])
+        status = status_of(pipeline.table.experiments["shop"])
     return status.units, status.closed, total(status, "purchase")
 
 
@@ -66,7 +66,7 @@ def test_a_folder_has_one_worker_at_a_time(folder):
 def test_a_command_needs_no_worker(folder):
     with EmbeddedDeployment(Store(folder)) as deployment:
         assert deployment.execute(Change(T0, "shop", "paused"))
-        assert deployment.table().standings["shop"].state == "paused"
+        assert deployment.table().experiments["shop"].state == "paused"
     assert finish(folder) == (300, 300, 100)
 
 

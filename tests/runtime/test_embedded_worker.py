@@ -12,12 +12,12 @@ from contextlib import closing
 
 import pytest
 
-from stream_app.engine.status import status_of
+from stream_app.engine.learn.status import status_of
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
-from tests.engine.rig import total
-from tests.support.workers import Worker, armstream, eventually
+from tools.support.rig import total
+from tools.support.workers import Worker, armstream, eventually
 
 CONFIG = """
 [experiments.shop]
@@ -73,7 +73,7 @@ class Shoppers:
             again = map(json.loads, pipeline.assign(exposures, wall_ms()))
             assert {d["unit"]: d["arm"] for d in again if d["reason"] == "sticky"} == self.arms
             pipeline.advance(wall_ms() + 86_400_000)
-            status = status_of(pipeline.table.standings["shop"])
+            status = status_of(pipeline.table.experiments["shop"])
         # A request that was cut off is there whole, or not at all.
         possible = [len(self.paid) + BATCH * count for count in range(len(self.unanswered) + 1)]
         assert total(status, "revenue") in possible

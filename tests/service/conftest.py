@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.workers import Worker, eventually, new_prefix
+from tools.support.workers import Worker, eventually, new_prefix
 
 TOKEN = "s3cret-0f-the-tests"
 NAMES = ("checkout", "shipped", "paused", "stopped", "prefetch", "a b{ü}")

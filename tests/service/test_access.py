@@ -8,7 +8,7 @@ import urllib3
 from stream_app.errors import ArmstreamError
 from stream_app.service.server import HttpSettings
 from tests.support.programs import require
-from tests.support.workers import armstream
+from tools.support.workers import armstream
 
 EXPOSURE = {"experiment": "checkout", "unit": "access"}
 READS = ["/", "/metrics", "/openapi.json", "/v1/experiments", "/v1/experiments/checkout", "/nothing"]

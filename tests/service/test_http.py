@@ -11,7 +11,7 @@ import pytest
 import urllib3
 
 from stream_app.service.bodies import MAX_BODY_BYTES, MAX_EVENTS_A_REQUEST, MAX_NESTING
-from tests.support.workers import armstream
+from tools.support.workers import armstream
 
 GZIP = {"Content-Encoding": "gzip"}
 OUTCOME = {"unit": "nobody", "metric": "purchase"}

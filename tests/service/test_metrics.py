@@ -5,12 +5,12 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stream_app.engine.status import status_of
+from stream_app.engine.learn.status import status_of
 from stream_app.service import statuses
 from stream_app.service.metrics import KEEP_FINISHED_S, MAX_ARMS_FOR_ALL_PAIRS, ExperimentCollector
-from tests.support.local_kafka import REPO
 from tests.support.prometheus import promtool
-from tests.support.standings import Past
+from tools.kafka.local import REPO
+from tools.support.past import Past
 
 METRICS = [
     {"name": "purchase"},
@@ -43,7 +43,7 @@ def shop():
 
 
 def test_series_hold_the_numbers_of_the_status(shop):
-    values, status = scrape(registry_of(shop.backend())), status_of(shop.table.standings["shop"])
+    values, status = scrape(registry_of(shop.backend())), status_of(shop.table.experiments["shop"])
     for part in ("estimate", "lower", "upper"):
         assert values[f"effect_{part}"] == {
             (e.arm, "shop", e.metric, e.versus): getattr(e, part) for e in status.effects
@@ -60,7 +60,7 @@ def test_series_hold_the_numbers_of_the_status(shop):
     assert values["propensity"] == {(arm.arm, "shop"): arm.propensity for arm in status.arms}
     assert values["winner"] == {("control", "shop"): 0, ("green", "shop"): 1, (ODD, "shop"): 0}
     assert sum(values["units_total"].values()) == sum(values["closed_units_total"].values()) == 30_000
-    assert values["conversions_total"]["shop", "purchase"] == sum(shop.table.standings["shop"].sums[0])
+    assert values["conversions_total"]["shop", "purchase"] == sum(shop.table.experiments["shop"].sums[0])
     assert values["late_outcomes_total"] == {("shop",): 20}
     assert values["unmatched_outcomes_total"] == {(): 30}
     assert values["sample_ratio_mismatch"] == {("shop",): 0}

@@ -5,7 +5,7 @@ from openfeature.evaluation_context import EvaluationContext
 from openfeature.exception import ErrorCode
 from openfeature.flag_evaluation import Reason
 
-from tests.support.workers import armstream
+from tools.support.workers import armstream
 
 FLAGS = "/ofrep/v1/evaluate/flags"
 

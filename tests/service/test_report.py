@@ -12,13 +12,13 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as LoopbackServer
 from playwright.sync_api import sync_playwright
 
-from stream_app.engine.status import status_of
+from stream_app.engine.learn.status import status_of
 from stream_app.service.report.pages import EXPERIMENTS_A_PAGE
 from stream_app.service.report.routes import report_routes
 from stream_app.service.statuses import StatusCache
 from tests.support.programs import require
-from tests.support.standings import Past
-from tests.support.workers import Worker, armstream
+from tools.support.past import Past
+from tools.support.workers import Worker, armstream
 
 NAME = 'a&b=c #?+% <i>"é"'
 MARKUP = [
@@ -102,7 +102,7 @@ def test_markup_in_names_stays_text(page, url):
 
 def test_the_forest_plot_draws_each_interval_to_the_scale_of_its_axis(page, url, past):
     visit(page, url, NAME)
-    effects = status_of(past.table.standings[NAME]).effects
+    effects = status_of(past.table.experiments[NAME]).effects
     centre = "node => { const box = node.getBBox(); return box.x + box.width / 2 }"
     for forest, metric, factor in zip(page.locator(".forest").all(), METRICS, (100, 1), strict=True):
         ticks = forest.locator(".scale text").all()
@@ -119,7 +119,7 @@ def test_the_forest_plot_draws_each_interval_to_the_scale_of_its_axis(page, url,
 
 def test_the_charts_over_time_end_at_the_present(page, url, past):
     visit(page, url, "many")
-    status = status_of(past.table.standings["many"])
+    status = status_of(past.table.experiments["many"])
 
     def height_at_the_end(shape):
         points = np.array([point.split(",") for point in shape.get_attribute("points").split()], float)

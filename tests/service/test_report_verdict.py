@@ -1,17 +1,17 @@
 import pytest
 
-from stream_app.engine.status import status_of
+from stream_app.engine.learn.status import status_of
 from stream_app.service.report import wording
 from stream_app.service.report.verdict import regret_sentence, verdict_of
-from tests.support.standings import Past
+from tools.support.past import Past
 
 ARMS = ["control", "green"]
 CHURN = [{"name": "churn", "better": "lower"}]
 
 
 def said(past, say=verdict_of):
-    standing = past.table.standings["e"]
-    return say(standing.config, status_of(standing))
+    row = past.table.experiments["e"]
+    return say(row.config, status_of(row))
 
 
 def ran(rates, metrics=({"name": "purchase"},), arms=ARMS, units=20_000, **more):
@@ -45,7 +45,7 @@ def test_the_headline_says_where_the_experiment_stands(past, tone, headline):
 
 def test_a_conversion_effect_is_told_in_percentage_points_with_its_natural_sign():
     past = ran([[0.2, 0.1]], CHURN)
-    (effect,) = status_of(past.table.standings["e"]).effects
+    (effect,) = status_of(past.table.experiments["e"]).effects
     (sentence,) = said(past).details
     assert f"about {wording.MINUS}{-100 * effect.estimate:.2f} percentage points" in sentence
     assert sentence.endswith("lower is better.")
@@ -62,11 +62,11 @@ def test_two_close_leaders_are_both_named_as_better_than_the_control():
 
 
 def test_a_winner_whose_interval_holds_zero_is_explained():
-    standing = ran([[0.1, 0.2]]).table.standings["e"]
-    status = status_of(standing)
-    assert len(verdict_of(standing.config, status).details) == 1
+    row = ran([[0.1, 0.2]]).table.experiments["e"]
+    status = status_of(row)
+    assert len(verdict_of(row.config, status).details) == 1
     status.effects[0].lower = -0.001
-    explanation = verdict_of(standing.config, status).details[1]
+    explanation = verdict_of(row.config, status).details[1]
     assert explanation.startswith("green has passed the test for being best, although")
     assert "holds zero" in explanation
 

@@ -7,7 +7,8 @@ import pytest
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
-from stream_app.engine.events import Exposure, Outcome, decode_exposures, decode_outcomes
+from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
+from stream_app.model.events import Exposure, Outcome
 from stream_app.service import openapi
 from stream_app.service.health import Health
 from stream_app.service.routes import Api

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from stream_app.cli import app
 from stream_app.errors import ArmstreamError
-from tests.studies.page import ROOT
+from tools.studies.page import ROOT
 
 SMALL = "simulate --units 2000 --runs 20 --epochs 10"
 

@@ -3,7 +3,7 @@ import pytest
 from scipy.integrate import quad
 
 from stream_app.stats.boundary import boundary, log_evidence, tabulated_boundary, tuned_rho
-from tests.studies.page import ROOT
+from tools.studies.page import ROOT
 
 CONFSEQ = ROOT.parent / "shared" / "data" / "confseq" / "ate_data.csv"
 LEVELS = [0.25, 0.025, 1e-4, 1e-12]

@@ -8,8 +8,8 @@ import pytest
 from stream_app.stats.learner import Learner, Scale
 from stream_app.stats.policies import POLICIES
 from tests.stats.tallies import conversions
-from tests.studies.baselines import Naive, study
-from tests.studies.coverage import RUNS, WORLDS, applies
+from tools.studies.baselines import Naive, study
+from tools.studies.coverage import RUNS, WORLDS, applies
 
 
 def shortened(world):

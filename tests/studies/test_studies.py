@@ -5,9 +5,9 @@ import pytest
 from scipy.optimize import minimize
 
 from stream_app.simulation.world import World
-from tests.studies import exp3eg_claims, held_out, ucb_inf_claims, upworthy
-from tests.studies.baselines import GrowthBook, study
-from tests.studies.comparison import INSTANCES, least_price
+from tools.studies import exp3eg_claims, held_out, ucb_inf_claims, upworthy
+from tools.studies.baselines import GrowthBook, study
+from tools.studies.comparison import INSTANCES, least_price
 
 # Regret and error of the plain rule on the four instances, measured with a separate implementation.
 REFERENCE = dict(zip(INSTANCES, [(290, 0.00107), (693, 0.0017), (1595, 0.0085), (720, 0.0181)], strict=True))

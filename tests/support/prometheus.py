@@ -8,9 +8,9 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from tests.support.local_kafka import REPO, free_ports
 from tests.support.programs import require
-from tests.support.workers import eventually
+from tools.kafka.local import REPO, free_ports
+from tools.support.workers import eventually
 
 HOW_TO_GET = "install Debian's prometheus package"
 RULES = REPO / "deploy/prometheus/rules.yml"

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from stream_app.analysis.reading.numbers import as_text
 from stream_app.analysis.reading.source import Source, listed, tidy
-from stream_app.engine.config import MAX_NAME_CHARS, suggestion
 from stream_app.errors import ArmstreamError
+from stream_app.model.config import MAX_NAME_CHARS, suggestion
 from stream_app.stats.arrays import Ints
 
 MAX_ARMS = 500

@@ -12,8 +12,8 @@ from stream_app.analysis.reading.arms import read_arms
 from stream_app.analysis.reading.formats import read_source
 from stream_app.analysis.reading.numbers import DecimalMark, read_numbers, read_order
 from stream_app.analysis.reading.source import Source, tidy
-from stream_app.engine.config import MAX_VALUE
 from stream_app.errors import ArmstreamError
+from stream_app.model.config import MAX_VALUE
 from stream_app.stats.arrays import Bools, Floats, Ints
 
 LEAST_PROPENSITY = 1e-100  # so that sums of squared weights stay finite

@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from stream_app.engine.config import suggestion
 from stream_app.errors import ArmstreamError
+from stream_app.model.config import suggestion
 
 UTF_8 = "utf-8-sig"  # drops a byte-order mark
 MAX_ROWS = 200_000_000

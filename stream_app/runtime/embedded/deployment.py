@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from stream_app.engine.framing import pack
-from stream_app.engine.records import Command
-from stream_app.engine.standing import PolicyTable
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import Command
+from stream_app.engine.log.rows import PolicyTable
 from stream_app.runtime.deployment import Deployment
 from stream_app.runtime.embedded.store import FolderInUseError, Store
 

@@ -6,15 +6,16 @@ from contextlib import contextmanager
 
 import msgspec
 
-from stream_app.engine import commands
-from stream_app.engine.events import decode_exposures, decode_outcomes, refuse_any
-from stream_app.engine.framing import pack
-from stream_app.engine.learn import Learn
-from stream_app.engine.records import Command, InputTopic, ShardRecord, Tick, Watermark, read_tally_record
-from stream_app.engine.route import Origins, route_exposures, route_outcomes
-from stream_app.engine.snapshots import DurableShard
-from stream_app.engine.standing import PolicyTable
+from stream_app.engine.assign.snapshots import DurableShard
+from stream_app.engine.learn import commands
+from stream_app.engine.learn.learning import Learn
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import Command, InputTopic, ShardRecord, Tick, Watermark, read_tally_record
+from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.route.blocks import Origins, route_exposures, route_outcomes
+from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.errors import FormatError
+from stream_app.model.events import refuse_any
 from stream_app.runtime.embedded.store import Store
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class Pipeline:
         """Each exposure's decision, as JSON. `stamp_ms`, or else `now_ms`, stands in for a missing `ts`."""
         decisions = [b""] * len(exposures)
         with self._transaction():
-            decoded = decode_exposures(exposures, self.table.standings)
+            decoded = decode_exposures(exposures, self.table.experiments)
             if not decoded.problems:
                 for routed in route_exposures(
                     decoded, Origins.direct(len(exposures), now_ms, stamp_ms), len(self._shards)
@@ -83,7 +84,7 @@ class Pipeline:
 
     def execute(self, command: Command) -> None:
         self.catch_up()
-        commands.check(command, self.table.standings)
+        commands.check(command, self.table.experiments)
         with self._transaction():
             self.store.append_to_tally_log(pack(command))
             self._run_learn()
@@ -126,7 +127,7 @@ class Pipeline:
         """A log that is shorter than its readers remember would have its next records taken for repeats."""
         store, checkpoint = self.store, self.table.checkpoint
         ends = [store.end("shard", number) for number in range(store.shards)]
-        if store.end("shard", store.shards) or (self.table.standings and not all(ends)):
+        if store.end("shard", store.shards) or (self.table.experiments and not all(ends)):
             raise FormatError(f"{store.path} is damaged: it does not hold the logs of {store.shards} shards")
         if (
             store.end("tally") <= checkpoint.position

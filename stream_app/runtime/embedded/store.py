@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, Literal
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 
 if TYPE_CHECKING:  # reading a status should not wait for numba to load
-    from stream_app.engine.snapshots import Snapshot
+    from stream_app.engine.assign.snapshots import Snapshot
 
 STORE_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"ARMS")

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 
-from stream_app.engine.standing import PolicyTable
+from stream_app.engine.log.rows import PolicyTable
 from stream_app.errors import UnavailableError
 from stream_app.runtime import pacing
 from stream_app.runtime.clock import wall_ms

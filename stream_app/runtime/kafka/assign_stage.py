@@ -4,15 +4,15 @@ import asyncio
 import logging
 from collections import defaultdict
 
-from stream_app.engine.framing import pack
-from stream_app.engine.records import Exposures
-from stream_app.engine.snapshots import DurableShard, Snapshot
+from stream_app.engine.assign.snapshots import DurableShard, Snapshot
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import Exposures
 from stream_app.runtime.kafka.admin import Partition
-from stream_app.runtime.kafka.batches import Message, batches_of, batches_of_values
-from stream_app.runtime.kafka.connection import LONG_WAIT_MS, Connection, Fetched, connect
-from stream_app.runtime.kafka.decision_batches import DecisionBatches
 from stream_app.runtime.kafka.gateway import Gateway
 from stream_app.runtime.kafka.stage import Context, Stage
+from stream_app.runtime.kafka.wire.batches import Message, batches_of, batches_of_values
+from stream_app.runtime.kafka.wire.connection import LONG_WAIT_MS, Connection, Fetched, connect
+from stream_app.runtime.kafka.wire.decision_batches import DecisionBatches
 
 log = logging.getLogger(__name__)
 

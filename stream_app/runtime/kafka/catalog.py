@@ -2,10 +2,11 @@
 
 import asyncio
 
-from stream_app.engine.events import Decoded, Exposure, Values, decode_exposures
-from stream_app.engine.standing import PolicyTable
-from stream_app.runtime.kafka.connection import ENDLESS, connect
+from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.route.decoding import Decoded, Values, decode_exposures
+from stream_app.model.events import Exposure
 from stream_app.runtime.kafka.stage import Context, Stage
+from stream_app.runtime.kafka.wire.connection import ENDLESS, connect
 
 
 class Catalog(Stage):
@@ -35,12 +36,12 @@ class Catalog(Stage):
 
     async def decode_exposures(self, values: Values) -> Decoded[Exposure]:
         """Calls an experiment unknown only after making sure that it was not just created."""
-        decoded = decode_exposures(values, self.table.standings)
+        decoded = decode_exposures(values, self.table.experiments)
         if any(problem.reason == "unknown_experiment" for problem in decoded.problems):
-            known = len(self.table.standings)
+            known = len(self.table.experiments)
             await self.reach_end()
-            if len(self.table.standings) > known:
-                return decode_exposures(values, self.table.standings)
+            if len(self.table.experiments) > known:
+                return decode_exposures(values, self.table.experiments)
         return decoded
 
     async def reach_end(self) -> None:

@@ -6,9 +6,9 @@ from operator import attrgetter
 
 from aiokafka.record.util import decode_varint
 
-from stream_app.engine.events import MAX_EVENT_BYTES, Problem
+from stream_app.model.events import MAX_EVENT_BYTES, Problem
 from stream_app.runtime.kafka.admin import Partition
-from stream_app.runtime.kafka.batches import MAX_BATCH_BYTES, Batch, Message, Opened, batches_of
+from stream_app.runtime.kafka.wire.batches import MAX_BATCH_BYTES, Batch, Message, Opened, batches_of
 
 HEADER_PREFIX = "armstream."
 DEAD_LETTER_VERSION = 1

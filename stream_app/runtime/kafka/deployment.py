@@ -8,15 +8,15 @@ from functools import cached_property
 from aiokafka.errors import KafkaError
 from kafka import KafkaProducer
 
-from stream_app.engine.framing import pack
-from stream_app.engine.records import Command
-from stream_app.engine.standing import PolicyTable
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import Command
+from stream_app.engine.log.rows import PolicyTable
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 from stream_app.runtime.deployment import Deployment
 from stream_app.runtime.kafka.admin import MAX_RECORD_BYTES, REQUEST_TIMEOUT_MS, Admin, Partition
-from stream_app.runtime.kafka.batches import Opened, RawRecord
-from stream_app.runtime.kafka.connection import MissingOffsetError, connect
 from stream_app.runtime.kafka.settings import KafkaSettings
+from stream_app.runtime.kafka.wire.batches import Opened, RawRecord
+from stream_app.runtime.kafka.wire.connection import MissingOffsetError, connect
 
 STALL_TIMEOUT_S = 30
 

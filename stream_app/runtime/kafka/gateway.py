@@ -8,16 +8,16 @@ from collections.abc import Mapping, Sequence
 
 from aiokafka.errors import KafkaError
 
-from stream_app.engine.events import decode_exposures
-from stream_app.engine.framing import pack
-from stream_app.engine.records import Exposures
-from stream_app.engine.route import Origins, route_exposures
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import Exposures
+from stream_app.engine.route.blocks import Origins, route_exposures
+from stream_app.engine.route.decoding import decode_exposures
 from stream_app.errors import UnavailableError
 from stream_app.runtime.kafka.admin import Partition
-from stream_app.runtime.kafka.batches import batches_of_values
 from stream_app.runtime.kafka.catalog import Catalog
-from stream_app.runtime.kafka.connection import ENDLESS, Connection, MissingOffsetError, connect
 from stream_app.runtime.kafka.stage import Context, Stage
+from stream_app.runtime.kafka.wire.batches import batches_of_values
+from stream_app.runtime.kafka.wire.connection import ENDLESS, Connection, MissingOffsetError, connect
 
 WRITE_TIMEOUT_S = 5.0
 REPLY_TIMEOUT_S = 2.0
@@ -60,7 +60,7 @@ class Gateway(Stage):
 
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes | None]:
         context = self.context
-        decoded = decode_exposures(exposures, self._catalog.table.standings)
+        decoded = decode_exposures(exposures, self._catalog.table.experiments)
         logged: dict[tuple[str, int | None], list[bytes]] = defaultdict(list)
         asked = {}
         for routed in route_exposures(

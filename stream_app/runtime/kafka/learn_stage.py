@@ -4,16 +4,16 @@ import asyncio
 import time
 from collections.abc import MutableMapping
 
-from stream_app.engine.framing import pack
-from stream_app.engine.learn import Learn, Learned
-from stream_app.engine.records import Tick, read_tally_record
-from stream_app.engine.standing import CHECKPOINT_KEY, PolicyTable
+from stream_app.engine.learn.learning import Learn, Learned
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import Tick, read_tally_record
+from stream_app.engine.log.rows import CHECKPOINT_KEY, PolicyTable
 from stream_app.runtime import pacing
 from stream_app.runtime.clock import wall_ms
-from stream_app.runtime.kafka.batches import batches_of, batches_of_values
 from stream_app.runtime.kafka.catalog import Catalog
-from stream_app.runtime.kafka.connection import BULK_BYTES, Connection, connect
 from stream_app.runtime.kafka.stage import Context, Stage
+from stream_app.runtime.kafka.wire.batches import batches_of, batches_of_values
+from stream_app.runtime.kafka.wire.connection import BULK_BYTES, Connection, connect
 
 IDLE_WAIT_MS = 2_000
 RECOVERY_TIMEOUT_S = 3.0
@@ -45,7 +45,7 @@ class LearnStage(Stage):
             await self._catalog.reach_end()
             table = self._catalog.table
             self._rows.update(
-                {key.encode(): table.packed_row(key) for key in [*table.standings, CHECKPOINT_KEY]}
+                {key.encode(): table.packed_row(key) for key in [*table.experiments, CHECKPOINT_KEY]}
             )
 
     async def _step(self, connection: Connection, learn: Learn) -> None:

@@ -6,20 +6,21 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from stream_app.engine.events import Decoded, Problem, decode_outcomes
-from stream_app.engine.framing import pack
-from stream_app.engine.records import InputTopic, Watermark
-from stream_app.engine.route import cut_blocks, exposure_columns, outcome_columns
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import InputTopic, Watermark
+from stream_app.engine.route.blocks import cut_blocks, exposure_columns, outcome_columns
+from stream_app.engine.route.decoding import Decoded, decode_outcomes
+from stream_app.engine.route.progress import InputProgress
 from stream_app.errors import ArmstreamError, UnavailableError
+from stream_app.model.events import Problem
 from stream_app.runtime import pacing
 from stream_app.runtime.kafka.admin import Partition, TopicFacts
-from stream_app.runtime.kafka.batches import Message, batches_of, batches_of_values
 from stream_app.runtime.kafka.catalog import Catalog
-from stream_app.runtime.kafka.chunks import chunks
-from stream_app.runtime.kafka.connection import Connection, Fetched, MissingOffsetError, connect
 from stream_app.runtime.kafka.dead_letters import dead_letters
-from stream_app.runtime.kafka.progress import SourceProgress
 from stream_app.runtime.kafka.stage import Context, Stage
+from stream_app.runtime.kafka.wire.batches import Message, batches_of, batches_of_values
+from stream_app.runtime.kafka.wire.chunks import chunks
+from stream_app.runtime.kafka.wire.connection import Connection, Fetched, MissingOffsetError, connect
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class RouteStage(Stage):
         self._catalog = catalog
         self._inputs = [self.topics.exposures, self.topics.outcomes]
         self._facts: dict[str, TopicFacts] = {}
-        self._sources: dict[Partition, SourceProgress] = {}
+        self._sources: dict[Partition, InputProgress] = {}
         self._watermark_at_ms = self._described_at_ms = self._failures_checked = self._letter_bytes = 0
 
     async def run(self) -> None:
@@ -181,7 +182,7 @@ class RouteStage(Stage):
             raise UnavailableError(f"topic {missing[0]} does not exist")
         return facts
 
-    def _find_starts(self) -> dict[Partition, SourceProgress]:
+    def _find_starts(self) -> dict[Partition, InputProgress]:
         context = self.context
         existing = [
             (name, number) for name, number in self.partitions if number < self._facts[name].partitions
@@ -199,5 +200,5 @@ class RouteStage(Stage):
             elif position < retained.start:
                 log.error("%s[%d] lost offsets %d to %d unread", name, number, position, retained.start - 1)
                 context.health.expired.inc(retained.start - position)
-            sources[name, number] = SourceProgress(max(position, retained.start))
+            sources[name, number] = InputProgress(max(position, retained.start))
         return sources

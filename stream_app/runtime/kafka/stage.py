@@ -12,8 +12,8 @@ from aiokafka.errors import KafkaError
 from stream_app.errors import FormatError, UnavailableError
 from stream_app.runtime.kafka.admin import Admin, Partition
 from stream_app.runtime.kafka.broker_clock import BrokerClock
-from stream_app.runtime.kafka.connection import MissingOffsetError
 from stream_app.runtime.kafka.settings import KafkaSettings
+from stream_app.runtime.kafka.wire.connection import MissingOffsetError
 from stream_app.service.health import Health
 
 log = logging.getLogger(__name__)

@@ -7,18 +7,18 @@ from contextlib import suppress
 
 from aiokafka.errors import KafkaError
 
-from stream_app.engine import commands
-from stream_app.engine.config import ExperimentConfig
-from stream_app.engine.records import Apply
-from stream_app.engine.standing import PolicyTable
+from stream_app.engine.learn import commands
+from stream_app.engine.log.records import Apply
+from stream_app.engine.log.rows import PolicyTable
 from stream_app.errors import UnavailableError
+from stream_app.model.config import ExperimentConfig
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.kafka.admin import Partition
 from stream_app.runtime.kafka.assign_stage import AssignStage
 from stream_app.runtime.kafka.catalog import Catalog
 from stream_app.runtime.kafka.deployment import KafkaDeployment
-from stream_app.runtime.kafka.faust_app import Group
 from stream_app.runtime.kafka.gateway import Gateway
+from stream_app.runtime.kafka.group import Group
 from stream_app.runtime.kafka.learn_stage import LearnStage
 from stream_app.runtime.kafka.route_stage import RouteStage
 from stream_app.runtime.kafka.stage import Context, Stage
@@ -125,7 +125,7 @@ class KafkaWorker:
     async def _work(self) -> None:
         await self._catalog.reach_end()
         command = Apply(wall_ms(), self._experiments)
-        commands.check(command, self.table.standings)
+        commands.check(command, self.table.experiments)
         self._route.start_position = await asyncio.to_thread(self._deployment.append, command)
         member = asyncio.create_task(self._group.run())
         while not member.done():
@@ -133,7 +133,7 @@ class KafkaWorker:
             await self._commit()
             if command.experiments and self.table.checkpoint.position >= self._route.start_position:
                 # A worker that started at the same time may have created these experiments otherwise.
-                commands.check(command, self.table.standings)
+                commands.check(command, self.table.experiments)
                 command.experiments = []
         member.result()
 

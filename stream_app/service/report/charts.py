@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.engine.config import Metric
-from stream_app.engine.history import moment_of
-from stream_app.engine.standing import Standing
-from stream_app.engine.status import Effect, Status
+from stream_app.engine.learn.history import history_point
+from stream_app.engine.log.rows import ExperimentRow
+from stream_app.model.config import Metric
+from stream_app.model.status import Effect, Status
 from stream_app.service.report import wording
 
 Column = NDArray[np.float64]
@@ -77,8 +77,8 @@ class History:
     bands: list[Band]
 
 
-def forests(standing: Standing, status: Status) -> list[Forest]:
-    config, shown = standing.config, {metric.name: list[Effect]() for metric in standing.config.metrics}
+def forests(row: ExperimentRow, status: Status) -> list[Forest]:
+    config, shown = row.config, {metric.name: list[Effect]() for metric in row.config.metrics}
     for effect in status.effects:
         if effect.versus == config.arms[0] or len(config.arms) <= MAX_ARMS_FOR_ALL_PAIRS:
             shown[effect.metric].append(effect)
@@ -88,19 +88,19 @@ def forests(standing: Standing, status: Status) -> list[Forest]:
     ]
 
 
-def colours(standing: Standing) -> list[int]:
+def colours(row: ExperimentRow) -> list[int]:
     """Each arm's colour. COLOURS itself is the shared one."""
-    own = sorted([0, *_busiest_first(standing)[: COLOURS - 1]])
-    return [own.index(arm) if arm in own else COLOURS for arm in range(len(standing.units))]
+    own = sorted([0, *_busiest_first(row)[: COLOURS - 1]])
+    return [own.index(arm) if arm in own else COLOURS for arm in range(len(row.units))]
 
 
-def history(standing: Standing) -> History:
+def history(row: ExperimentRow) -> History:
     """Needs a closed unit."""
-    now = moment_of(standing, standing.learner(), standing.epoch_ms)
-    moments = [*(moment for moment in standing.history if moment.closed < now.closed), now]
+    now = history_point(row, row.learner(), row.epoch_ms)
+    moments = [*(moment for moment in row.history if moment.closed < now.closed), now]
     closed = np.array([moment.closed for moment in moments], np.float64)
     _, shares, estimate, lower, upper = np.stack([each.columns() for each in moments], 2).astype(np.float64)
-    units, names, colour = Axis(0, now.closed), standing.config.arms, colours(standing)
+    units, names, colour = Axis(0, now.closed), row.config.arms, colours(row)
 
     allocation, floor = [], np.zeros_like(closed)
     for each in sorted(set(colour)):
@@ -110,7 +110,7 @@ def history(standing: Standing) -> History:
         allocation.append(Layer(name, each, _between(units, Axis(0, 1), closed, floor, top)))
         floor = top
 
-    banded = sorted(_busiest_first(standing)[:MAX_BANDS])
+    banded = sorted(_busiest_first(row)[:MAX_BANDS])
     settled = closed >= now.closed * SETTLED_SHARE
     effects = Axis.around(np.stack([lower, upper])[:, banded][..., settled].ravel().tolist())
     bands = [
@@ -125,10 +125,10 @@ def history(standing: Standing) -> History:
     return History(units, effects, allocation, bands)
 
 
-def _busiest_first(standing: Standing) -> Sequence[int]:
+def _busiest_first(row: ExperimentRow) -> Sequence[int]:
     """The arms but the control. The winner and the shipped arm lead, however few units they have."""
-    chosen = standing.winner, standing.shipped_arm
-    return sorted(range(1, len(standing.units)), key=lambda arm: (arm not in chosen, -standing.units[arm]))
+    chosen = row.winner, row.shipped_arm
+    return sorted(range(1, len(row.units)), key=lambda arm: (arm not in chosen, -row.units[arm]))
 
 
 def _points(across: Axis, up: Axis, xs: Column, ys: Column) -> list[str]:

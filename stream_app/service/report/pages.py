@@ -9,9 +9,9 @@ from typing import Any
 
 import jinja2
 
-from stream_app.engine.records import FINAL_STATES
-from stream_app.engine.standing import Standing
-from stream_app.engine.status import Status
+from stream_app.engine.log.rows import ExperimentRow
+from stream_app.model.reasons import FINAL_STATES
+from stream_app.model.status import Status
 from stream_app.service.report import charts, wording
 from stream_app.service.report.verdict import regret_sentence, verdict_of
 from stream_app.service.statuses import StatusCache, finding
@@ -35,21 +35,21 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals.update(style=_STYLE, policy=CONTENT_POLICY, say=wording, finding=finding, Axis=charts.Axis)
 
 
-def report_page(standing: Standing, status: Status, now_ms: int, *, live: bool = False) -> str:
+def report_page(row: ExperimentRow, status: Status, now_ms: int, *, live: bool = False) -> str:
     """A live page links to the list, and reloads itself until the experiment ends."""
     return _render(
         "report.html",
         refreshes=live and status.state not in FINAL_STATES,
         live=live,
         now_ms=now_ms,
-        config=standing.config,
-        created_ms=standing.created_ms,
+        config=row.config,
+        created_ms=row.created_ms,
         status=status,
-        verdict=verdict_of(standing.config, status),
-        colours=charts.colours(standing),
-        forests=charts.forests(standing, status),
-        history=charts.history(standing) if status.closed else None,
-        regret_sentence=regret_sentence(standing.config, status),
+        verdict=verdict_of(row.config, status),
+        colours=charts.colours(row),
+        forests=charts.forests(row, status),
+        history=charts.history(row) if status.closed else None,
+        regret_sentence=regret_sentence(row.config, status),
     )
 
 
@@ -57,9 +57,9 @@ def page_count(experiments: int) -> int:
     return max(1, math.ceil(experiments / EXPERIMENTS_A_PAGE))
 
 
-def list_page(standings: Mapping[str, Standing], statuses: StatusCache, page: int) -> str:
+def list_page(experiments: Mapping[str, ExperimentRow], statuses: StatusCache, page: int) -> str:
     """Unfinished experiments come first. Only those on the page have their status computed."""
-    ordered = sorted(standings.values(), key=lambda row: (row.state in FINAL_STATES, row.config.name))
+    ordered = sorted(experiments.values(), key=lambda row: (row.state in FINAL_STATES, row.config.name))
     shown = [
         (row, statuses.of(row)) for row in ordered[(page - 1) * EXPERIMENTS_A_PAGE :][:EXPERIMENTS_A_PAGE]
     ]

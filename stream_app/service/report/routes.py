@@ -5,8 +5,8 @@ import time
 
 from aiohttp import web
 
-from stream_app.engine.commands import find
-from stream_app.engine.standing import Standing
+from stream_app.engine.learn.commands import find
+from stream_app.engine.log.rows import ExperimentRow
 from stream_app.errors import ArmstreamError
 from stream_app.service.backend import Backend
 from stream_app.service.report import pages
@@ -23,13 +23,13 @@ HEADERS = {
 def report_routes(backend: Backend, statuses: StatusCache) -> list[web.RouteDef]:
     async def report(request: web.Request) -> web.Response:
         name, page = request.query.get("experiment"), request.query.get("page")
-        if name is not None and name not in backend.table.standings:
+        if name is not None and name not in backend.table.experiments:
             await backend.refresh()
         try:
             # In a thread, so that decisions do not wait for a large page.
             code, html = (
                 200,
-                await asyncio.to_thread(_page, backend.table.standings.copy(), statuses, name, page),
+                await asyncio.to_thread(_page, backend.table.experiments.copy(), statuses, name, page),
             )
         except ArmstreamError as error:
             code, html = 404, pages.missing_page(str(error))
@@ -38,13 +38,15 @@ def report_routes(backend: Backend, statuses: StatusCache) -> list[web.RouteDef]
     return [web.get("/", report)]
 
 
-def _page(standings: dict[str, Standing], statuses: StatusCache, name: str | None, page: str | None) -> str:
-    if name is None and page is None and len(standings) == 1:
-        (name,) = standings
+def _page(
+    experiments: dict[str, ExperimentRow], statuses: StatusCache, name: str | None, page: str | None
+) -> str:
+    if name is None and page is None and len(experiments) == 1:
+        (name,) = experiments
     if name is not None:
-        standing = find(standings, name)
-        return pages.report_page(standing, statuses.of(standing), int(time.time() * 1000), live=True)
-    last = pages.page_count(len(standings))
+        row = find(experiments, name)
+        return pages.report_page(row, statuses.of(row), int(time.time() * 1000), live=True)
+    last = pages.page_count(len(experiments))
     if page is not None and page not in map(str, range(1, last + 1)):
         raise ArmstreamError(f"page is {page!r}; it must be from 1 to {last}")
-    return pages.list_page(standings, statuses, int(page or 1))
+    return pages.list_page(experiments, statuses, int(page or 1))

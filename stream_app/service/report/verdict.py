@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from stream_app.engine.config import ExperimentConfig, Metric
-from stream_app.engine.records import FINAL_STATES
-from stream_app.engine.status import Effect, Status
+from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.reasons import FINAL_STATES
+from stream_app.model.status import Effect, Status
 from stream_app.service.report import wording
 from stream_app.service.statuses import against_control, finding
 

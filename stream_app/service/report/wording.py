@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from stream_app.engine.config import UNIT_MS, Metric
-from stream_app.engine.status import Effect
+from stream_app.model.config import UNIT_MS, Metric
+from stream_app.model.status import Effect
 
 UNKNOWN = "\N{EN DASH}"
 MINUS = "\N{MINUS SIGN}"

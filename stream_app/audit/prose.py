@@ -1,0 +1,108 @@
+"""The audit's findings in words."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from itertools import groupby
+
+from stream_app.audit.findings import Report
+from stream_app.audit.story import OutcomeFate, Story
+from stream_app.engine.hashing import TICKETS
+from stream_app.model.events import UNIX_EPOCH
+
+_REASONS = {
+    "new": "drawn",
+    "sticky": "it keeps its arm",
+    "paused": "the experiment was paused, so the control; not drawn, not counted",
+    "stopped": "the experiment was stopped, so the control; not drawn, not counted",
+    "shipped": "this arm was shipped; not drawn, not counted",
+}
+_FATES: dict[OutcomeFate, str] = {
+    "counted": "counts",
+    "late": "does not count: it arrived after the window's closing time",
+    "repeated_id": "does not count: it repeats an id",
+    "before_exposure": "does not count: its ts is before the exposure's",
+    "after_window": "does not count: its ts is after the window",
+    "too_early": "does not count: it arrived more than the grace before the exposure",
+    "waiting": "waits, up to the grace, for an exposure",
+    "unmatched": "does not count: the unit was not drawn in this experiment",
+    "other_metric": "does not count: this experiment has no such metric",
+    "dropped": "does not count: the experiment ended before the window closed",
+    "redelivered": "ignored: the same input record was logged before",
+}
+_WINDOWS = {
+    "open": "is open, and closes when the shard's watermark reaches {closes}; that is now at {watermark}",
+    "closed": "closed to outcomes that arrived from {closes} on",
+    "dropped": "was dropped, because the experiment ended before it closed",
+}
+
+
+def report_lines(report: Report) -> Iterator[str]:
+    if report.counts is None:
+        yield f"First difference: {report.difference}"
+        return
+    counts = report.counts
+    yield f"No difference in {counts.exposures:,} exposures and {counts.outcomes:,} outcomes."
+    for kind, compared in counts.outputs().items():
+        unchecked = (
+            "expired from the topic" if kind == "decisions" else "of an older algorithm, taken as logged"
+        )
+        notes = {"repeats": compared.repeats, "not yet published": compared.unpublished}
+        extras = [
+            f", {count:,} {note}"
+            for note, count in (notes | {unchecked: compared.unchecked}).items()
+            if count
+        ]
+        yield f"  {kind}: {compared.matched:,} match{''.join(extras)}"
+    for status in report.experiments or []:
+        yield f"  experiment {status.experiment!r}: {status.units:,} units, {status.closed:,} closed"
+    yield f"Digest: {report.digest}"
+
+
+def story_lines(story: Story) -> Iterator[str]:
+    yield f"Unit {story.unit!r} in experiment {story.experiment!r}, on shard {story.shard}"
+    yield from _decision_lines(story)
+    if draw := story.draw:
+        yield f"\nDraw: its ticket is {draw.ticket:,} of {TICKETS:,}, and epoch {draw.epoch} shared them so:"
+        width = max(len(repr(share.arm)) for share in draw.shares)
+        for share in draw.shares:
+            mark = "  <- its arm" if share.arm == draw.arm else ""
+            yield (
+                f"  {share.arm!r:{width}}  propensity {share.propensity:.9f}  tickets "
+                f"{share.first_ticket:>11,} to {share.last_ticket:>11,}{mark}"
+            )
+    if window := story.window:
+        state = _WINDOWS[window.state].format(
+            closes=_time(window.closes_at), watermark=_time(story.watermark)
+        )
+        yield f"\nWindow: from ts {_time(window.start_ts)} until {_time(window.end_ts)}.\n  It {state}."
+    so_far = " so far" if story.window and story.window.state == "open" else ""
+    yield f"\nOutcomes{so_far}:{'' if story.outcomes else ' none'}"
+    for outcome in story.outcomes:
+        id_ = "" if outcome.id is None else f", id {outcome.id!r}"
+        yield (
+            f"  {outcome.metric!r} = {outcome.value:.15g}{id_}, ts {_time(outcome.ts)}, "
+            f"arrived {_time(outcome.arrival)}\n    {_FATES[outcome.fate]}"
+        )
+    if story.rewards:
+        yield f"\nResult{so_far}:"
+    for reward in story.rewards:
+        capped = " (capped to the metric's range)" if reward.capped else ""
+        yield f"  {reward.metric!r} = {reward.value:.15g}{capped}"
+
+
+def _decision_lines(story: Story) -> Iterator[str]:
+    yield f"\nDecisions:{'' if story.decisions else ' none; the log has no exposure of this unit'}"
+    for (arm, reason), alike in groupby(story.decisions, lambda each: (each.arm, each.reason)):
+        first, *others = alike
+        more = f" (and {len(others):,} more, to {_time(others[-1].ts)})" if others else ""
+        yield f"  {first.id} at {_time(first.ts)}{more}: {arm!r}, {reason}: {_REASONS[reason]}"
+    if story.redelivered_exposures:
+        yield f"  Exposures ignored as repeats of an input record: {story.redelivered_exposures:,}"
+
+
+def _time(ms: int) -> str:
+    try:
+        moment = UNIX_EPOCH + timedelta(milliseconds=ms)
+    except OverflowError:
+        return f"{ms} ms"
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,1 @@
+"""assign: shard logs in; decisions and tallies out."""

@@ -1,0 +1,86 @@
+"""Which outcomes count for a closing unit, and the reward that they add up to."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_app.engine.log.cells import PARTS_OF_A_STEP
+from stream_app.engine.log.records import Rows
+
+Integers = NDArray[np.int64]
+
+
+class Fate(IntEnum):
+    COUNTED = 0
+    LATE = 1
+    REPEATED_ID = 2
+    BEFORE_EXPOSURE = 3
+    AFTER_WINDOW = 4
+
+
+@dataclass(slots=True)
+class Attribution:
+    """One entry for each outcome of each closing unit. A unit's entries of one metric stand together."""
+
+    unit: Integers  # an index into the closing windows
+    metric: Integers
+    outcomes: Rows
+    fate: Integers
+
+
+@dataclass(slots=True)
+class Rewards:
+    """One entry for each unit and metric with a counted outcome. All the others score 0."""
+
+    unit: Integers
+    metric: Integers
+    parts: Integers  # in the metric's fixed point
+    values: NDArray[np.float64]
+    capped: NDArray[np.bool_]
+
+
+def attribute(pairs: Integers, outcomes: Rows, due: Rows, window_ms: Integers) -> Attribution:
+    """`pairs` holds (unit, metric, outcome row) by unit; `window_ms` is by unit, as `due` is."""
+    unit = pairs[:, 0]
+    # Only a unit with several outcomes needs them in an order that their contents alone decide: it
+    # picks the copy of an id that counts, and fixes the rounding of their sum.
+    several = np.flatnonzero(np.bincount(unit)[unit] > 1)
+    held = outcomes.take(pairs[several, 2])
+    order = np.arange(len(pairs))
+    order[several] = several[
+        np.lexsort((held["value"], held["ts"], held["arrival"], held["id"], pairs[several, 1], unit[several]))
+    ]
+    metric, held = pairs[order, 1], outcomes.take(pairs[order, 2])
+    repeated = ~_starts(unit, metric, held["id"]) & (held["id"] != 0)
+    delay_ms = held["ts"] - due["ts"][unit]
+    fate = np.select(
+        [held["arrival"] >= due["close_at"][unit], repeated, delay_ms < 0, delay_ms >= window_ms[unit]],
+        [Fate.LATE, Fate.REPEATED_ID, Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW],
+        Fate.COUNTED,
+    )
+    return Attribution(unit, metric, held, fate)
+
+
+def rewards_of(attribution: Attribution, experiments: Rows, experiment_of_unit: Integers) -> Rewards:
+    counted = attribution.fate == Fate.COUNTED
+    unit, metric = attribution.unit[counted], attribution.metric[counted]
+    values = attribution.outcomes["value"][counted]
+    starts = _starts(unit, metric)
+    group = starts.cumsum() - 1
+    unit, metric = unit[starts], metric[starts]
+    cell = experiment_of_unit[unit], metric
+    scale = experiments["steps"][cell] * PARTS_OF_A_STEP
+    # Whole parts add exactly. Past 2**53, bincount's fixed order keeps the result the same everywhere.
+    sums = np.bincount(group, np.rint(values * scale[group]))
+    parts = np.where(experiments["is_sum"][cell], sums, (np.bincount(group, values > 0) > 0) * scale)
+    kept = parts.clip(np.rint(experiments["low"][cell] * scale), np.rint(experiments["high"][cell] * scale))
+    return Rewards(unit, metric, kept.astype(np.int64), kept / scale, kept != parts)
+
+
+def _starts(*columns: Rows) -> NDArray[np.bool_]:
+    """Where a run of equal rows begins."""
+    starts = np.ones(len(columns[0]), bool)
+    starts[1:] = np.logical_or.reduce([column[1:] != column[:-1] for column in columns])
+    return starts

@@ -1,0 +1,1 @@
+"""learn: tallies and commands in; epochs and the policy table out."""

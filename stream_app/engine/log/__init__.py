@@ -1,0 +1,1 @@
+"""The stored formats: records, their versions, and upgraders from the older ones."""

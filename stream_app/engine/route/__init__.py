@@ -1,0 +1,1 @@
+"""route: input records in; blocks, watermarks and dead letters out."""

@@ -1,0 +1,152 @@
+"""The route stage: checked events in, blocks for each shard out. It has no state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_app.engine import hashing
+from stream_app.engine.log.records import (
+    DIRECT_SOURCE,
+    EXPOSURE_ROW,
+    NO_OFFSET,
+    OUTCOME_ROW,
+    Exposures,
+    Outcomes,
+    PackedTexts,
+    Rows,
+    Source,
+)
+from stream_app.engine.route.decoding import Decoded
+from stream_app.engine.texts import Texts
+from stream_app.model.events import Exposure, Outcome
+
+MAX_BLOCK_ROWS = 8_192
+MAX_BLOCK_BYTES = 800_000
+
+
+@dataclass(slots=True)
+class Origins:
+    """Where and when each input record arrived. `stamp_ms` stands in for an event's missing `ts`."""
+
+    sources: list[Source]
+    source: NDArray[np.int64]
+    offset: NDArray[np.int64]
+    arrival_ms: NDArray[np.int64]
+    stamp_ms: NDArray[np.int64]
+
+    @classmethod
+    def direct(cls, count: int, now_ms: int, stamp_ms: int | None = None) -> "Origins":
+        columns = np.array([[0], [NO_OFFSET], [now_ms], [stamp_ms or now_ms]]).repeat(count, axis=1)
+        return cls([DIRECT_SOURCE], *columns)
+
+
+@dataclass(slots=True)
+class Routed:
+    shard: int
+    block: Exposures | Outcomes
+    picked: NDArray[np.intp]  # each row's place among the decoded events
+
+
+@dataclass(slots=True)
+class Columns:
+    """Events that are hashed, but not yet cut by shard."""
+
+    kind: type[Exposures] | type[Outcomes]
+    rows: Rows
+    shard_of: NDArray[np.uint16]
+    texts: list[Texts]
+
+
+def route_exposures(decoded: Decoded[Exposure], origins: Origins, shards: int) -> list[Routed]:
+    return cut_blocks([exposure_columns(decoded, origins, shards)], origins.sources)
+
+
+def route_outcomes(decoded: Decoded[Outcome], origins: Origins, shards: int) -> list[Routed]:
+    return cut_blocks([outcome_columns(decoded, origins, shards)], origins.sources)
+
+
+def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) -> Columns:
+    units = _as_bytes([event.unit for event in decoded.events])
+    rows, shard_of = _placed_rows(EXPOSURE_ROW, decoded, origins, units, shards)
+    salts, rows["salt"] = _name_hashes([event.experiment for event in decoded.events])
+    rows["ticket"] = hashing.draw_tickets(units, salts)
+    return Columns(Exposures, rows, shard_of, [Texts.of(units)])
+
+
+def outcome_columns(decoded: Decoded[Outcome], origins: Origins, shards: int) -> Columns:
+    events = decoded.events
+    units = _as_bytes([event.unit for event in events])
+    ids = _as_bytes(["" if event.id is None else event.id for event in events])
+    metrics = [event.metric for event in events]
+    rows, shard_of = _placed_rows(OUTCOME_ROW, decoded, origins, units, shards)
+    rows["metric"] = _name_hashes(metrics)[1]
+    rows["id"] = hashing.id_keys(ids)
+    rows["value"] = [event.value for event in events]
+    return Columns(
+        Outcomes, rows, shard_of, [Texts.of(column) for column in (units, _as_bytes(metrics), ids)]
+    )
+
+
+def cut_blocks(parts: Sequence[Columns], sources: list[Source]) -> list[Routed]:
+    """Blocks that fit a Kafka record, with each shard's rows in the order that they came in."""
+    shard_of = np.concatenate([part.shard_of for part in parts])
+    if not len(shard_of):
+        return []
+    kind, order = parts[0].kind, shard_of.argsort(kind="stable")
+    counts = np.bincount(shard_of).tolist()
+    if len(parts) == 1 and counts[-1] == len(shard_of):  # one shard, as with a single event
+        rows, texts = parts[0].rows, parts[0].texts
+    else:
+        rows = np.frombuffer(b"".join(part.rows.view(np.uint8).data for part in parts), kind.row_dtype).take(
+            order
+        )
+        texts = [
+            Texts.concatenate(column).reordered(order)
+            for column in zip(*(p.texts for p in parts), strict=True)
+        ]
+    widest = rows.itemsize + sum(int(column.lengths.max()) + 2 for column in texts)
+    step = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // widest)
+    bounded = [(column.joined, column.lengths, column.bounds()) for column in texts]
+    routed, end = [], 0
+    for shard, count in enumerate(counts):
+        first, end = end, end + count
+        for start in range(first, end, step):
+            stop = min(start + step, end)
+            packed = [
+                PackedTexts(joined[bounds[start] : bounds[stop]], lengths[start:stop].tobytes())
+                for joined, lengths, bounds in bounded
+            ]
+            routed.append(Routed(shard, kind(sources, rows[start:stop].tobytes(), packed), order[start:stop]))
+    return routed
+
+
+def _as_bytes(ids: list[Any]) -> list[bytes]:
+    try:
+        return list(map(str.encode, ids))
+    except TypeError:
+        return [str(text_or_number).encode() for text_or_number in ids]
+
+
+def _name_hashes(names: list[str]) -> tuple[list[int], NDArray[np.uint64]]:
+    hashes = {name: hashing.name_hash(name) for name in set(names)}
+    if len(hashes) == 1:
+        only = hashes[names[0]]
+        return [only] * len(names), np.full(len(names), only, np.uint64)
+    each = list(map(hashes.__getitem__, names))
+    return each, np.array(each, np.uint64)
+
+
+def _placed_rows(
+    dtype: np.dtype[Any], decoded: Decoded[Any], origins: Origins, units: list[bytes], shards: int
+) -> tuple[Rows, NDArray[np.uint16]]:
+    kept = decoded.indices
+    rows = np.empty(len(kept), dtype)
+    rows["source"] = origins.source[kept]
+    rows["offset"] = origins.offset[kept]
+    rows["arrival"] = origins.arrival_ms[kept]
+    rows["ts"] = np.where(np.isnan(decoded.ts_ms), origins.stamp_ms[kept], decoded.ts_ms)
+    shard_of, rows["key"] = hashing.locate(units, shards)
+    return rows, shard_of

@@ -1,0 +1,1 @@
+"""The public types. Nothing here needs numpy, so the client can import them."""

@@ -1,0 +1,77 @@
+"""Exposures, outcomes and decisions, and why one may be refused."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from stream_app.errors import ArmstreamError
+from stream_app.model.config import MAX_NAME_CHARS, MAX_VALUE
+from stream_app.model.reasons import Fault, Reason
+
+MAX_EVENT_BYTES = 256 * 1024
+MAX_ID_CHARS = 512
+# From 1973 to the year 5138. Today's date in seconds is below this range, and in microseconds above it.
+MIN_TS_MS = 10**11
+MAX_TS_MS = 10**14
+UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
+UnitId = Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARS)] | int
+Timestamp = Annotated[float, Meta(ge=MIN_TS_MS, lt=MAX_TS_MS)] | Annotated[datetime, Meta(tz=True)] | None
+
+
+class Exposure(msgspec.Struct, gc=False):
+    """A unit reached an experiment and needs an arm. `ts` is epoch milliseconds or RFC 3339."""
+
+    experiment: Name
+    unit: UnitId
+    ts: Timestamp = None
+
+
+class Outcome(msgspec.Struct, gc=False):
+    """Something that a unit did. An `id` repeated for the same unit and metric counts once."""
+
+    unit: UnitId
+    metric: Name
+    value: Annotated[float, Meta(ge=-MAX_VALUE, le=MAX_VALUE)] = 1.0
+    id: Annotated[str, Meta(max_length=MAX_ID_CHARS)] | int | None = None
+    ts: Timestamp = None
+
+
+class Decision(msgspec.Struct, frozen=True, gc=False):
+    """The answer to one exposure. A repeat has the same `id` and the same bytes."""
+
+    id: str
+    experiment: str
+    unit: str
+    arm: str
+    propensity: float | None
+    epoch: int
+    reason: Reason
+    ts: int
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """Why the event at `index` was refused."""
+
+    index: int
+    reason: Fault
+    field: str | None
+    cause: str
+
+    def describe(self) -> str:
+        return f"{self.field}: {self.cause}" if self.field else self.cause
+
+
+class BadEventError(ArmstreamError):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(f"event {problem.index}: {problem.describe()}")
+        self.problem = problem
+
+
+def refuse_any(problems: Sequence[Problem]) -> None:
+    if problems:
+        raise BadEventError(problems[0])

@@ -1,0 +1,140 @@
+"""Dead letters as lines that a person can correct, and corrected lines as events again."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from stream_app.engine.log.rows import ExperimentRow
+from stream_app.engine.route.decoding import REGISTRY_HEADER_BYTES, Decoded, decode_exposures, decode_outcomes
+from stream_app.errors import ArmstreamError, FormatError
+from stream_app.model.events import MAX_TS_MS, MIN_TS_MS
+from stream_app.runtime.kafka.dead_letters import DEAD_LETTER_VERSION, HEADER_PREFIX
+from stream_app.runtime.kafka.deployment import KafkaDeployment
+from stream_app.runtime.kafka.settings import Topics
+from stream_app.runtime.kafka.wire.batches import RawRecord
+
+MAX_PROBLEMS_SHOWN = 20
+
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
+# Values stay as they were written, so a long integer keeps its digits and unknown fields survive.
+_fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Source(msgspec.Struct, frozen=True):
+    """Where and when the refused record was."""
+
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int
+
+
+class Letter(msgspec.Struct):
+    """`event` is an object, or the record's text if it was not one. `offset` is in the dead-letter topic."""
+
+    version: Literal[1]
+    offset: int
+    reason: str
+    error: str
+    event: msgspec.Raw
+    source: Source
+
+
+def read_letters(deployment: KafkaDeployment, start: int = 0) -> Iterator[Letter]:
+    _ = deployment.shards  # says so if there is no deployment
+    partition = deployment.settings.topics.dead_letters, 0
+    if not deployment.admin.describe([partition[0]]):
+        raise ArmstreamError(f"topic {partition[0]} does not exist; see --dead-letters-topic")
+    retained = deployment.admin.offset_ranges([partition])[partition]
+    seen: set[Source] = set()  # a worker that restarts may write a letter again
+    for records in deployment.read(partition, range(max(start, retained.start), retained.stop)):
+        for letter in map(_letter_of, records):
+            if letter.source not in seen:
+                seen.add(letter.source)
+                yield letter
+
+
+def _letter_of(record: RawRecord) -> Letter:
+    # The worker's headers come last, so they win over any of the same name that the event had.
+    facts = {
+        name.removeprefix(HEADER_PREFIX): (value or b"").decode(errors="replace")
+        for name, value in record.headers
+        if name.startswith(HEADER_PREFIX)
+    }
+    if facts.get("version") != str(DEAD_LETTER_VERSION):
+        raise FormatError(
+            f"offset {record.offset} of the dead-letter topic is not a letter of version "
+            f"{DEAD_LETTER_VERSION}; --from-offset {record.offset + 1} skips it"
+        )
+    stamp_ms = int(facts["timestamp"]) if facts["timestamp"].isdigit() else 0
+    if not MIN_TS_MS <= stamp_ms < MAX_TS_MS:  # route would have used the time of reading too
+        stamp_ms = record.timestamp
+    source = Source(facts["topic"], int(facts["partition"]), int(facts["offset"]), stamp_ms)
+    return Letter(1, record.offset, facts["reason"], facts["error"], _shown(record.value or b""), source)
+
+
+def _shown(value: bytes) -> msgspec.Raw:
+    value = value[REGISTRY_HEADER_BYTES:] if value.startswith(b"\0") else value
+    try:
+        _fields_of(value.decode())
+        return msgspec.Raw(msgspec.json.format(value, indent=-1))
+    except _DECODE_ERRORS:
+        return msgspec.Raw(msgspec.json.encode(value.decode(errors="backslashreplace")))
+
+
+def corrected_events(
+    lines: Iterable[bytes], topics: Topics, experiments: Mapping[str, ExperimentRow], now_ms: int
+) -> list[tuple[str, bytes]]:
+    """Each line's topic and event. Raises, naming the lines, unless all of them can be sent."""
+    events, problems = [], []
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                events.append(_corrected(line, topics, experiments, now_ms))
+            except (ArmstreamError, *_DECODE_ERRORS) as error:
+                problems.append(f"line {number}: {error}")
+                if len(problems) == MAX_PROBLEMS_SHOWN:
+                    problems.append("later lines were not checked")
+                    break
+    if problems:
+        raise ArmstreamError("\n".join(["nothing was sent; correct or remove these lines:", *problems]))
+    return events
+
+
+def _corrected(
+    line: bytes, topics: Topics, experiments: Mapping[str, ExperimentRow], now_ms: int
+) -> tuple[str, bytes]:
+    letter = msgspec.json.decode(line, type=Letter)
+    source, text = letter.source, bytes(letter.event)
+    if source.topic not in (topics.exposures, topics.outcomes):
+        raise ArmstreamError(f"topic {source.topic!r} is not an input of this deployment; see --topic-prefix")
+    try:
+        fields: dict[str, Any] = _fields_of(msgspec.json.decode(text) if text.startswith(b'"') else text)
+    except _DECODE_ERRORS as error:
+        raise ArmstreamError(f"the event is not a JSON object: {error}") from None
+    # Without a `ts` it happened when it was first written, and not now.
+    if bytes(fields.get("ts", b"null")) == b"null":
+        fields["ts"] = source.timestamp
+    # With an id, sending the file twice counts an outcome once.
+    if source.topic == topics.outcomes and bytes(fields.get("id", b"null")) in (b"null", b'""'):
+        fields["id"] = "dead-letter:" + ":".join(map(str, msgspec.structs.astuple(source)))
+    event = msgspec.json.encode(fields)
+    decoded: Decoded[Any] = (
+        decode_outcomes([event])
+        if source.topic == topics.outcomes
+        else decode_exposures([event], experiments)
+    )
+    if decoded.problems:
+        raise ArmstreamError(decoded.problems[0].describe())
+    if source.topic == topics.exposures:
+        _refuse_if_over(experiments[decoded.events[0].experiment], decoded.ts_ms[0], now_ms)
+    return source.topic, event
+
+
+def _refuse_if_over(row: ExperimentRow, ts_ms: float, now_ms: int) -> None:
+    if ts_ms + row.config.window_ms <= now_ms:
+        raise ArmstreamError(
+            "the exposure's window is over, so its unit would count for an arm that it never saw; "
+            "remove the line, or give it the ts at which the unit will see its arm"
+        )

@@ -1,0 +1,1 @@
+"""The bytes of the Kafka protocol, behind fetch, write and ends."""

@@ -1,0 +1,287 @@
+"""Whole fetches in and whole batches out, on aiokafka's client.
+
+aiokafka's consumer and producer build an object and a future for each record, and hide what a
+watermark needs: when a fetch was asked for, and where its partition ended.
+"""
+
+import asyncio
+import logging
+import struct
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from aiokafka import AIOKafkaClient, TopicPartition
+from aiokafka.client import ConnectionGroup
+from aiokafka.errors import (
+    KafkaError,
+    LeaderNotAvailableError,
+    OffsetOutOfRangeError,
+    UnknownTopicOrPartitionError,
+    for_code,
+)
+from aiokafka.protocol.fetch import FetchRequest
+from aiokafka.protocol.offset import OffsetRequest
+from aiokafka.protocol.produce import ProduceRequest
+
+from stream_app.runtime.kafka.admin import Partition
+from stream_app.runtime.kafka.settings import KafkaSettings
+from stream_app.runtime.kafka.wire.batches import Opened, RawRecord, open_batches
+
+log = logging.getLogger(__name__)
+
+REQUEST_TIMEOUT_MS = 15_000
+# A leader that goes silent gives no error that would prompt a look for the new one.
+METADATA_AGE_MS = 5_000
+RETRY_PAUSE_S = 0.25
+LONG_WAIT_MS = 5_000
+BULK_BYTES = 4 * 1024 * 1024
+ENDLESS = 2**62
+READ_COMMITTED = 1
+ALL_REPLICAS = -1
+NO_LEADER = -1
+LATEST = -1
+# Kafka's DEBUGGING_REPLICA_ID. A consumer's id would be told the high watermark.
+ANY_REPLICA = -2
+WARNING_INTERVAL_S = 10
+# A socket of its own for fetches: a broker answers in order, so a write would wait behind a long poll.
+FETCH_SOCKET = ConnectionGroup.COORDINATION
+
+
+class MissingOffsetError(Exception):
+    def __init__(self, partition: Partition, offset: int) -> None:
+        super().__init__(f"offset {offset} is not in partition {partition[1]} of topic {partition[0]}")
+
+
+@dataclass(slots=True)
+class Fetched:
+    partition: Partition
+    opened: Opened
+    end_offset: int  # the high watermark, which is beyond any open transaction
+    asked_at_s: float  # on the monotonic clock, before the request left
+
+
+@dataclass(slots=True)
+class Acknowledged:
+    offset: int
+    timestamp_ms: int  # -1 unless the broker stamps this topic
+
+
+class _Client(AIOKafkaClient):  # type: ignore[misc]
+    async def _get_conn(self, node_id: int, **options: Any) -> Any:
+        """A write to a transport that was just reset raises RuntimeError under uvloop. aiokafka does not
+        expect that, and its metadata task would die of it unnoticed."""
+        connection = await super()._get_conn(node_id, **options)
+        if connection and connection._writer and connection._writer.transport.is_closing():
+            connection.close()
+            return None
+        return connection
+
+    async def close(self) -> None:
+        # Closing TLS politely waits for the broker, which says nothing until a long poll is over.
+        for connection in self._conns.values():
+            if connection._writer:
+                connection._writer.transport.abort()
+        await super().close()
+
+
+class _ProduceRequest:
+    """aiokafka's request, encoded with one copy of the batches where its schema makes six."""
+
+    def __init__(self, timeout_ms: int, topics: list[tuple[str, list[tuple[int, bytes]]]]) -> None:
+        # Versions 3 to 8 share this layout. The -1 says that there is no transaction.
+        self._pieces = [struct.pack(">hhii", -1, ALL_REPLICAS, timeout_ms, len(topics))]
+        for topic, batches in topics:
+            self._pieces.append(struct.pack(f">h{len(topic)}si", len(topic), topic.encode(), len(batches)))
+            for number, batch in batches:
+                self._pieces += struct.pack(">ii", number, len(batch)), batch
+
+    def prepare(self, versions: Any) -> Any:
+        request = ProduceRequest(None, ALL_REPLICAS, 0, []).prepare(versions)
+        request.encode = partial(b"".join, self._pieces)
+        return request
+
+
+@asynccontextmanager
+async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterator["Connection"]:
+    client = _Client(
+        **settings.connection(), request_timeout_ms=REQUEST_TIMEOUT_MS, metadata_max_age_ms=METADATA_AGE_MS
+    )
+    connection = Connection(client)
+    try:
+        await client.bootstrap()
+        await client.set_topics(list(topics))
+        yield connection
+    finally:
+        connection.cancel_fetches()
+        await client.close()
+
+
+class Connection:
+    def __init__(self, client: AIOKafkaClient) -> None:
+        self._client = client
+        self.failures = 0
+        self._quiet_until_s = 0.0
+        self._fetching: dict[asyncio.Task[Any], tuple[int, dict[Partition, int], float]] = {}
+
+    def partition_count(self, topic: str) -> int:
+        partitions = self._client.cluster.partitions_for_topic(topic)
+        if not partitions:
+            raise UnknownTopicOrPartitionError(topic)
+        return len(partitions)
+
+    async def write(
+        self, batches: Mapping[Partition, Sequence[bytes]], *, retry: bool = True
+    ) -> dict[Partition, Acknowledged]:
+        """Append batches, and return the acknowledgement of each partition's last.
+
+        A partition's next batch leaves only after the one before is acknowledged, so a retry can repeat a
+        batch but never lets a later one pass it.
+        """
+        waiting = {partition: list(reversed(queue)) for partition, queue in batches.items() if queue}
+        acknowledged: dict[Partition, Acknowledged] = {}
+        while waiting:
+            by_leader = self._by_leader({partition: queue[-1] for partition, queue in waiting.items()})
+            failures = []
+            for results in await asyncio.gather(*(self._produce(*each) for each in by_leader.items())):
+                for partition, result in results.items():
+                    if isinstance(result, Acknowledged):
+                        acknowledged[partition] = result
+                        waiting[partition].pop()
+                    else:
+                        failures.append(result)
+            waiting = {partition: queue for partition, queue in waiting.items() if queue}
+            if failures:
+                await self._recover(failures, retry)
+        return acknowledged
+
+    async def fetch(
+        self, positions: Mapping[Partition, int], wait_ms: int, max_bytes: int, partition_bytes: int
+    ) -> list[Fetched]:
+        """What the first brokers to answer have. Partitions are served in the order of `positions`.
+
+        A slower broker's answer comes with a later call, so move a position only by what this returns.
+        """
+        asked = {partition for _, some, _ in self._fetching.values() for partition in some}
+        busy = {leader for leader, _, _ in self._fetching.values()}
+        for leader, some in self._by_leader({p: at for p, at in positions.items() if p not in asked}).items():
+            if leader not in busy:
+                topics = _by_runs_of_topic(
+                    (topic, (n, at, partition_bytes)) for (topic, n), at in some.items()
+                )
+                request = FetchRequest(wait_ms, 1, max_bytes, READ_COMMITTED, topics)
+                task = asyncio.create_task(self._send(leader, request, FETCH_SOCKET))
+                self._fetching[task] = leader, some, time.monotonic()
+        if not self._fetching:
+            await asyncio.sleep(wait_ms / 1000)
+            return []
+        done, _ = await asyncio.wait(self._fetching, return_when=asyncio.FIRST_COMPLETED)
+        fetched: list[Fetched] = []
+        failures = []
+        for task in done:
+            _, some, asked_at_s = self._fetching.pop(task)
+            if isinstance(response := task.result(), KafkaError):
+                failures.append(response)
+                continue
+            for topic, answers in response.topics:
+                for number, code, end_offset, _, _, aborted, *_, data in answers:
+                    partition = topic, number
+                    if code == OffsetOutOfRangeError.errno:
+                        raise MissingOffsetError(partition, some[partition])
+                    if code:
+                        failures.append(for_code(code)(topic))
+                    else:
+                        opened = open_batches(data or b"", some[partition], aborted or ())
+                        fetched.append(Fetched(partition, opened, end_offset, asked_at_s))
+        if failures:
+            await self._recover(failures, retry=True)
+        return fetched
+
+    async def log_ends(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+        """Where each leader's log ends, counting records that still wait for a slow replica.
+
+        A partition whose leader does not answer is left out.
+        """
+        asking = []
+        for leader, some in self._by_leader(dict.fromkeys(sorted(partitions))).items():
+            topics = _by_runs_of_topic((topic, (number, LATEST)) for topic, number in some)
+            asking.append(self._send(leader, OffsetRequest(ANY_REPLICA, 0, topics), ConnectionGroup.DEFAULT))
+        return {
+            (topic, number): offset
+            for response in await asyncio.gather(*asking)
+            if not isinstance(response, KafkaError)
+            for topic, answers in response.topics
+            for number, code, _, offset, *_ in answers
+            if not code
+        }
+
+    async def follow(self, partition: Partition, offsets: range) -> AsyncIterator[list[RawRecord]]:
+        """One partition's records, a fetch at a time, until the end of `offsets` is passed."""
+        async for opened in self.follow_batches(partition, offsets):
+            yield opened.records
+
+    async def follow_batches(self, partition: Partition, offsets: range) -> AsyncIterator[Opened]:
+        position = offsets.start
+        while position < offsets.stop:
+            for fetched in await self.fetch({partition: position}, LONG_WAIT_MS, BULK_BYTES, BULK_BYTES):
+                position = fetched.opened.next_offset
+                yield fetched.opened
+
+    def cancel_fetches(self) -> None:
+        for task in self._fetching:
+            task.cancel()
+
+    def _by_leader(self, items: Mapping[Partition, Any]) -> dict[int, dict[Partition, Any]]:
+        grouped: dict[int, dict[Partition, Any]] = defaultdict(dict)
+        for partition, item in items.items():
+            leader = self._client.cluster.leader_for_partition(TopicPartition(*partition))
+            grouped[NO_LEADER if leader is None else leader][partition] = item
+        return grouped
+
+    async def _produce(
+        self, leader: int, batches: dict[Partition, bytes]
+    ) -> dict[Partition, Acknowledged | KafkaError]:
+        topics = _by_runs_of_topic(
+            ((topic, (number, batch)) for (topic, number), batch in sorted(batches.items()))
+        )
+        request = _ProduceRequest(REQUEST_TIMEOUT_MS, topics)
+        response = await self._send(leader, request, ConnectionGroup.DEFAULT)
+        if isinstance(response, KafkaError):
+            return dict.fromkeys(batches, response)
+        return {
+            (topic, number): for_code(code)(topic) if code else Acknowledged(offset, timestamp_ms)
+            for topic, answers in response.topics
+            for number, code, offset, timestamp_ms, *_ in answers
+        }
+
+    async def _send(self, leader: int, request: Any, socket: Any) -> Any:
+        """The response, or the error."""
+        if leader == NO_LEADER:
+            await asyncio.sleep(RETRY_PAUSE_S)
+            return LeaderNotAvailableError()
+        try:
+            return await self._client.send(leader, request, group=socket)
+        except KafkaError as error:
+            return error
+
+    async def _recover(self, failures: list[KafkaError], retry: bool) -> None:
+        self.failures += 1
+        refreshed = self._client.force_metadata_update()
+        for failure in failures:
+            if not (retry and failure.retriable):
+                raise failure
+        if time.monotonic() > self._quiet_until_s:
+            self._quiet_until_s = time.monotonic() + WARNING_INTERVAL_S
+            log.warning("retrying after a Kafka error: %s", failures[0])
+        await asyncio.gather(refreshed, asyncio.sleep(RETRY_PAUSE_S))
+
+
+def _by_runs_of_topic(entries: Iterable[tuple[str, Any]]) -> list[tuple[str, list[Any]]]:
+    """A request's list of topics. A topic may come twice, which keeps the order of its partitions."""
+    return [(topic, [entry for _, entry in run]) for topic, run in groupby(entries, itemgetter(0))]

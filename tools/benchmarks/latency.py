@@ -1,0 +1,215 @@
+"""Latencies and idle costs. Load is open-loop: a delay counts from when its event was due to be sent."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import aiohttp
+import uvloop
+
+from stream_app.runtime.kafka.settings import KafkaSettings
+from stream_app.runtime.kafka.wire.batches import batches_of_values
+from stream_app.runtime.kafka.wire.connection import connect
+from tools.benchmarks.backlog import EXPOSURE, GRACE_MS, OUTCOME, PARTITIONS, WINDOW_MS, Shape
+from tools.benchmarks.figures import percentiles_ms, run_chosen
+from tools.benchmarks.launch import Worker
+from tools.kafka.local import LocalKafka
+
+WARM_UP_S, MEASURED_S = 30, 30
+EVENTS_PER_S, SEND_INTERVAL_S, OUTCOME_SHARE = 20_000, 0.002, 0.25
+REQUESTS_PER_S = 1_000
+IDLE_S = 120
+TRIALS = 10
+
+
+@contextlib.contextmanager
+def running(on_kafka: bool, experiments: int = 1) -> Iterator[tuple[Worker, str, Path]]:
+    """A ready worker, its broker, and the folder that its logs are stored in."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if on_kafka:
+            kafka = stack.enter_context(LocalKafka())
+            broker, stored, options = kafka.address, kafka.directory / "data", ["--broker", kafka.address]
+        else:
+            broker, stored, options = "", folder / "data", ["--data-dir", str(folder / "data")]
+        worker = stack.enter_context(Worker(folder, Shape(experiments), options))
+        worker.wait_for("/readyz", worker.is_ready)
+        yield worker, broker, stored
+
+
+async def on_schedule(interval_s: float):
+    """Yields each due time, and whether the warm-up is over."""
+    started = time.perf_counter()
+    for step in range(round((WARM_UP_S + MEASURED_S) / interval_s)):
+        due = started + step * interval_s
+        await asyncio.sleep(due - time.perf_counter())
+        yield due, step * interval_s >= WARM_UP_S
+
+
+async def _decision_delays(broker: str) -> list[float]:
+    settings = KafkaSettings((broker,))
+    topics = settings.topics
+    due_at: dict[bytes, tuple[float, bool]] = {}
+    delays: list[float] = []
+    outcomes_a_step = round(EVENTS_PER_S * SEND_INTERVAL_S * OUTCOME_SHARE)
+    exposures_a_step = round(EVENTS_PER_S * SEND_INTERVAL_S) - outcomes_a_step
+
+    async def read() -> None:
+        positions = {(topics.decisions, number): 0 for number in range(PARTITIONS)}
+        while True:
+            for part in await connection.fetch(positions, 500, 1 << 24, 1 << 20):
+                positions[part.partition], now = part.opened.next_offset, time.perf_counter()
+                for record in part.opened.records:
+                    due, measured = due_at.pop(record.key)
+                    if measured:
+                        delays.append(now - due)
+
+    async with connect(settings, [topics.exposures, topics.outcomes, topics.decisions]) as connection:
+        reading, step, stem = asyncio.create_task(read()), 0, str(uuid.uuid4())[:26].encode()
+        async with asyncio.TaskGroup() as sends:
+            async for due in on_schedule(SEND_INTERVAL_S):
+                step, ts = step + 1, time.time_ns() // 10**6
+                units = [b"%s%08d%02d" % (stem, step, n) for n in range(exposures_a_step)]
+                due_at |= dict.fromkeys(units, due)
+                exposures = [EXPOSURE % (b"checkout-0", unit, ts, b"DE", b"ios", 1) for unit in units]
+                outcomes = [OUTCOME % (unit, b"revenue", 9.5, unit, ts) for unit in units[:outcomes_a_step]]
+                batches = {
+                    (topics.exposures, step % PARTITIONS): batches_of_values(exposures),
+                    (topics.outcomes, step % PARTITIONS): batches_of_values(outcomes),
+                }
+                sends.create_task(connection.write(batches))
+        while due_at and not reading.done():
+            await asyncio.sleep(0.1)
+        assert not due_at, reading.exception()
+        reading.cancel()
+    return delays
+
+
+def exposure_to_decision():
+    with running(on_kafka=True) as (worker, broker, _):
+        before = worker.meter.cpu_seconds()
+        delays = uvloop.run(_decision_delays(broker))
+        return percentiles_ms(delays) | _core_share(worker, before)
+
+
+async def _request_delays(url: str) -> dict[str, float]:
+    delays, failed = [], 0
+
+    async def ask(due: float, measured: bool) -> None:
+        nonlocal failed
+        body = b'{"experiment":"checkout-0","unit":"%s"}' % str(uuid.uuid4()).encode()
+        async with session.post(f"{url}/v1/assign", data=body) as response:
+            await response.read()
+        failed += response.status != 200
+        if measured:
+            delays.append(time.perf_counter() - due)
+
+    async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as requests:
+        async for due, measured in on_schedule(1 / REQUESTS_PER_S):
+            requests.create_task(ask(due, measured))
+    return percentiles_ms(delays) | {"failed": failed}
+
+
+def _http(on_kafka: bool):
+    with running(on_kafka) as (worker, _, _):
+        before = worker.meter.cpu_seconds()
+        return uvloop.run(_request_delays(worker.url)) | _core_share(worker, before)
+
+
+def _core_share(worker: Worker, before: float) -> dict[str, float]:
+    return {"share_of_a_core": round((worker.meter.cpu_seconds() - before) / (WARM_UP_S + MEASURED_S), 2)}
+
+
+def http_embedded():
+    return _http(on_kafka=False)
+
+
+def http_kafka():
+    return _http(on_kafka=True)
+
+
+async def _epoch_delays(url: str) -> list[float]:
+    async def post(path: str, events):
+        async with session.post(url + path, data=json.dumps(events)) as response:
+            response.raise_for_status()
+            return await response.json()
+
+    delays = []
+    async with aiohttp.ClientSession() as session:
+        for name in Shape(TRIALS).experiment_names:
+            decisions = await post(
+                "/v1/assign", [{"experiment": name, "unit": f"{name}-{n}"} for n in range(500)]
+            )
+            buyers = [decision["unit"] for decision in decisions if decision["arm"] == "control"]
+            await post("/v1/outcomes", [{"unit": unit, "metric": "purchase"} for unit in buyers])
+            closes_at = (decisions[0]["ts"] + WINDOW_MS + GRACE_MS) / 1000
+            await asyncio.sleep(closes_at - time.time())
+            while (await post("/v1/assign", {"experiment": name, "unit": uuid.uuid4().hex}))["epoch"] == 0:
+                await asyncio.sleep(0.02)
+            delays.append(time.time() - closes_at)
+    return delays
+
+
+def close_to_new_propensities():
+    figures = {}
+    for runtime in ("embedded", "kafka"):
+        with running(runtime == "kafka", TRIALS) as (worker, _, _):
+            figures[runtime] = percentiles_ms(uvloop.run(_epoch_delays(worker.url)))
+    return figures
+
+
+def idle():
+    def stored_bytes(folder: Path) -> int:
+        if (database := folder / "armstream.sqlite").exists():
+            with contextlib.closing(sqlite3.connect(database)) as connection:
+                return connection.execute("SELECT sum(length(data) + 40) FROM logs").fetchone()[0]
+        return sum(file.stat().st_size for file in folder.glob("armstream.*/*.log"))
+
+    with running(on_kafka=False) as embedded, running(on_kafka=True) as kafka:
+        time.sleep(5)
+        both = {"embedded": embedded, "kafka": kafka}
+        before = {
+            name: (w.meter.cpu_seconds(), stored_bytes(folder)) for name, (w, _, folder) in both.items()
+        }
+        time.sleep(IDLE_S)
+        return {
+            name: {
+                "share_of_a_core": round((worker.meter.cpu_seconds() - before[name][0]) / IDLE_S, 4),
+                "log_mb_a_day": round((stored_bytes(folder) - before[name][1]) / IDLE_S * 86_400 / 1e6, 1),
+                "memory_mb": round(worker.meter.sample_memory() / 1e6),
+            }
+            for name, (worker, _, folder) in both.items()
+        }
+
+
+def help_text():
+    delays = []
+    for _ in range(TRIALS):
+        started = time.perf_counter()
+        subprocess.run(
+            [Path(sys.executable).with_name("armstream"), "--help"], check=True, capture_output=True
+        )
+        delays.append(time.perf_counter() - started)
+    return percentiles_ms(delays)
+
+
+if __name__ == "__main__":
+    gc.disable()  # a pause here would be charged to the worker
+    run_chosen(
+        "latency.json",
+        exposure_to_decision,
+        http_embedded,
+        http_kafka,
+        close_to_new_propensities,
+        idle,
+        help_text,
+    )

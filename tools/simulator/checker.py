@@ -1,0 +1,125 @@
+"""Compares all that a settled cluster published with what the oracle expects."""
+
+import json
+from collections import Counter
+from fractions import Fraction
+
+from stream_app.engine.learn.learning import Learn
+from stream_app.engine.log import cells
+from stream_app.engine.log.records import Apply, Change, Tallies, read_tally_record
+from stream_app.engine.log.rows import PolicyTable
+from tools.simulator.cluster import compacted
+from tools.simulator.oracle import demand, expect
+
+
+def check(cluster):
+    """Raise a Violation, or return the count of each rule that the run exercised."""
+    expected = expect(cluster)
+    records = [read_tally_record(data, position) for position, data in enumerate(cluster.tally_log)]
+    _check_inputs(cluster, expected)
+    _check_decisions(cluster, expected)
+    _check_tallies(records, expected)
+    # A reader who starts after compaction sees only the last row of each key.
+    table = PolicyTable(compacted(cluster.policies))
+    _check_results(table, expected)
+    _check_commands(records, table, expected)
+    _check_replay(records, cluster)
+    return +expected.cases + Counter(unmatched=expected.unmatched)
+
+
+def _check_inputs(cluster, expected):
+    refused = set()
+    for topic in cluster.topics.values():
+        for number, entries in enumerate(topic.partitions):
+            for offset, entry in enumerate(entries):
+                place, due = (topic.id, number, offset), entry.state == "committed" and not topic.deleted
+                if entry.event:
+                    demand(not due or place in expected.rows, "a row was lost", place)
+                else:
+                    letter = (*place, entry.value)
+                    refused.add(letter)
+                    demand(not due or letter in cluster.dead_letters, "a dead letter was lost", place)
+    demand(refused.issuperset(cluster.dead_letters), "a valid event was refused", cluster.dead_letters)
+
+
+def _check_decisions(cluster, expected):
+    published = {}
+    for line in dict.fromkeys(cluster.decisions):
+        decision = json.loads(line)
+        demand(decision["id"] not in published, "a decision was repeated with other bytes", line)
+        published[decision["id"]] = decision
+    _demand_equal("decisions", published, expected.decisions, None)
+
+
+def _check_tallies(records, expected):
+    firsts, got = {}, {name: Counter() for name in ("entered", "closed", "sums", "squares", "capped")}
+    for record in records:
+        if isinstance(record, Tallies):
+            first = firsts.setdefault((record.shard, record.position, record.part), record)
+            demand(first == record, "tallies were repeated with other contents", first, record)
+    for tally in (tally for record in firsts.values() for tally in record.tallies):
+        drawn_with = expected.epochs[tally.experiment, tally.epoch].tickets
+        demand(tally.tickets == drawn_with, "a tally has other propensities than its draws", tally)
+        for arm, row in enumerate(cells.cells_of(tally).tolist()):
+            cell = tally.experiment, tally.epoch, arm
+            got["entered"][cell] += row[cells.ENTERED]
+            got["closed"][cell] += row[cells.CLOSED]
+            for index, metric in enumerate(expected.configs[tally.experiment].metrics):
+                steps = Fraction(metric.steps_per_unit)
+                square = (row[cells.SQUARES_HIGH][index] << cells.LOW_BITS) + row[cells.SQUARES_LOW][index]
+                got["sums"][*cell, metric.name] += row[cells.SUMS][index] / steps
+                got["squares"][*cell, metric.name] += square / steps**2
+                got["capped"][*cell, metric.name] += row[cells.CAPPED][index]
+    for name, numbers in got.items():
+        _demand_equal(f"tallies of {name}", numbers, getattr(expected, name))
+
+
+def _check_results(table, expected):
+    got = {name: Counter() for name in ("entered", "closed", "sums", "capped", "late", "outside")}
+    for name, row in table.experiments.items():
+        got["late"][name], got["outside"][name] = row.late, row.outside_window
+        for arm in range(len(row.config.arms)):
+            got["entered"][name, arm], got["closed"][name, arm] = row.units[arm], row.closed[arm]
+            for metric, sums, capped in zip(row.config.metrics, row.sums, row.capped, strict=True):
+                got["sums"][name, arm, metric.name] = sums[arm] / Fraction(metric.steps_per_unit)
+                got["capped"][name, metric.name] = capped
+    for name, kept in {"entered": (0, 2), "closed": (0, 2), "sums": (0, 2, 3), "capped": (0, 3)}.items():
+        wanted = Counter()
+        for cell, number in getattr(expected, name).items():
+            wanted[tuple(cell[index] for index in kept)] += number
+        _demand_equal(f"results for {name}", got[name], wanted)
+    _demand_equal("results for late", got["late"], expected.late)
+    _demand_equal("results outside the window", got["outside"], expected.outside_window)
+    unmatched = table.checkpoint.unmatched
+    demand(unmatched == expected.unmatched, "results for unmatched differ", unmatched, expected.unmatched)
+
+
+def _check_commands(records, table, expected):
+    states, configs = {}, {}
+    for record in records:
+        if isinstance(record, Apply):
+            for config in record.experiments:
+                if states.setdefault(config.name, ("running", None))[0] in ("running", "paused"):
+                    configs[config.name] = config
+        elif isinstance(record, Change) and states[record.experiment][0] in ("running", "paused"):
+            states[record.experiment] = record.state, record.arm
+    for name, state in states.items():
+        row = table.experiments[name]
+        epoch = expected.epochs[name, row.epoch]
+        shipped = row.config.arms[epoch.shipped_arm] if epoch.state == "shipped" else None
+        demand((epoch.state, shipped) == state and row.config == configs[name], "a command was lost", name)
+        demand((name, row.epoch + 1) not in expected.epochs, "the table is behind the shards", name)
+
+
+def _check_replay(records, cluster):
+    learn, rows = Learn(PolicyTable()), {}
+    for position, record in enumerate(records):
+        rows |= learn.apply(position, record).rows
+    for key, data in compacted(cluster.policies).items():
+        demand(data == rows[key], "a policy row is not what the log gives", key)
+
+
+def _demand_equal(what, got, wanted, absent=0):
+    for key in dict.fromkeys([*wanted, *got]):
+        pair = got.get(key, absent), wanted.get(key, absent)
+        demand(pair[0] == pair[1], f"{what} differ (where, published, expected)", key, *pair)

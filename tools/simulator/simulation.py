@@ -1,0 +1,162 @@
+"""One seeded run: traffic and faults in a random order, then a healthy cluster that has to settle."""
+
+import random
+from collections import Counter
+from functools import partial
+
+from tools.simulator import stages
+from tools.simulator.cluster import GRAIN_MS, Cluster
+from tools.simulator.traffic import Traffic, encode
+
+KINDS = ("exposures", "outcomes")
+MAX_SETTLING_STEPS = 100_000
+LONGER_THAN_ANY_WINDOW_MS = 60_000
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        shards, routers = rng.randint(1, 3), rng.randint(1, 2)
+        self.cluster = cluster = Cluster([[] for _ in range(shards)], [[] for _ in range(shards)])
+        for kind in KINDS:
+            cluster.create_topic(kind, rng.randint(1, 3), stamped_by_broker=rng.random() < 0.7)
+        self.traffic = Traffic(cluster, rng)
+        self.faults = Counter()
+        self._starters = {("learn", 0): partial(stages.learn, cluster, rng)}
+        self._starters |= {("assign", n): partial(stages.assign, cluster, rng, n) for n in range(shards)}
+        self._starters |= {
+            ("route", n): partial(stages.route, cluster, rng, n, routers) for n in range(routers)
+        }
+        self._owners = {role: start() for role, start in self._starters.items()}
+        self._frozen, self._strays, self._open = [], [], []
+
+    def run(self, steps):
+        rng = self.rng
+        for _ in range(rng.choice([0, 0, 60])):  # a backlog that waits for the first start
+            self._produce()
+            self._pass_time()
+        actions = {
+            self._work: 60,
+            self._stray: 8,
+            self._produce: 16,
+            self._pass_time: 8,
+            self._request: 1,
+            self._end_transaction: 1,
+            self.traffic.command: 0.4,
+        }
+        faults = {
+            self._crash: 1.2,
+            self._freeze: 0.8,
+            self._revive_zombie: 0.6,
+            self._land_straggler: 0.5,
+            self._add_partition: 0.1,
+            self._recreate_topic: 0.04,
+        }
+        # Each run has its own mix, so that a rare fault is common in some of them.
+        actions |= {fault: weight * rng.choice([0, 1, 1, 3]) for fault, weight in faults.items()}
+        for action in rng.choices(list(actions), list(actions.values()), k=steps):
+            action()
+        self._heal()
+        return self.cluster
+
+    def _produce(self):
+        entry = self.traffic.produce(self.rng.choice(KINDS))
+        if entry.state == "open":
+            self._open.append(entry)
+
+    def _pass_time(self):
+        self.cluster.now_ms += GRAIN_MS * self.rng.choice([1, 1, 1, 2, 2, 4, 10])
+
+    def _request(self):
+        if self.traffic.configs.keys() <= dict(self.cluster.policies).keys():
+            events = [self.traffic.exposure() for _ in range(self.rng.randint(1, 4))]
+            self._strays.append(stages.gateway(self.cluster, events, [encode(e, self.rng) for e in events]))
+
+    def _end_transaction(self):
+        if self._open:
+            self._take(self._open).state = self.rng.choice(["committed", "aborted"])
+            self.faults["transaction held open"] += 1
+
+    def _work(self):
+        self._step(self.rng.choice(list(self._owners)))
+
+    def _step(self, role):
+        try:
+            return next(self._owners[role])
+        except StopIteration:
+            self._owners[role] = self._starters[role]()
+
+    def _stray(self):
+        """A step of a zombie or of a request. Sooner or later it is fenced, or gives up."""
+        if self._strays:
+            stray = self._take(self._strays)
+            if next(stray, "ended") != "ended" and self.rng.random() < 0.95:
+                self._strays.append(stray)
+
+    def _crash(self):
+        self.faults[f"{self._replace_owner()[0]} crashed"] += 1
+
+    def _freeze(self):
+        self._frozen.append(self._replace_owner())
+
+    def _replace_owner(self):
+        role = self.rng.choice(list(self._owners))
+        old, self._owners[role] = self._owners[role], self._starters[role]()
+        return role[0], old
+
+    def _revive_zombie(self):
+        if self._frozen:
+            stage, zombie = self._take(self._frozen)
+            self._strays.append(zombie)
+            self.faults[f"{stage} zombie revived"] += 1
+
+    def _land_straggler(self):
+        if self.cluster.stragglers:
+            log, batch = self._take(self.cluster.stragglers)
+            log += batch
+            self.faults["old write landed again"] += 1
+
+    def _add_partition(self):
+        self.cluster.inputs[self.rng.choice(KINDS)].partitions.append([])
+        self.faults["partition added"] += 1
+
+    def _recreate_topic(self):
+        self._pass_time()
+        self.cluster.create_topic(self.rng.choice(KINDS), self.rng.randint(1, 3), self.rng.random() < 0.7)
+        self.faults["topic recreated"] += 1
+
+    def _take(self, items):
+        return items.pop(self.rng.randrange(len(items)))
+
+    def _heal(self):
+        cluster = self.cluster
+        cluster.healthy = True
+        while self._open:
+            self._end_transaction()
+        # A rebalance hands out the partitions that were added.
+        self._owners |= {role: start() for role, start in self._starters.items() if role[0] == "route"}
+        for _ in range(2):
+            cluster.now_ms += LONGER_THAN_ANY_WINDOW_MS
+            self._settle()
+        # Last words, when no new traffic will come to cover them.
+        while self._frozen:
+            self._revive_zombie()
+        while cluster.stragglers:
+            self._land_straggler()
+        for _ in range(self.rng.choice([0, 10, 40])):
+            self._stray()
+        if self.rng.random() < 0.5:
+            self._owners = {role: start() for role, start in self._starters.items()}
+        for _ in range(2):
+            self._settle()
+            cluster.now_ms += LONGER_THAN_ANY_WINDOW_MS
+        self._settle()
+
+    def _settle(self):
+        steps, writes = 0, None
+        while writes != self.cluster.writes:
+            writes = self.cluster.writes
+            for role in [*self._owners] * 2:
+                while self._step(role) != stages.IDLE:
+                    steps += 1
+                    assert steps < MAX_SETTLING_STEPS, f"{role} never comes to rest"

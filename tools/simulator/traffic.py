@@ -1,0 +1,119 @@
+"""What users do to a deployment: experiments, commands, and events both good and bad."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+from msgspec.structs import replace
+
+from stream_app.engine.log.framing import pack
+from stream_app.engine.log.records import Apply, Change
+from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.stats.policies import POLICIES
+from tools.simulator.cluster import GRAIN_MS, Entry
+
+METRICS = [
+    Metric("click"),
+    Metric("revenue", "sum", (0, 50)),
+    Metric("margin", "sum", (-20, 30), "lower"),
+]
+VALUES = [0, 1, 0.01, 19.99, 30, 50, 75.5, -0.25, -20, -60]
+INVALID = [b"", b"{", b"\xff\xfe", b"[]", b'{"unit":null}', b'{"experiment":"nobody","unit":1}']
+LONGEST_GRACE_MS = 1_000
+DAY_MS = 86_400_000
+
+
+class Traffic:
+    def __init__(self, cluster, rng):
+        self.cluster, self.rng = cluster, rng
+        self.configs = {}
+        self._units, self._outcomes = [0], []
+        # Outcomes wait for the longest grace of any live experiment. This one keeps that constant.
+        first = replace(self._design("steady"), grace_ms=LONGEST_GRACE_MS)
+        self._apply(first, *(self._design(name) for name in ['é"\\', "third"][: rng.randint(0, 2)]))
+        self._first_names = list(self.configs)
+
+    def command(self):
+        rng, name = self.rng, self.rng.choice(list(self.configs))
+        config = self.configs[name]
+        action = rng.choice(["paused", "running", "running", "stopped", "shipped", "create", "retune"])
+        if action == "create":
+            self._apply(self._design(f"later-{len(self.configs)}"))
+        elif action == "retune":
+            grace_ms = config.grace_ms if name == "steady" else self._grace_ms()
+            self._apply(replace(config, grace_ms=grace_ms, policy=self._policy(len(config.arms))))
+        elif name != "steady" or action in ("paused", "running"):
+            arm = rng.choice(config.arms) if action == "shipped" else None
+            self.cluster.tally_log.append(pack(Change(self.cluster.now_ms, name, action, arm)))
+
+    def exposure(self):
+        rng = self.rng
+        if rng.random() < 0.5:
+            number = len(self._units)
+            self._units.append(rng.choice([number, f"u{number}", f'"\n\\☃{number}']))
+        # Users send to a new experiment once its command has returned.
+        names = sorted({*self._first_names, *(self.configs.keys() & dict(self.cluster.policies))})
+        return self._timed({"experiment": rng.choice(names), "unit": self._unit()})
+
+    def outcome(self):
+        rng = self.rng
+        if self._outcomes and rng.random() < 0.25:  # a retry, or another outcome of the same kind
+            return rng.choice(self._outcomes[-3:]) | rng.choice([{}, {"value": rng.choice(VALUES)}])
+        unit = self._unit() if rng.random() < 0.9 else len(self._units) + rng.randint(0, 2)
+        event = {"unit": unit, "metric": rng.choice([*[metric.name for metric in METRICS] * 3, "other"])}
+        if rng.random() < 0.8:
+            event["value"] = rng.choice(VALUES)
+        if rng.random() < 0.5:
+            event["id"] = rng.choice([0, "0", "order"])
+        self._outcomes.append(self._timed(event))
+        return self._outcomes[-1]
+
+    def produce(self, kind):
+        rng, now_ms, topic = self.rng, self.cluster.now_ms, self.cluster.inputs[kind]
+        event = self.exposure() if kind == "exposures" else self.outcome()
+        entry = Entry(encode(event, rng), event, now_ms, now_ms)
+        # The last of three or more partitions stays silent.
+        entries = rng.choice(topic.partitions[: max(2, len(topic.partitions) - 1)])
+        # Now and then a slow replica hides a record, and those behind it, for longer than any grace.
+        hidden_ms = 2 * LONGEST_GRACE_MS if rng.random() < 0.01 else rng.randint(0, 200)
+        entry.visible_ms = max(now_ms + hidden_ms, entries[-1].visible_ms if entries else 0)
+        if rng.random() < 0.04:
+            entry.value, entry.event = rng.choice(INVALID), None
+        if rng.random() < 0.02:
+            entry.state = "open"
+        if not topic.stamped_by_broker and rng.random() < 0.15:
+            entry.stamp_ms += rng.choice([-DAY_MS, -500, 500, DAY_MS])
+        entries.append(entry)
+        return entry
+
+    def _unit(self):
+        unit = self.rng.choice(self._units[-self.rng.choice([1, 4, 4, 12, 1000]) :])
+        return str(unit) if self.rng.random() < 0.3 else unit
+
+    def _timed(self, event):
+        if self.rng.random() < 0.5:
+            skew_ms = self.rng.choice([*range(-250, 300, GRAIN_MS), -DAY_MS, DAY_MS])
+            event["ts"] = self.cluster.now_ms + skew_ms
+        return event
+
+    def _design(self, name):
+        rng, arms = self.rng, ("control", "grün", 'b"', "d")[: self.rng.randint(2, 4)]
+        metrics = tuple(rng.sample(METRICS, rng.choice([1, 2, 3, 3])))
+        window_ms = rng.choice([GRAIN_MS, 500, 1_000, 3_000, 5_000])
+        return ExperimentConfig(name, arms, metrics, window_ms, self._grace_ms(), self._policy(len(arms)))
+
+    def _grace_ms(self):
+        return self.rng.choice([0, 200, LONGEST_GRACE_MS])
+
+    def _policy(self, arms):
+        return self.rng.choice([name for name in POLICIES if name != "exp3e-paper" or arms == 2])
+
+    def _apply(self, *configs):
+        self.configs |= {config.name: config for config in configs}
+        self.cluster.tally_log.append(pack(Apply(self.cluster.now_ms, list(configs))))
+
+
+def encode(event, rng):
+    if "ts" in event and rng.random() < 0.2:
+        moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=event["ts"])
+        event = event | {"ts": moment.isoformat()}
+    return json.dumps(event, ensure_ascii=rng.random() < 0.5).encode()
