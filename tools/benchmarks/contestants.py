@@ -86,10 +86,6 @@ def _quix(arena: Arena) -> contextlib.AbstractContextManager[Running]:
     return _peer(arena, [str(python), "-m", "tools.benchmarks.peers.quix_app"])
 
 
-def _faust(arena: Arena) -> contextlib.AbstractContextManager[Running]:
-    return _peer(arena, [sys.executable, "-m", "tools.benchmarks.peers.faust_app"])
-
-
 @contextlib.contextmanager
 def _peer(arena: Arena, command: list[str]) -> Iterator[Running]:
     """Run a peer. It takes its settings as one JSON argument, and publishes running totals to a topic."""
@@ -142,5 +138,4 @@ CONTESTANTS = {
         },
     ),
     "quix": Contestant(_quix, 1 / 5, {"store": "rocksdb", "compression.type": "none"}),
-    "faust": Contestant(_faust, 1 / 40, {}),
 }
