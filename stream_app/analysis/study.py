@@ -12,9 +12,14 @@ from stream_app.analysis.effects import arm_results, pair_effects
 from stream_app.analysis.inference.designs import fit_propensities, fit_split
 from stream_app.analysis.inference.ladders import covering_range
 from stream_app.analysis.inference.sums import Rows
-from stream_app.analysis.reading.log import LEAST_PROPENSITY, Log, Reading, read_log
+from stream_app.analysis.reading.file_columns import tidy
 from stream_app.analysis.reading.numbers import DecimalMark
-from stream_app.analysis.reading.source import tidy
+from stream_app.analysis.reading.observations import (
+    LEAST_PROPENSITY,
+    Observations,
+    Reading,
+    read_observations,
+)
 from stream_app.analysis.result import Analysis, Weighting
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import MAX_VALUE, check_range
@@ -64,32 +69,32 @@ def analyze(
         encoding=encoding,
     )
     _check_settings(reading, split, confidence)
-    log = read_log(Path(path), reading)
-    notes = list(log.notes)
-    scale, share = _scale(log, reward_range, notes)
-    held = np.clip(log.reward, scale.low, scale.high)
-    capped = int(log.count[held != log.reward].sum())
+    observed = read_observations(Path(path), reading)
+    notes = list(observed.notes)
+    scale, share = _scale(observed, reward_range, notes)
+    held = np.clip(observed.reward, scale.low, scale.high)
+    capped = int(observed.count[held != observed.reward].sum())
     if capped:
         notes.append(f"Units whose reward was capped to the range: {capped:,}.")
-    rows = Rows(len(log.arms), log.arm, (held - scale.low) / scale.span, log.count)
+    rows = Rows(len(observed.arms), observed.arm, (held - scale.low) / scale.span, observed.count)
     budget = (1 - confidence) * share
-    if log.propensity is None:
-        known = None if split is None else normalised(np.array([shares.get(a, 1.0) for a in log.arms]))
-        fit = fit_split(rows, known, log.order, budget, zero=min(max(-scale.low / scale.span, 0), 1))
+    if observed.propensity is None:
+        known = None if split is None else normalised(np.array([shares.get(a, 1.0) for a in observed.arms]))
+        fit = fit_split(rows, known, observed.order, budget, zero=min(max(-scale.low / scale.span, 0), 1))
     elif min_propensity is not None and min_propensity * rows.arms > 1 + 1e-9:
         raise ArmstreamError(f"--min-propensity is {min_propensity}; {rows.arms} arms cannot all have that")
     else:
-        fit = fit_propensities(rows, log.propensity, min_propensity, budget)
+        fit = fit_propensities(rows, observed.propensity, min_propensity, budget)
     return Analysis(
         design=fit.design,
         confidence=confidence,
-        units=int(log.count.sum()),
+        units=int(observed.count.sum()),
         reward_range=(scale.low, scale.high),
         capped_units=capped,
-        arms=arm_results(log.arms, rows.by_arm(log.count), fit, scale),
-        effects=pair_effects(reward, log.arms, rows.by_arm(log.count * held), fit, scale),
+        arms=arm_results(observed.arms, rows.by_arm(observed.count), fit, scale),
+        effects=pair_effects(reward, observed.arms, rows.by_arm(observed.count * held), fit, scale),
         sample_ratio=fit.check,
-        weighting=None if log.propensity is None else _weighting(log, log.propensity, held),
+        weighting=None if observed.propensity is None else _weighting(observed, observed.propensity, held),
         notes=[fit.note, "Assumes that no unit is counted twice.", *notes],
     )
 
@@ -126,11 +131,13 @@ def _check_settings(reading: Reading, split: Split | None, confidence: float) ->
         raise ArmstreamError("--totals needs --count, and one unit's --range: for clicks, --range 0,1")
 
 
-def _scale(log: Log, given: tuple[float, float] | None, notes: list[str]) -> tuple[Scale, float]:
+def _scale(
+    observed: Observations, given: tuple[float, float] | None, notes: list[str]
+) -> tuple[Scale, float]:
     """The rewards' range, and the part of the error budget that is left after choosing it."""
     if given is not None:
         return Scale(float(given[0]), float(given[1])), 1.0
-    (low, high), share = covering_range(float(log.reward.min()), float(log.reward.max()))
+    (low, high), share = covering_range(float(observed.reward.min()), float(observed.reward.max()))
     notes.append(
         f"Effects are on the reward capped to [{low:g}, {high:g}], which holds every row. "
         "If you know the range, --range gives narrower intervals or allows for larger rewards."
@@ -138,10 +145,10 @@ def _scale(log: Log, given: tuple[float, float] | None, notes: list[str]) -> tup
     return Scale(low, high), share
 
 
-def _weighting(log: Log, propensity: Floats, reward: Floats) -> Weighting:
-    weights = log.count / propensity
+def _weighting(observed: Observations, propensity: Floats, reward: Floats) -> Weighting:
+    weights = observed.count / propensity
     return Weighting(
         effective_sample_size=float(weights.sum() ** 2 / (weights / propensity).sum()),
         least_propensity=float(propensity.min()),
-        uniform_policy_value=float((weights * reward).sum() / (len(log.arms) * log.count.sum())),
+        uniform_policy_value=float((weights * reward).sum() / (len(observed.arms) * observed.count.sum())),
     )

@@ -16,10 +16,10 @@ from stream_app.client.events import Decision, Exposure, Outcome, Time, Unit, en
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 
 # Starts the metadata of a committed offset, and gives its format's version.
-MARKS_PREFIX = "armstream1:"
+METADATA_PREFIX = "armstream1:"
 MAX_DECISIONS_A_POLL = 5_000
 
-Marks = dict[int, tuple[int, int]]  # by shard: the position and row of its newest decision
+NewestIds = dict[int, tuple[int, int]]  # by shard: the position and row of its newest decision
 
 _decode_decision = msgspec.json.Decoder(Decision).decode
 
@@ -104,7 +104,7 @@ class EventProducer:
 @dataclass
 class _Progress:
     next_offset: int = -1
-    marks: Marks = field(default_factory=dict)
+    newest: NewestIds = field(default_factory=dict)
     committed: bool = False
 
 
@@ -170,7 +170,7 @@ class DecisionReader:
         with _translating(f"read topic {self._topic}"):
             fetched = self._consumer.poll(int(timeout * 1000), MAX_DECISIONS_A_POLL)
             try:
-                # All that can fail comes before any mark moves.
+                # All that can fail comes before any id is noted as seen.
                 batches = [self._open(partition, records) for partition, records in fetched.items()]
             except BaseException:
                 for partition, records in fetched.items():
@@ -178,8 +178,8 @@ class DecisionReader:
                 raise
         for (progress, placed), records in zip(batches, fetched.values(), strict=True):
             for decision, shard, place in placed:
-                if place > progress.marks.get(shard, (-1, -1)):
-                    progress.marks[shard] = place
+                if place > progress.newest.get(shard, (-1, -1)):
+                    progress.newest[shard] = place
                     decisions.append(decision)
             progress.next_offset, progress.committed = records[-1].offset + 1, False
         return decisions
@@ -191,7 +191,7 @@ class DecisionReader:
         owned = self._consumer.assignment()
         offsets = {
             partition: OffsetAndMetadata(
-                progress.next_offset, MARKS_PREFIX + encode(progress.marks).decode(), -1
+                progress.next_offset, METADATA_PREFIX + encode(progress.newest).decode(), -1
             )
             for partition, progress in self._progress.items()
             if partition in owned and progress.next_offset >= 0 and not progress.committed
@@ -212,11 +212,11 @@ class DecisionReader:
     def _open(
         self, partition: TopicPartition, records: list[Any]
     ) -> tuple[_Progress, list[tuple[Decision, int, tuple[int, int]]]]:
-        # Marks are by partition: when the topic grows, a shard's later decisions can be read first.
+        # Kept by partition: when the topic grows, a shard's later decisions can be read first.
         progress = self._progress.setdefault(partition, _Progress())
         if self._in_group and records[0].offset != progress.next_offset:
-            for shard, place in self._committed_marks(partition).items():
-                progress.marks[shard] = max(place, progress.marks.get(shard, place))
+            for shard, place in self._committed_newest(partition).items():
+                progress.newest[shard] = max(place, progress.newest.get(shard, place))
         placed = []
         for record in records:
             try:
@@ -229,8 +229,8 @@ class DecisionReader:
             placed.append((decision, shard, (position, row)))
         return progress, placed
 
-    def _committed_marks(self, partition: TopicPartition) -> Marks:
+    def _committed_newest(self, partition: TopicPartition) -> NewestIds:
         committed = self._consumer.committed(partition, metadata=True)
-        if committed is None or not (committed.metadata or "").startswith(MARKS_PREFIX):
+        if committed is None or not (committed.metadata or "").startswith(METADATA_PREFIX):
             return {}
-        return msgspec.json.decode(committed.metadata.removeprefix(MARKS_PREFIX), type=Marks)
+        return msgspec.json.decode(committed.metadata.removeprefix(METADATA_PREFIX), type=NewestIds)

@@ -78,7 +78,7 @@ class Learner:
         return effects(self.evidence, self.settings.confidence)
 
     def summary(self) -> Summary:
-        return summarise(self.evidence, self.settings.confidence, self.policy.printed_result(self.evidence))
+        return summarise(self.evidence, self.settings.confidence, self.policy.paper_result(self.evidence))
 
     def state(self) -> dict[str, NDArray[Any]]:
         """A copy of everything mutable."""

@@ -102,7 +102,7 @@ def _gaps(evidence: Evidence, effect: Interval) -> Interval:
     return Interval(*(np.where(started, x, 0.0) for x in (np.clip(behind, least, most), least, most)))
 
 
-def summarise(evidence: Evidence, confidence: float, printed: tuple[Floats, Floats] | None) -> Summary:
+def summarise(evidence: Evidence, confidence: float, paper: tuple[Floats, Floats] | None) -> Summary:
     effect = effects(evidence, confidence)
     gaps = _gaps(evidence, effect)
     counts = evidence.counts[..., None, :]
@@ -116,6 +116,6 @@ def summarise(evidence: Evidence, confidence: float, printed: tuple[Floats, Floa
         even_split_regret=(evidence.units * gaps.estimate).mean(axis=-1),
         sample_ratio_p=p_value[()],
         sample_ratio_mismatch=p_value < MISMATCH_LEVEL,
-        paper_estimate=printed[0] if printed else None,
-        paper_bound=printed[1] if printed else None,
+        paper_estimate=paper[0] if paper else None,
+        paper_bound=paper[1] if paper else None,
     )

@@ -159,7 +159,7 @@ def test_bad_settings_are_refused_by_name(read, options, message):
 
 
 def test_every_format_refuses_rows_past_the_limit(read, study, monkeypatch):
-    monkeypatch.setattr("stream_app.analysis.reading.source.MAX_ROWS", 3)
+    monkeypatch.setattr("stream_app.analysis.reading.file_columns.MAX_ROWS", 3)
     for analyse, content in ((read, PLAIN), (read, json_lines()), (study, {"arm": ARMS, "reward": REWARDS})):
         with pytest.raises(ArmstreamError, match="over 3 rows"):
             analyse(content)

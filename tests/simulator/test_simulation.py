@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from stream_app.engine.learn import learning as learn
 from stream_app.engine.assign import snapshots
 from stream_app.engine.assign.tables import SEGMENT_ROWS
+from stream_app.engine.learn import learning as learn
 from stream_app.engine.log.rows import PolicyTable
 from stream_app.engine.route.progress import InputProgress
 from tools.simulator import stages

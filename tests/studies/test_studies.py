@@ -22,7 +22,7 @@ def test_default_is_within_a_tenth_of_the_reference_or_better(name):
 
 def test_five_arms_name_a_winner_a_quarter_sooner_than_the_plain_rule():
     world = World(np.array([0.03, 0.032, 0.034, 0.036, 0.042]), 200_000, epochs=40)
-    plain = study(world, 1000, kind=held_out.Variant, **held_out.PLAIN)
+    plain = study(world, 1000, kind=held_out.AlteredLearner, **held_out.PLAIN)
     assert study(world, 1000).units_to_winner <= min(85_000, 0.75 * plain.units_to_winner)
 
 

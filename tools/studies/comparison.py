@@ -7,7 +7,7 @@ import numpy as np
 from stream_app.simulation import plots, simulate
 from stream_app.simulation.world import World
 from tools.studies.baselines import DESIGNS, study
-from tools.studies.held_out import PLAIN, Variant
+from tools.studies.held_out import PLAIN, AlteredLearner
 from tools.studies.page import IMAGES, table, units_text
 
 # The worst of many pairs' errors is itself noisy and biased upwards: at 1,000 runs the price moves by 5%.
@@ -41,7 +41,7 @@ def price(result):
 def section():
     rows = []
     for name, (world, drift) in INSTANCES.items():
-        for design, settings in (DESIGNS | {"plain rule": {"kind": Variant, **PLAIN}}).items():
+        for design, settings in (DESIGNS | {"plain rule": {"kind": AlteredLearner, **PLAIN}}).items():
             steady = study(world, DEFAULT_RUNS if design == "default" else RUNS, **settings)
             drifting = study(replace(world, drift=drift), 1000, **settings)
             rows.append(

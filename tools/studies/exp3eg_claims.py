@@ -23,18 +23,18 @@ class Growing(World):
         return np.asarray(round(self.units ** ((epoch + 1) / self.epochs)) + epoch)
 
 
-class AsPrinted(Learner):
-    """Reports a printed policy's own estimate."""
+class WithPaperEstimate(Learner):
+    """Reports the estimate of the policy's own paper."""
 
     def effects(self):
-        effects, printed = super().effects(), self.policy.printed_result(self.evidence)
-        return effects._replace(estimate=printed[0][:, None]) if printed else effects
+        effects, paper = super().effects(), self.policy.paper_result(self.evidence)
+        return effects._replace(estimate=paper[0][:, None]) if paper else effects
 
 
 def rates(policy, decay, runs=RUNS, units=10**15, epochs=600):
     """The curves, and the slopes of regret, error and error x sqrt(regret) over the last two decades."""
     world = Growing(np.array(DESIGNS[policy]), units, epochs)
-    curves = study(world, runs, kind=AsPrinted, policy=policy, exploration_decay=decay).curves
+    curves = study(world, runs, kind=WithPaperEstimate, policy=policy, exploration_decay=decay).curves
     lines = [curves.regret, curves.max_pair_error, curves.max_pair_error * np.sqrt(curves.regret)]
     late = curves.units >= units / 100
     return curves.units, lines, [np.polyfit(np.log(curves.units[late]), np.log(y[late]), 1)[0] for y in lines]

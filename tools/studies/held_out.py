@@ -44,7 +44,7 @@ class _Margins(Evidence):
         return tabulated_boundary(variance + variance.mT, level, self.rho, slack)
 
 
-class Variant(Learner):
+class AlteredLearner(Learner):
     """The default, with parts of it taken back. `steepness` brings back the paper's form of weights."""
 
     def __init__(
@@ -81,7 +81,7 @@ def _rho_for_size(world):
 
 PLAIN = {"one_sided": False, "steepness": 2, "top_up": False, "indirect": False, "rebate": False}
 
-VARIANTS = {
+ALTERATIONS = {
     "Eliminate by the intervals, not one-sided": lambda world: {"one_sided": False},
     "The paper's weights, exp(-2 deficit)": lambda world: {"steepness": 2},
     "No top-up for thin arms": lambda world: {"top_up": False},
@@ -95,7 +95,7 @@ VARIANTS = {
 
 
 def _figures(world, seed, settings):
-    scores = scores_of(world, RUNS, seed, Variant, **settings)
+    scores = scores_of(world, RUNS, seed, AlteredLearner, **settings)
     regret, error = scores.regret.mean(), scores.error_sums[-1].max() / RUNS
     return regret, error, regret * error**2, np.minimum(scores.named_at, world.units).mean()
 
@@ -105,7 +105,7 @@ def section():
         return np.log([_figures(world, seed, settings(world)) for seed, world in enumerate(worlds())])
 
     default, rows = logs(lambda world: {}), []
-    for name, settings in VARIANTS.items():
+    for name, settings in ALTERATIONS.items():
         change = logs(settings) - default
         ratios, errors = np.exp(change.mean(0)), change.std(0, ddof=1) / INSTANCES**0.5
         rows.append([name, *(f"{r:.2f} ± {r * e:.2f}" for r, e in zip(ratios, errors, strict=True))])

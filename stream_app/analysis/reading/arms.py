@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow.compute as pc
 
+from stream_app.analysis.reading.file_columns import FileColumns, listed, tidy
 from stream_app.analysis.reading.numbers import as_text
-from stream_app.analysis.reading.source import Source, listed, tidy
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import MAX_NAME_CHARS, suggestion
 from stream_app.stats.arrays import Ints
@@ -20,10 +20,10 @@ _MISSING_NAMES = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "\\N")
 
 
 def read_arms(
-    source: Source, name: str, declared: Sequence[str], control: str | None
+    file: FileColumns, name: str, declared: Sequence[str], control: str | None
 ) -> tuple[list[str], Ints]:
     """The arms, control first, and each row's place among them. `declared`, if not empty, lists them all."""
-    text = as_text(source, name).fill_null("")
+    text = as_text(file, name).fill_null("")
     distinct = pc.unique(text)
     _check_number(name, len(distinct), MAX_ARMS * _SPELLINGS_PER_ARM)
     codes = pc.index_in(text, distinct).to_numpy()
@@ -34,7 +34,7 @@ def read_arms(
         if not declared and arm.casefold().rstrip(":") in _TOTAL_NAMES:
             problem = "remove rows of totals or, if this is an arm, name it in --split"
         if problem:
-            raise source.refusal(name, int((codes == code).argmax()), problem)
+            raise file.refusal(name, int((codes == code).argmax()), problem)
     arms = list(declared) or sorted(set(spellings), key=_natural_order)
     _check_number(name, len(arms), MAX_ARMS)
     if len(arms) < 2:

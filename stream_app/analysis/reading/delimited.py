@@ -10,10 +10,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.csv
 
-from stream_app.analysis.reading.source import (
+from stream_app.analysis.reading.file_columns import (
     UTF_8,
     Column,
-    Source,
+    FileColumns,
     open_text,
     position,
     positions,
@@ -54,7 +54,7 @@ class _Layout:
         return f"line {next(islice(self.rows(), row, None))[0]}"
 
 
-def read_delimited(path: Path, names: Sequence[str], encoding: str) -> Source:
+def read_delimited(path: Path, names: Sequence[str], encoding: str) -> FileColumns:
     layout = _find_header(path, names, encoding)
     wanted = [position(name, layout.header) for name in names]
     columns = None
@@ -62,7 +62,7 @@ def read_delimited(path: Path, names: Sequence[str], encoding: str) -> Source:
         with suppress(pa.ArrowInvalid):
             columns = _read_regular(layout, wanted)
     columns = columns or _read_row_by_row(layout, wanted)
-    return Source(dict(zip(names, columns, strict=True)), layout.place, layout.delimiter != ",")
+    return FileColumns(dict(zip(names, columns, strict=True)), layout.place, layout.delimiter != ",")
 
 
 def _find_header(path: Path, names: Sequence[str], encoding: str) -> _Layout:

@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from stream_app.analysis.reading.delimited import read_delimited
+from stream_app.analysis.reading.file_columns import UTF_8, FileColumns, position, within_limit
 from stream_app.analysis.reading.json_lines import read_json_lines
-from stream_app.analysis.reading.source import UTF_8, Source, position, within_limit
 from stream_app.errors import ArmstreamError
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 
 
-def read_source(path: Path, names: Sequence[str], encoding: str) -> Source:
+def read_columns(path: Path, names: Sequence[str], encoding: str) -> FileColumns:
     try:
         "".encode(encoding)  # refuses codecs that are not for text, such as hex
         encoding = UTF_8 if codecs.lookup(encoding).name == "utf-8" else encoding
@@ -43,10 +43,10 @@ def read_source(path: Path, names: Sequence[str], encoding: str) -> Source:
         raise ArmstreamError(f"cannot read {str(path)!r}: {error}") from None
 
 
-def _read_parquet(path: Path, names: Sequence[str]) -> Source:
+def _read_parquet(path: Path, names: Sequence[str]) -> FileColumns:
     with pyarrow.parquet.ParquetFile(path) as file:
         within_limit(file.metadata.num_rows)
         header = file.schema_arrow.names
         actual = {name: header[position(name, header)] for name in names}
         table = file.read(list(set(actual.values())))
-    return Source({name: table[each] for name, each in actual.items()}, lambda row: f"row {row + 1}")
+    return FileColumns({name: table[each] for name, each in actual.items()}, lambda row: f"row {row + 1}")

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from stream_app.analysis.reading.source import (
+from stream_app.analysis.reading.file_columns import (
     Column,
-    Source,
+    FileColumns,
     no_such_column,
     open_text,
     positions,
@@ -22,7 +22,7 @@ from stream_app.errors import ArmstreamError
 _BLOCK_CHARS = 1 << 20
 
 
-def read_json_lines(path: Path, names: Sequence[str], encoding: str) -> Source:
+def read_json_lines(path: Path, names: Sequence[str], encoding: str) -> FileColumns:
     def lines() -> Iterator[tuple[int, str]]:
         with open_text(path, encoding) as text:
             yield from ((number, line) for number, line in enumerate(text, 1) if line.strip())
@@ -63,7 +63,7 @@ def read_json_lines(path: Path, names: Sequence[str], encoding: str) -> Source:
         found = next(islice(lines(), row, None), None)
         return f"line {found[0]}" if found else f"object {row + 1}"
 
-    return Source(columns, place)
+    return FileColumns(columns, place)
 
 
 def _decode(decoder: "msgspec.json.Decoder[Any]", number: int, line: str) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stream_app.analysis.reading.source import Column, Source
+from stream_app.analysis.reading.file_columns import Column, FileColumns
 from stream_app.errors import ArmstreamError
 from stream_app.stats.arrays import Floats
 
@@ -20,11 +20,11 @@ _MARKS = {"point": (".", ","), "comma": (",", ".")}  # before the fraction, and 
 _DECIMAL_FIX = "say how numbers are written: --decimal point for 1,234.5 or --decimal comma for 1.234,5"
 
 
-def as_text(source: Source, name: str) -> Column:
+def as_text(file: FileColumns, name: str) -> Column:
     try:
-        return source.columns[name].cast(pa.string())
+        return file.columns[name].cast(pa.string())
     except pa.ArrowException:
-        kind = source.columns[name].type
+        kind = file.columns[name].type
         raise ArmstreamError(f"column {name!r} holds {kind}; it must hold text or numbers") from None
 
 
@@ -33,23 +33,23 @@ def first_true(mask: Column) -> int:
     return int(pc.index(mask, True).as_py())
 
 
-def read_numbers(source: Source, name: str, decimal: DecimalMark | None) -> Floats:
+def read_numbers(file: FileColumns, name: str, decimal: DecimalMark | None) -> Floats:
     """NaN stands for a missing value."""
-    column = source.columns[name]
+    column = file.columns[name]
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
     if not any(is_kind(column.type) for is_kind in kinds):
-        column = _parse(source, name, decimal)
+        column = _parse(file, name, decimal)
     return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(), dtype=np.float64)
 
 
-def read_order(source: Source, name: str, decimal: DecimalMark | None) -> Floats:
+def read_order(file: FileColumns, name: str, decimal: DecimalMark | None) -> Floats:
     """Numbers or ISO 8601 times, as numbers that sort as they do."""
-    if pa.types.is_timestamp(source.columns[name].type):
-        return np.asarray(source.columns[name].cast(pa.int64()).to_numpy(), dtype=np.float64)
+    if pa.types.is_timestamp(file.columns[name].type):
+        return np.asarray(file.columns[name].cast(pa.int64()).to_numpy(), dtype=np.float64)
     try:
-        return read_numbers(source, name, decimal)
+        return read_numbers(file, name, decimal)
     except ArmstreamError as error:
-        text = pc.utf8_trim_whitespace(as_text(source, name))
+        text = pc.utf8_trim_whitespace(as_text(file, name))
         text = pc.if_else(pc.equal(text, ""), None, text)
         for zone in (None, "UTC"):
             try:
@@ -62,10 +62,10 @@ def read_order(source: Source, name: str, decimal: DecimalMark | None) -> Floats
         ) from None
 
 
-def _parse(source: Source, name: str, decimal: DecimalMark | None) -> Column:
-    text = as_text(source, name)
-    if decimal is None and source.points_may_group:
-        _refuse_ambiguous_points(source, name, text)
+def _parse(file: FileColumns, name: str, decimal: DecimalMark | None) -> Column:
+    text = as_text(file, name)
+    if decimal is None and file.points_may_group:
+        _refuse_ambiguous_points(file, name, text)
     if decimal != "comma":
         try:
             return text.cast(pa.float64())
@@ -84,7 +84,7 @@ def _parse(source: Source, name: str, decimal: DecimalMark | None) -> Column:
             for mark in _MARKS
         )
         problem = _DECIMAL_FIX if readable else "write a plain number, with no unit or other text"
-        raise source.refusal(name, first_true(pc.equal(text, distinct[bad])), problem)
+        raise file.refusal(name, first_true(pc.equal(text, distinct[bad])), problem)
     return plain.cast(pa.float64()).take(pc.index_in(text, distinct))
 
 
@@ -97,7 +97,7 @@ def _without_marks(cells: Column, decimal: str) -> Column:
     return pc.replace_substring(pc.replace_substring(cells, thousands, "?"), fraction, ".")
 
 
-def _refuse_ambiguous_points(source: Source, name: str, text: Column) -> None:
+def _refuse_ambiguous_points(file: FileColumns, name: str, text: Column) -> None:
     with_point = pc.match_substring(text, ".")
     if pc.all(pc.match_substring_regex(text.filter(with_point), r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$")).as_py():
-        raise source.refusal(name, first_true(with_point), _DECIMAL_FIX)
+        raise file.refusal(name, first_true(with_point), _DECIMAL_FIX)

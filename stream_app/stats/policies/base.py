@@ -56,6 +56,6 @@ class Policy(ABC):
         floor = self.settings.floor(evidence.units)
         return floor + (1 - self.settings.arms * floor) * self.shares(evidence, contest), contest.active
 
-    def printed_result(self, evidence: Evidence) -> tuple[Floats, Floats] | None:
+    def paper_result(self, evidence: Evidence) -> tuple[Floats, Floats] | None:
         """The estimate and error bound of the policy's own paper, if it has them."""
         return None

@@ -1,4 +1,4 @@
-"""EXP3EG and EXP3E exactly as printed.
+"""EXP3EG and EXP3E exactly as their paper gives them.
 
 Simchi-Levi and Wang (2023), "Multi-armed Bandit Experimental Design: Online Decision-making and Adaptive
 Inference", Algorithms 2 and 1.
@@ -15,7 +15,7 @@ from stream_app.stats.evidence import Evidence
 from stream_app.stats.policies.base import Policy, Settings
 
 
-class PrintedExp3eg(Policy):
+class PaperExp3eg(Policy):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.memory["eliminated"] = np.zeros((*settings.runs, settings.arms), dtype=np.bool_)
@@ -45,7 +45,7 @@ class PrintedExp3eg(Policy):
         forced = eliminated * self.settings.floor(evidence.units + 1)
         return forced + (1 - forced.sum(axis=-1, keepdims=True)) * shares, ~eliminated
 
-    def printed_result(self, evidence: Evidence) -> tuple[Floats, Floats]:
+    def paper_result(self, evidence: Evidence) -> tuple[Floats, Floats]:
         units = evidence.units
         means = evidence.inverse_weighted * evidence.scales[0].span / np.where(units > 0, units, np.nan)
         numerator = self._bound_factor() * math.log(2 / (1 - self.settings.confidence))
@@ -54,7 +54,7 @@ class PrintedExp3eg(Policy):
         return means[..., None] - means[..., None, :], bound[..., 0][()]
 
 
-class PrintedExp3e(PrintedExp3eg):
+class PaperExp3e(PaperExp3eg):
     """The same steps for two arms, with smaller constants."""
 
     def __init__(self, settings: Settings) -> None:

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_app.analysis.reading.arms import read_arms
-from stream_app.analysis.reading.formats import read_source
+from stream_app.analysis.reading.file_columns import FileColumns, tidy
+from stream_app.analysis.reading.formats import read_columns
 from stream_app.analysis.reading.numbers import DecimalMark, read_numbers, read_order
-from stream_app.analysis.reading.source import Source, tidy
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import MAX_VALUE
 from stream_app.stats.arrays import Bools, Floats, Ints
@@ -40,7 +40,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Log:
+class Observations:
     arms: list[str]
     arm: Ints
     reward: Floats  # the mean over the row's units
@@ -50,76 +50,76 @@ class Log:
     notes: list[str]
 
 
-def read_log(path: Path, reading: Reading) -> Log:
+def read_observations(path: Path, reading: Reading) -> Observations:
     named = (reading.arm, reading.reward, reading.propensity, reading.count, reading.order)
     names = [name for name in named if name is not None]
     if len(set(map(tidy, names))) < len(names):
         raise ArmstreamError(f"each option needs a column of its own, but they name {names}")
     notes: list[str] = []
-    source = _without_blank_rows(read_source(path, names, reading.encoding), notes)
-    arms, arm = read_arms(source, reading.arm, reading.declared_arms, reading.control)
+    file = _without_blank_rows(read_columns(path, names, reading.encoding), notes)
+    arms, arm = read_arms(file, reading.arm, reading.declared_arms, reading.control)
     count = np.ones(len(arm))
     if reading.count is not None:
-        count = read_numbers(source, reading.count, reading.decimal)
+        count = read_numbers(file, reading.count, reading.decimal)
         whole = (count >= 0) & (count <= MAX_COUNT) & (count == np.floor(count))
-        _require(source, reading.count, whole, f"a count is a whole number from 0 to {MAX_COUNT:g}")
+        _require(file, reading.count, whole, f"a count is a whole number from 0 to {MAX_COUNT:g}")
         if not count.any():
             raise ArmstreamError(f"column {reading.count!r} counts no units")
-    reward = _rewards(source, reading, count, notes)
+    reward = _rewards(file, reading, count, notes)
     propensity = order = None
     if reading.propensity is not None:
-        propensity = read_numbers(source, reading.propensity, reading.decimal)
+        propensity = read_numbers(file, reading.propensity, reading.decimal)
         least = reading.min_propensity or LEAST_PROPENSITY
         _require(
-            source,
+            file,
             reading.propensity,
             (propensity >= least * (1 - 1e-6)) & (propensity <= 1),  # allowing for 32-bit floats
             f"give the chance that the shown arm had, from {least:g} to 1, or remove rows with no draw",
         )
     if reading.order is not None:
-        order = read_order(source, reading.order, reading.decimal)
-        _require(source, reading.order, np.isfinite(order), "give every row its time or number")
+        order = read_order(file, reading.order, reading.decimal)
+        _require(file, reading.order, np.isfinite(order), "give every row its time or number")
     rows = slice(None) if count.all() else count > 0
     propensity, order = (None if column is None else column[rows] for column in (propensity, order))
-    return Log(arms, arm[rows], reward[rows], count[rows], propensity, order, notes)
+    return Observations(arms, arm[rows], reward[rows], count[rows], propensity, order, notes)
 
 
-def _rewards(source: Source, reading: Reading, count: Floats, notes: list[str]) -> Floats:
+def _rewards(file: FileColumns, reading: Reading, count: Floats, notes: list[str]) -> Floats:
     name = reading.reward
-    reward = read_numbers(source, name, reading.decimal)
+    reward = read_numbers(file, name, reading.decimal)
     if reading.totals:
-        _require(source, name, (count > 0) | ~(np.abs(reward) > 0), "a row of no units has a total of 0")
+        _require(file, name, (count > 0) | ~(np.abs(reward) > 0), "a row of no units has a total of 0")
         reward = reward / np.maximum(count, 1)
     missing = np.isnan(reward) & (count > 0)
     if reading.missing_reward is None:
         fix = "fill it in, or say what a missing reward is worth, as in --missing-reward 0"
-        _require(source, name, ~missing, fix)
+        _require(file, name, ~missing, fix)
     elif missing.any():
         reward = np.where(missing, reading.missing_reward, reward)
         notes.append(f"Rows whose missing reward counts as {reading.missing_reward:g}: {missing.sum():,}.")
-    _require(source, name, ~(np.abs(reward) > MAX_VALUE), f"a reward is within {MAX_VALUE:g} of 0")
+    _require(file, name, ~(np.abs(reward) > MAX_VALUE), f"a reward is within {MAX_VALUE:g} of 0")
     if reading.count is None:
         return reward
     # A mean over several units neither shows their range nor can be capped as they would have been.
     hint = "" if reading.totals else ", and add --totals if the column sums the row's units"
     if reading.reward_range is None:
         fix = f"with --count, give the range of one unit's reward, as in --range 0,1{hint}"
-        _require(source, name, (count <= 1) | (reward == 0) | (reward == 1), fix)
+        _require(file, name, (count <= 1) | (reward == 0) | (reward == 1), fix)
     else:
         low, high = reading.reward_range
         fix = f"the mean of the row's units must be from {low:g} to {high:g}: widen --range{hint}"
-        _require(source, name, (count <= 1) | ((reward >= low) & (reward <= high)), fix)
+        _require(file, name, (count <= 1) | ((reward >= low) & (reward <= high)), fix)
     return reward
 
 
-def _require(source: Source, name: str, good: Bools, problem: str) -> None:
+def _require(file: FileColumns, name: str, good: Bools, problem: str) -> None:
     if not good.all():
-        raise source.refusal(name, int(good.argmin()), problem)
+        raise file.refusal(name, int(good.argmin()), problem)
 
 
-def _without_blank_rows(source: Source, notes: list[str]) -> Source:
-    blank = np.ones(len(next(iter(source.columns.values()))), dtype=bool)
-    for column in source.columns.values():
+def _without_blank_rows(file: FileColumns, notes: list[str]) -> FileColumns:
+    blank = np.ones(len(next(iter(file.columns.values()))), dtype=bool)
+    for column in file.columns.values():
         empty = (
             pc.equal(pc.utf8_trim_whitespace(column), "") if column.type == pa.string() else column.is_null()
         )
@@ -129,8 +129,8 @@ def _without_blank_rows(source: Source, notes: list[str]) -> Source:
     if blank.all():
         raise ArmstreamError("the file has no rows")
     if not blank.any():
-        return source
+        return file
     notes.append(f"Rows skipped because every column in use is empty: {blank.sum():,}.")
     kept = np.flatnonzero(~blank)
-    columns = {name: column.filter(~blank) for name, column in source.columns.items()}
-    return replace(source, columns=columns, place=lambda row: source.place(int(kept[row])))
+    columns = {name: column.filter(~blank) for name, column in file.columns.items()}
+    return replace(file, columns=columns, place=lambda row: file.place(int(kept[row])))

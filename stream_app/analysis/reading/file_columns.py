@@ -21,7 +21,7 @@ Column = Any  # a pyarrow array; pyarrow has no type information
 
 
 @dataclass(frozen=True)
-class Source:
+class FileColumns:
     columns: dict[str, Column]
     place: Callable[[int], str]  # may read the file again, so it is for errors only
     points_may_group: bool = False  # whether 1.234 could be a thousand and more
