@@ -5,19 +5,20 @@ from itertools import combinations
 
 import numpy as np
 
-from stream_app.analysis.inference.designs import Fit
 from stream_app.analysis.result import ArmResult
 from stream_app.model.status import Effect
 from stream_app.stats.arrays import Floats
 from stream_app.stats.evidence import Scale
+from stream_app.stats.offline.designs import Fit
+from stream_app.stats.summary import Interval, lift_of
 
 
 def arm_results(arms: list[str], counts: Floats, fit: Fit, scale: Scale) -> list[ArmResult]:
-    columns = _nullable(_means(fit, scale))
+    means = _nullable(_means(fit, scale).T)
     effective = fit.sums.w**2 / np.where(counts > 0, fit.sums.ww, 1)
     return [
-        ArmResult(arm, int(counts[a]), columns[0][a], columns[1][a], columns[2][a], float(effective[a]))
-        for a, arm in enumerate(arms)
+        ArmResult(arm, int(units), mean, lower, upper, float(size))
+        for arm, units, (mean, lower, upper), size in zip(arms, counts, means, effective, strict=True)
     ]
 
 
@@ -32,15 +33,9 @@ def pair_effects(metric: str, arms: list[str], totals: Floats, fit: Fit, scale: 
         -fit.limits.pair_low[earlier, later],
         shown[later] & shown[earlier],
     )
-    base, base_low, base_high = _means(fit, scale)[:, earlier]
-    # Rounding or predictions can leave the mean of an arm that earned nothing a little off zero.
-    base = np.where(totals[earlier] == 0, np.nan, base)
-    least = np.maximum(np.maximum(base_low, -base_high), 0.0) + 0.0  # never -0.0
-    most = np.maximum(base_high, -base_low)
-    divisors = [np.abs(base), np.where(effect[1] < 0, least, most), np.where(effect[2] > 0, least, most)]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        lift = np.maximum(effect / divisors, -1.0 if scale.low >= 0 else -np.inf)
-    rows = _nullable(np.vstack([effect, lift]).T)
+    baseline = Interval(*_means(fit, scale)[:, earlier])
+    lift = lift_of(Interval(*effect), baseline, totals[earlier] == 0, scale.low)
+    rows = _nullable(np.vstack([*effect, *lift]).T)
     return [Effect(metric, arms[j], arms[i], *row) for (i, j), row in zip(pairs, rows, strict=True)]
 
 

@@ -1,12 +1,10 @@
 """What an analysis reports."""
 
-from typing import Literal
-
 import msgspec
 
 from stream_app.model.status import Effect
-
-Design = Literal["assumed-split", "known-split", "ordered", "inverse-weighted"]
+from stream_app.stats.offline.designs import Design
+from stream_app.stats.offline.ratio_checks import RatioCheck
 
 
 class ArmResult(msgspec.Struct):
@@ -18,13 +16,6 @@ class ArmResult(msgspec.Struct):
     lower: float | None
     upper: float | None
     effective_sample_size: float
-
-
-class RatioCheck(msgspec.Struct):
-    test: Literal["chi-square", "sequential", "weights"]
-    p_value: float
-    sequential_p_value: float  # valid however often a growing log is checked
-    mismatch: bool
 
 
 class Weighting(msgspec.Struct):

@@ -9,9 +9,6 @@ from typing import Literal
 import numpy as np
 
 from stream_app.analysis.effects import arm_results, pair_effects
-from stream_app.analysis.inference.designs import fit_propensities, fit_split
-from stream_app.analysis.inference.ladders import covering_range
-from stream_app.analysis.inference.sums import Rows
 from stream_app.analysis.reading.file_columns import tidy
 from stream_app.analysis.reading.numbers import DecimalMark
 from stream_app.analysis.reading.observations import (
@@ -25,6 +22,9 @@ from stream_app.errors import ArmstreamError
 from stream_app.model.config import MAX_VALUE, check_range
 from stream_app.stats.arrays import Floats, normalised
 from stream_app.stats.evidence import Scale
+from stream_app.stats.offline.designs import fit_propensities, fit_split
+from stream_app.stats.offline.ladders import covering_range
+from stream_app.stats.offline.sums import Rows
 
 Split = Mapping[str, float] | Literal["even"]
 

@@ -4,7 +4,8 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from stream_app.analysis.result import Analysis, RatioCheck
+from stream_app.analysis.result import Analysis
+from stream_app.stats.offline.ratio_checks import RatioCheck
 
 # With more arms than this, only the pairs against the control are shown. --json has them all.
 _MAX_ARMS_FOR_ALL_PAIRS = 6

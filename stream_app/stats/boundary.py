@@ -26,12 +26,6 @@ _BOUND_MARGIN = 1.0002
 _REBATE_MARGIN = 0.998
 
 
-def tuned_rho(variance: float, level: float) -> float:
-    """The mixture precision that makes a one-sided boundary about tightest at `variance`."""
-    exponent = 2 * math.log(1 / (2 * level))
-    return variance / (exponent + math.log1p(exponent))
-
-
 def log_evidence(
     excess: ArrayLike, variance: ArrayLike, rho: float = DEFAULT_RHO, scale: float = 1.0
 ) -> Floats:

@@ -60,16 +60,12 @@ def effects(evidence: Evidence, confidence: float) -> Interval:
     return Interval(np.clip(indirect, direct - reach, direct + reach), lower, upper)
 
 
-def lifts(evidence: Evidence, confidence: float, effect: Interval) -> Interval:
-    """Divides each effect's interval by one for the second arm's mean under the same weights."""
-    level = (1 - confidence) * BASELINE_BUDGET / (2 * evidence.arms * (evidence.arms - 1))
-    low, high = np.array([(s.low, s.high) for s in evidence.scales], dtype=np.float64).T[..., None, None]
-    bound = tabulated_boundary(evidence.pair_variance.mT, level)
-    baseline = _averaged(evidence, evidence.pair_total.mT, bound, bound, low, high)
+def lift_of(effect: Interval, baseline: Interval, earned_nothing: Bools, low: Floats | float) -> Interval:
+    """An effect over the size of its baseline's mean. `low` is the least that a unit can be worth."""
     least = np.maximum(np.maximum(baseline.lower, -baseline.upper), 0.0) + 0.0  # never -0.0
     most = np.maximum(baseline.upper, -baseline.lower)
-    # Predictions leave the baseline of an arm that has earned nothing near zero, but not at it.
-    no_baseline = (baseline.estimate == 0) | (evidence.sums == 0)[..., None, :]
+    # Predictions and rounding leave the baseline of an arm that has earned nothing near zero, but not at it.
+    no_baseline = (baseline.estimate == 0) | earned_nothing
     with np.errstate(divide="ignore", invalid="ignore"):
         estimate = np.where(no_baseline, np.nan, effect.estimate / np.abs(baseline.estimate))
         lower = effect.lower / np.where(effect.lower < 0, least, most)
@@ -77,6 +73,15 @@ def lifts(evidence: Evidence, confidence: float, effect: Interval) -> Interval:
     # A metric that is never negative cannot fall by more than all of itself.
     limit = np.where(low >= 0, -1.0, -np.inf)
     return Interval(np.maximum(estimate, limit), np.maximum(lower, limit), np.maximum(upper, limit))
+
+
+def lifts(evidence: Evidence, confidence: float, effect: Interval) -> Interval:
+    """Divides each effect's interval by one for the second arm's mean under the same weights."""
+    level = (1 - confidence) * BASELINE_BUDGET / (2 * evidence.arms * (evidence.arms - 1))
+    low, high = np.array([(s.low, s.high) for s in evidence.scales], dtype=np.float64).T[..., None, None]
+    bound = tabulated_boundary(evidence.pair_variance.mT, level)
+    baseline = _averaged(evidence, evidence.pair_total.mT, bound, bound, low, high)
+    return lift_of(effect, baseline, (evidence.sums == 0)[..., None, :], low)
 
 
 def _averaged(

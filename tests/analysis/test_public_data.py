@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from stream_app.analysis import analyze
-from stream_app.analysis.inference.ordered import predict
-from stream_app.analysis.inference.ratio_checks import check_split
-from stream_app.analysis.inference.sums import Rows
-from stream_app.stats.boundary import boundary, tuned_rho
+from stream_app.stats.boundary import boundary
+from stream_app.stats.offline.ordered import predict
+from stream_app.stats.offline.ratio_checks import check_split
+from stream_app.stats.offline.sums import Rows
+from tools.studies.tuning import tuned_rho
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not in ../shared/data")

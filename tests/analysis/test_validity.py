@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from stream_app.analysis.inference import bounded, weighted
-from stream_app.analysis.inference.designs import fit_propensities, fit_split
-from stream_app.analysis.inference.ladders import covering_range, floor_below, rung_share
-from stream_app.analysis.inference.ratio_checks import check_split
-from stream_app.analysis.inference.sums import Rows
 from stream_app.stats.boundary import boundary, tabulated_boundary
+from stream_app.stats.offline import bounded, weighted
+from stream_app.stats.offline.designs import fit_propensities, fit_split
+from stream_app.stats.offline.ladders import covering_range, floor_below, rung_share
+from stream_app.stats.offline.ratio_checks import check_split
+from stream_app.stats.offline.sums import Rows
 
 RUNS, UNITS = 100, 3000
 # At 80% confidence a method that is a little too narrow shows in few runs.

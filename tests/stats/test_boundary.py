@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from scipy.integrate import quad
 
-from stream_app.stats.boundary import boundary, log_evidence, tabulated_boundary, tuned_rho
+from stream_app.stats.boundary import boundary, log_evidence, tabulated_boundary
 from tools.studies.page import ROOT
+from tools.studies.tuning import tuned_rho
 
 CONFSEQ = ROOT.parent / "shared" / "data" / "confseq" / "ate_data.csv"
 LEVELS = [0.25, 0.025, 1e-4, 1e-12]

@@ -5,13 +5,14 @@ import numpy as np
 from stream_app.simulation import Revenue
 from stream_app.simulation.world import World
 from stream_app.stats.arrays import normalised
-from stream_app.stats.boundary import DEFAULT_RHO, tabulated_boundary, tuned_rho
+from stream_app.stats.boundary import DEFAULT_RHO, tabulated_boundary
 from stream_app.stats.evidence import Evidence
 from stream_app.stats.learner import Learner
 from stream_app.stats.policies.exp3eg import Exp3eg
 from stream_app.stats.summary import effects
 from tools.studies.baselines import scores_of
 from tools.studies.page import table
+from tools.studies.tuning import tuned_rho
 
 INSTANCES = 48
 RUNS = 500

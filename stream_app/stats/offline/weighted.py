@@ -9,12 +9,12 @@ from functools import reduce
 
 import numpy as np
 
-from stream_app.analysis.inference.bounded import bounded_limits
-from stream_app.analysis.inference.ladders import floor_below
-from stream_app.analysis.inference.limits import NARROWING_PASSES, Limits, arm_level, limits, pair_level
-from stream_app.analysis.inference.sums import Rows, Sums
 from stream_app.stats.arrays import Floats
 from stream_app.stats.boundary import tabulated_boundary
+from stream_app.stats.offline.bounded import bounded_limits
+from stream_app.stats.offline.ladders import floor_below
+from stream_app.stats.offline.limits import NARROWING_PASSES, Limits, arm_level, limits, pair_level
+from stream_app.stats.offline.sums import Rows, Sums
 
 # Cutting weights only lowers a lower limit's mean, and stops one tiny propensity from swamping the variance.
 WEIGHT_CAPS = (10.0, 100.0, 1e3, 1e5)

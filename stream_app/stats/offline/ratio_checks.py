@@ -1,20 +1,29 @@
 """Checks that arms got the units that the split or the propensities promise."""
 
 import math
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from scipy.special import chdtrc
 
-from stream_app.analysis.inference.sums import Sums
-from stream_app.analysis.inference.weighted import RHO, WEIGHT_CAPS
-from stream_app.analysis.result import RatioCheck
 from stream_app.stats.arrays import Floats
 from stream_app.stats.boundary import DEFAULT_RHO, log_evidence
+from stream_app.stats.offline.sums import Sums
+from stream_app.stats.offline.weighted import RHO, WEIGHT_CAPS
 from stream_app.stats.sample_ratio import sample_ratio_p
 
 MISMATCH_LEVEL = 1e-3
 # With fewer units expected in some arm, the chi-square's tail is too far from the counts' own.
 _CHI_SQUARE_LEAST_UNITS = 20
+
+
+@dataclass(frozen=True)
+class RatioCheck:
+    test: Literal["chi-square", "sequential", "weights"]
+    p_value: float
+    sequential_p_value: float  # valid however often a growing log is checked
+    mismatch: bool
 
 
 def check_split(counts: Floats, split: Floats) -> RatioCheck:

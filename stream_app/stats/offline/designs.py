@@ -1,17 +1,19 @@
 """Chooses the method that fits what is known about how arms were assigned."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from stream_app.analysis.inference.bounded import bounded_limits, unknown_split_limits
-from stream_app.analysis.inference.limits import Limits
-from stream_app.analysis.inference.ordered import fit_ordered
-from stream_app.analysis.inference.ratio_checks import check_split, check_weights
-from stream_app.analysis.inference.sums import Rows, Sums
-from stream_app.analysis.inference.weighted import capped_sums, weighted_limits
-from stream_app.analysis.result import Design, RatioCheck
 from stream_app.stats.arrays import Floats, normalised
+from stream_app.stats.offline.bounded import bounded_limits, unknown_split_limits
+from stream_app.stats.offline.limits import Limits
+from stream_app.stats.offline.ordered import fit_ordered
+from stream_app.stats.offline.ratio_checks import RatioCheck, check_split, check_weights
+from stream_app.stats.offline.sums import Rows, Sums
+from stream_app.stats.offline.weighted import capped_sums, weighted_limits
+
+Design = Literal["assumed-split", "known-split", "ordered", "inverse-weighted"]
 
 # Lets three arms at 0.33 count as a whole split.
 _ROUNDING = 0.011
