@@ -12,7 +12,7 @@ from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import Apply, Change
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import build_experiment, parse_duration_ms
-from stream_app.model.events import Decision, Exposure, Outcome
+from stream_app.model.events import Decision, Exposure, Outcome, encode
 from stream_app.model.reasons import State
 from stream_app.model.status import Status
 from stream_app.runtime import pacing
@@ -22,15 +22,6 @@ from stream_app.runtime.embedded.store import Store
 
 Unit = str | int
 
-
-def _plain(value: Any) -> Any:
-    """numpy's scalars, which a notebook's ids and values often are."""
-    if hasattr(value, "item"):
-        return value.item()
-    raise ArmstreamError(f"{value!r} is not a string or a number")
-
-
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
 _decode_decisions = msgspec.json.Decoder(Decision).decode_lines
 
 
@@ -84,14 +75,14 @@ class Experiment:
             raise ArmstreamError(f"units is the string {units!r}; give a list, or call assign")
         if pacing.watermark_is_due(self._now_ms(), self._advanced_at_ms, True, 0):
             self._advance()
-        exposures = [_encode(Exposure(self.config.name, unit)) for unit in units]
+        exposures = [encode(Exposure(self.config.name, unit)) for unit in units]
         return _decode_decisions(b"\n".join(self._pipeline.assign(exposures, self._now_ms())))
 
     def track(self, unit: Unit, metric: str, value: float = 1.0, id: Unit | None = None) -> None:
         self.track_many([Outcome(unit, metric, value, id)])
 
     def track_many(self, outcomes: Iterable[Outcome]) -> None:
-        self._pipeline.record(list(map(_encode, outcomes)), self._now_ms())
+        self._pipeline.record(list(map(encode, outcomes)), self._now_ms())
 
     def skip(self, duration: str | timedelta | None = None) -> None:
         """Move time on: by default far enough to close every open window."""

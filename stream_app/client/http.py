@@ -12,8 +12,9 @@ from urllib.parse import quote
 import msgspec
 import urllib3
 
-from stream_app.client.events import Decision, Exposure, Outcome, Time, Unit, encode
+from stream_app.client.events import Decision, Exposure, Outcome, Unit
 from stream_app.errors import ArmstreamError, UnavailableError
+from stream_app.model.events import Timestamp, encode
 
 log = logging.getLogger(__name__)
 
@@ -70,13 +71,13 @@ class Client:
         self._pool.clear()
 
     def assign(
-        self, experiment: str, unit: Unit, *, fallback: str | None = None, ts: Time = None
+        self, experiment: str, unit: Unit, *, fallback: str | None = None, ts: Timestamp = None
     ) -> Decision:
         """The unit's arm. With a `fallback` arm, a failure is logged and not raised."""
         return self.assign_many(experiment, [unit], fallback=fallback, ts=ts)[0]
 
     def assign_many(
-        self, experiment: str, units: Iterable[Unit], *, fallback: str | None = None, ts: Time = None
+        self, experiment: str, units: Iterable[Unit], *, fallback: str | None = None, ts: Timestamp = None
     ) -> list[Decision]:
         """One request, so at most 10,000 units."""
         if isinstance(units, str | bytes):  # each character would be enrolled as a unit
@@ -90,7 +91,7 @@ class Client:
             if time.monotonic() >= self._quiet_until_s:
                 self._quiet_until_s = time.monotonic() + WARNING_INTERVAL_S
                 log.warning("using the fallback arm of %r: %s", experiment, error)
-            return [Decision(experiment, str(each.unit), fallback, "fallback") for each in exposures]
+            return [Decision(experiment, str(each.unit), fallback, reason="fallback") for each in exposures]
 
     def track(
         self,
@@ -99,7 +100,7 @@ class Client:
         value: float | Decimal = 1.0,
         *,
         id: Unit | None = None,
-        ts: Time = None,
+        ts: Timestamp = None,
     ) -> None:
         """Return once the outcome is durable. To call again after an error, give an `id`."""
         self.track_many([Outcome(unit, metric, value, id, ts)])

@@ -12,8 +12,9 @@ from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.errors import CommitFailedError, KafkaError, RebalanceInProgressError
 from kafka.structs import OffsetAndMetadata
 
-from stream_app.client.events import Decision, Exposure, Outcome, Time, Unit, encode
+from stream_app.client.events import Decision, Exposure, Outcome, Unit
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
+from stream_app.model.events import Timestamp, encode
 
 # Starts the metadata of a committed offset, and gives its format's version.
 METADATA_PREFIX = "armstream1:"
@@ -64,7 +65,7 @@ class EventProducer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def expose(self, experiment: str, unit: Unit, *, ts: Time = None) -> None:
+    def expose(self, experiment: str, unit: Unit, *, ts: Timestamp = None) -> None:
         """The decision comes on the decisions topic."""
         self.send(self._exposures_topic, encode(Exposure(experiment, unit, ts)))
 
@@ -75,7 +76,7 @@ class EventProducer:
         value: float | Decimal = 1.0,
         *,
         id: Unit | None = None,
-        ts: Time = None,
+        ts: Timestamp = None,
     ) -> None:
         self.send(self._outcomes_topic, encode(Outcome(unit, metric, value, id, ts)))
 

@@ -23,7 +23,7 @@ UnitId = Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARS)] | int
 Timestamp = Annotated[float, Meta(ge=MIN_TS_MS, lt=MAX_TS_MS)] | Annotated[datetime, Meta(tz=True)] | None
 
 
-class Exposure(msgspec.Struct, gc=False):
+class Exposure(msgspec.Struct, omit_defaults=True, gc=False):
     """A unit reached an experiment and needs an arm. `ts` is epoch milliseconds or RFC 3339."""
 
     experiment: Name
@@ -31,7 +31,7 @@ class Exposure(msgspec.Struct, gc=False):
     ts: Timestamp = None
 
 
-class Outcome(msgspec.Struct, gc=False):
+class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
     """Something that a unit did. An `id` repeated for the same unit and metric counts once."""
 
     unit: UnitId
@@ -52,6 +52,16 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     epoch: int
     reason: Reason
     ts: int
+
+
+def _from_numpy(value: object) -> object:
+    """Ids and values are often numpy's scalars."""
+    if not hasattr(value, "item"):
+        raise ArmstreamError(f"an event holds strings, numbers and times, not a {type(value).__name__}")
+    return value.item()
+
+
+encode = msgspec.json.Encoder(enc_hook=_from_numpy).encode
 
 
 class Problem(msgspec.Struct, frozen=True):

@@ -103,7 +103,7 @@ def test_a_worker_that_is_down_or_silent_gives_the_fallback(caplog):
         for port in (silent.getsockname()[1], *free_ports(1)):
             client = Client(f"http://127.0.0.1:{port}", token=TOKEN, timeout=0.1)
             for _ in range(2):
-                assert client.assign("e", 7, fallback="a") == Decision("e", "7", "a", "fallback")
+                assert client.assign("e", 7, fallback="a") == Decision("e", "7", "a", reason="fallback")
             with pytest.raises(UnavailableError, match=r"no answer from .* within 0\.1 s"):
                 client.assign("e", 7)
             with pytest.raises(UnavailableError):
@@ -138,6 +138,11 @@ def test_a_bad_setting_is_refused_without_quoting_secrets(arguments):
     with pytest.raises(ArmstreamError) as refused:
         Client(**arguments)
     assert "secret" not in str(refused.value)
+
+
+def test_a_unit_that_json_cannot_hold_is_named(client):
+    with pytest.raises(ArmstreamError, match="not a complex"):
+        client.assign("retried", 1j)
 
 
 def test_a_string_is_not_taken_for_a_list_of_units(client):
