@@ -65,7 +65,7 @@ def analyze(
     if as_json:
         print_json(result)
     else:
-        from stream_app.analysis.view import analysis_view
+        from stream_app.cli.analyze_view import analysis_view
 
         console().print(analysis_view(result))
     if result.sample_ratio is not None and result.sample_ratio.mismatch:

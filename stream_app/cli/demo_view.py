@@ -11,11 +11,13 @@ from rich.live import Live
 from rich.text import Text
 
 from stream_app.cli.output import console
-from stream_app.cli.status_view import status_view
-from stream_app.demo.shop import MEANS, PURCHASE_RATES, TRUE_EFFECTS, Shop
+from stream_app.demo.shop import CONFIG, MEANS, PURCHASE_RATES, TRUE_EFFECTS, Shop
+from stream_app.model.config import parse_experiments
 from stream_app.model.status import Effect, Status
+from stream_app.views.terminal import status_view
 
 LINE_INTERVAL_S = 3
+(SHOP_CONFIG,) = parse_experiments(CONFIG)
 RATES = ", ".join(f"{arm} {rate:.0%}" for arm, rate in PURCHASE_RATES.items())
 
 
@@ -30,7 +32,7 @@ class Display:
 
     def show(self, status: Status, stage: str) -> None:
         if self._live:
-            view = status_view(status, TRUE_EFFECTS)
+            view = status_view(SHOP_CONFIG, status, TRUE_EFFECTS)
             self._live.update(Group(Text(stage, "dim"), view), refresh=True)
         elif status.units and time.monotonic() >= self._next_line_s:
             self._next_line_s = time.monotonic() + LINE_INTERVAL_S
@@ -58,7 +60,7 @@ def print_ending(status: Status, shop: Shop) -> None:
         lines.append(
             f"The machine was so busy that {status.late_outcomes:,} outcomes came too late to count."
         )
-    console().print(status_view(status, TRUE_EFFECTS), "\n".join(lines))
+    console().print(status_view(SHOP_CONFIG, status, TRUE_EFFECTS), "\n".join(lines))
 
 
 def ending(status: Status, shop: Shop) -> dict[str, Any]:

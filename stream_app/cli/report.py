@@ -21,8 +21,8 @@ def report(
     from stream_app.engine.learn.commands import find
     from stream_app.engine.learn.status import status_of
     from stream_app.runtime.clock import wall_ms
-    from stream_app.service.report.pages import report_page
-    from stream_app.service.report.verdict import verdict_of
+    from stream_app.views.html.pages import report_page
+    from stream_app.views.verdict import verdict_of
 
     with target.open() as deployment:
         row = find(deployment.table().experiments, name)

@@ -15,9 +15,9 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show allocation, effects with their intervals, and regret."""
-    from stream_app.cli.status_view import experiment_view
     from stream_app.engine.learn.commands import find
     from stream_app.engine.learn.status import status_of
+    from stream_app.views.terminal import status_view
 
     with target.open() as deployment:
         experiments = deployment.table().experiments
@@ -26,6 +26,6 @@ def status(
         statuses = list(map(status_of, chosen))
         print_json(statuses if name is None else statuses[0])
     elif chosen:
-        console().print(*map(experiment_view, chosen))
+        console().print(*(status_view(row.config, status_of(row)) for row in chosen))
     else:
         typer.echo("There are no experiments.")

@@ -14,7 +14,8 @@ from stream_app.engine.log.rows import Checkpoint, ExperimentRow
 from stream_app.model.reasons import FINAL_STATES, State
 from stream_app.model.status import Status
 from stream_app.service.backend import Backend
-from stream_app.service.statuses import StatusCache, against_control, finding
+from stream_app.service.statuses import StatusCache
+from stream_app.views.effects import against_control, finding
 
 # With more arms than this, only the pairs against the control have series, so they grow linearly.
 MAX_ARMS_FOR_ALL_PAIRS = 10

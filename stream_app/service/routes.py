@@ -23,7 +23,7 @@ from stream_app.service.replies import (
     as_request_error,
     json_response,
 )
-from stream_app.service.report.routes import report_routes
+from stream_app.service.report import report_routes
 from stream_app.service.statuses import StatusCache
 
 

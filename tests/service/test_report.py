@@ -13,9 +13,9 @@ from aiohttp.test_utils import TestServer as LoopbackServer
 from playwright.sync_api import sync_playwright
 
 from stream_app.engine.learn.status import status_of
-from stream_app.service.report.pages import EXPERIMENTS_A_PAGE
-from stream_app.service.report.routes import report_routes
+from stream_app.service.report import report_routes
 from stream_app.service.statuses import StatusCache
+from stream_app.views.html.pages import EXPERIMENTS_A_PAGE
 from tests.support.programs import require
 from tools.support.past import Past
 from tools.support.workers import Worker, armstream

@@ -15,8 +15,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from stream_app.engine.learn.status import status_of
 from stream_app.service.metrics import ExperimentCollector
-from stream_app.service.report.pages import list_page, report_page
 from stream_app.service.statuses import StatusCache
+from stream_app.views.html.pages import list_page, report_page
 from tools.support.past import Past
 
 REPEATS = 7
@@ -49,7 +49,7 @@ def measure(experiments: int, arms: int, metrics: int) -> dict[str, float]:
         "series": sum(not line.startswith(b"#") for line in lines),
         "scrape_ms_all_changed": median_cpu_ms(lambda: generate_latest(empty_caches())),
         "scrape_ms_none_changed": median_cpu_ms(lambda: generate_latest(warm)),
-        "list_page_ms": median_cpu_ms(lambda: list_page(rows, StatusCache(), 1)),
+        "list_page_ms": median_cpu_ms(lambda: list_page(rows, status_of, 1)),
         "report_page_ms": median_cpu_ms(lambda: report_page(first, status_of(first), 0)),
     }
 

@@ -6,8 +6,8 @@ from typing import Literal
 from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Effect, Status
-from stream_app.service.report import wording
-from stream_app.service.statuses import against_control, finding
+from stream_app.views import wording
+from stream_app.views.effects import against_control, effect_rows, finding
 
 Tone = Literal["good", "open", "bad"]
 # Fewer closed units than this may well have no outcome at all.
@@ -22,13 +22,20 @@ class Verdict:
     warnings: list[str]
 
 
+SAMPLE_RATIO_MISMATCH = Verdict(
+    "bad",
+    "Do not trust these results",
+    details=[
+        "The arms did not get the shares of units that they were drawn with (a sample-ratio mismatch). "
+        "Find the cause before acting on any number here."
+    ],
+    warnings=[],
+)
+
+
 def verdict_of(config: ExperimentConfig, status: Status) -> Verdict:
     if status.sample_ratio.mismatch:
-        why = (
-            "The arms did not get the shares of units that they were drawn with (a sample-ratio mismatch). "
-            "Find the cause before acting on any number here."
-        )
-        return Verdict("bad", "Do not trust these results", [why], [])
+        return SAMPLE_RATIO_MISMATCH
     tone, headline, details = _contest(config, status) if status.closed else _before_results(config, status)
     if status.state in FINAL_STATES:
         details = [f"{headline}.", *details]
@@ -90,12 +97,12 @@ def _undecided(
 
 
 def _describe(effect: Effect, metric: Metric) -> str:
-    estimate, interval = wording.effect_figures(effect, metric, [effect])
-    lift = "" if effect.lift is None else f" ({wording.lift(effect.lift)})"
+    (row,) = effect_rows(metric, [effect])
+    lift = "" if effect.lift is None else f" ({row.lift})"
     direction = "; lower is better" if metric.better == "lower" else ""
     return (
-        f"Against {effect.versus}, {effect.arm} changes {metric.name} by about {estimate} "
-        f"{wording.effect_unit(metric)}{lift}, with an interval from {interval}{direction}."
+        f"Against {effect.versus}, {effect.arm} changes {metric.name} by about {row.estimate} "
+        f"{wording.effect_unit(metric)}{lift}, with an interval from {row.interval}{direction}."
     )
 
 

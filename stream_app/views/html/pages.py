@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.resources import files
 from typing import Any
 
@@ -12,9 +12,10 @@ import jinja2
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Status
-from stream_app.service.report import charts, wording
-from stream_app.service.report.verdict import regret_sentence, verdict_of
-from stream_app.service.statuses import StatusCache, finding
+from stream_app.views import wording
+from stream_app.views.effects import effects_table
+from stream_app.views.html import charts
+from stream_app.views.verdict import regret_sentence, verdict_of
 
 EXPERIMENTS_A_PAGE = 50
 REFRESH_S = 10
@@ -32,7 +33,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(style=_STYLE, policy=CONTENT_POLICY, say=wording, finding=finding, Axis=charts.Axis)
+_TEMPLATES.globals.update(style=_STYLE, policy=CONTENT_POLICY, say=wording, Axis=charts.Axis)
 
 
 def report_page(row: ExperimentRow, status: Status, now_ms: int, *, live: bool = False) -> str:
@@ -47,7 +48,7 @@ def report_page(row: ExperimentRow, status: Status, now_ms: int, *, live: bool =
         status=status,
         verdict=verdict_of(row.config, status),
         colours=charts.colours(row),
-        forests=charts.forests(row, status),
+        effects=effects_table(row.config.arms, row.config.metrics, status.effects),
         history=charts.history(row) if status.closed else None,
         regret_sentence=regret_sentence(row.config, status),
     )
@@ -57,12 +58,12 @@ def page_count(experiments: int) -> int:
     return max(1, math.ceil(experiments / EXPERIMENTS_A_PAGE))
 
 
-def list_page(experiments: Mapping[str, ExperimentRow], statuses: StatusCache, page: int) -> str:
+def list_page(
+    experiments: Mapping[str, ExperimentRow], status_of: Callable[[ExperimentRow], Status], page: int
+) -> str:
     """Unfinished experiments come first. Only those on the page have their status computed."""
     ordered = sorted(experiments.values(), key=lambda row: (row.state in FINAL_STATES, row.config.name))
-    shown = [
-        (row, statuses.of(row)) for row in ordered[(page - 1) * EXPERIMENTS_A_PAGE :][:EXPERIMENTS_A_PAGE]
-    ]
+    shown = [(row, status_of(row)) for row in ordered[(page - 1) * EXPERIMENTS_A_PAGE :][:EXPERIMENTS_A_PAGE]]
     return _render(
         "list.html",
         refreshes=True,

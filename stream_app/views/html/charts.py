@@ -9,13 +9,10 @@ from numpy.typing import NDArray
 
 from stream_app.engine.learn.history import history_point
 from stream_app.engine.log.rows import ExperimentRow
-from stream_app.model.config import Metric
-from stream_app.model.status import Effect, Status
-from stream_app.service.report import wording
+from stream_app.views import wording
 
 Column = NDArray[np.float64]
 
-MAX_ARMS_FOR_ALL_PAIRS = 5
 COLOURS = 8  # as many as the style sheet has; the arms with the fewest units share one more
 MAX_BANDS = 6
 # Intervals start as wide as the metric's range. Those before this share of the units do not set the scale.
@@ -49,22 +46,11 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Forest:
-    metric: Metric
-    axis: Axis
-    effects: list[Effect]
-
-
-@dataclass(frozen=True)
 class Layer:
     name: str
     colour: int
     outline: str
-
-
-@dataclass(frozen=True)
-class Band(Layer):
-    line: str
+    line: str = ""  # the estimate, within an interval's band
 
 
 @dataclass(frozen=True)
@@ -74,18 +60,7 @@ class History:
     units: Axis
     effects: Axis
     allocation: list[Layer]
-    bands: list[Band]
-
-
-def forests(row: ExperimentRow, status: Status) -> list[Forest]:
-    config, shown = row.config, {metric.name: list[Effect]() for metric in row.config.metrics}
-    for effect in status.effects:
-        if effect.versus == config.arms[0] or len(config.arms) <= MAX_ARMS_FOR_ALL_PAIRS:
-            shown[effect.metric].append(effect)
-    return [
-        Forest(metric, Axis.around(end for each in effects for end in (each.lower, each.upper)), effects)
-        for metric, effects in zip(config.metrics, shown.values(), strict=True)
-    ]
+    bands: list[Layer]
 
 
 def colours(row: ExperimentRow) -> list[int]:
@@ -97,9 +72,9 @@ def colours(row: ExperimentRow) -> list[int]:
 def history(row: ExperimentRow) -> History:
     """Needs a closed unit."""
     now = history_point(row, row.learner(), row.epoch_ms)
-    moments = [*(moment for moment in row.history if moment.closed < now.closed), now]
-    closed = np.array([moment.closed for moment in moments], np.float64)
-    _, shares, estimate, lower, upper = np.stack([each.columns() for each in moments], 2).astype(np.float64)
+    points = [*(point for point in row.history if point.closed < now.closed), now]
+    closed = np.array([point.closed for point in points], np.float64)
+    _, shares, estimate, lower, upper = np.stack([each.columns() for each in points], 2).astype(np.float64)
     units, names, colour = Axis(0, now.closed), row.config.arms, colours(row)
 
     allocation, floor = [], np.zeros_like(closed)
@@ -114,7 +89,7 @@ def history(row: ExperimentRow) -> History:
     settled = closed >= now.closed * SETTLED_SHARE
     effects = Axis.around(np.stack([lower, upper])[:, banded][..., settled].ravel().tolist())
     bands = [
-        Band(
+        Layer(
             names[arm],
             colour[arm],
             _between(units, effects, closed, lower[arm], upper[arm]),

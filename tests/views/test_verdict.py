@@ -1,8 +1,8 @@
 import pytest
 
 from stream_app.engine.learn.status import status_of
-from stream_app.service.report import wording
-from stream_app.service.report.verdict import regret_sentence, verdict_of
+from stream_app.views import wording
+from stream_app.views.verdict import regret_sentence, verdict_of
 from tools.support.past import Past
 
 ARMS = ["control", "green"]

@@ -9,8 +9,8 @@ from stream_app.engine.learn.commands import find
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.errors import ArmstreamError
 from stream_app.service.backend import Backend
-from stream_app.service.report import pages
 from stream_app.service.statuses import StatusCache
+from stream_app.views.html import pages
 
 HEADERS = {
     "Content-Security-Policy": f"{pages.CONTENT_POLICY}; frame-ancestors 'none'",
@@ -27,10 +27,8 @@ def report_routes(backend: Backend, statuses: StatusCache) -> list[web.RouteDef]
             await backend.refresh()
         try:
             # In a thread, so that decisions do not wait for a large page.
-            code, html = (
-                200,
-                await asyncio.to_thread(_page, backend.table.experiments.copy(), statuses, name, page),
-            )
+            html = await asyncio.to_thread(_page, backend.table.experiments.copy(), statuses, name, page)
+            code = 200
         except ArmstreamError as error:
             code, html = 404, pages.missing_page(str(error))
         return web.Response(text=html, status=code, content_type="text/html", headers=HEADERS)
@@ -49,4 +47,4 @@ def _page(
     last = pages.page_count(len(experiments))
     if page is not None and page not in map(str, range(1, last + 1)):
         raise ArmstreamError(f"page is {page!r}; it must be from 1 to {last}")
-    return pages.list_page(experiments, statuses, int(page or 1))
+    return pages.list_page(experiments, statuses.of, int(page or 1))

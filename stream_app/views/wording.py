@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from stream_app.model.config import UNIT_MS, Metric
-from stream_app.model.status import Effect
 
 UNKNOWN = "\N{EN DASH}"
 MINUS = "\N{MINUS SIGN}"
 MAX_NAMES_LISTED = 4
+
+Estimate = tuple[float | None, float | None, float | None]  # with its lower and upper limit
 
 
 def number(value: float | None, *, signed: bool = False, like: float | None = None) -> str:
@@ -27,8 +28,8 @@ def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{number(share * 100)}%"
 
 
-def lift(share: float) -> str:
-    return f"{share:+,.1%}".replace("-", MINUS)
+def lift(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:+,.1%}".replace("-", MINUS)
 
 
 def tick(value: float) -> str:
@@ -48,17 +49,21 @@ def effect_unit(metric: Metric) -> str:
     return "percentage points" if metric.kind == "conversion" else "per unit"
 
 
-def effect_figures(effect: Effect, metric: Metric, beside: Sequence[Effect]) -> tuple[str, str]:
-    """The estimate and the interval, as precise as the narrowest interval of `beside` deserves."""
-    if effect.estimate is None:
-        return UNKNOWN, "no data"
-    factor = effect_factor(metric)
-    width = min(e.upper - e.lower for e in beside if e.lower is not None and e.upper is not None)
-    estimate, lower, upper = (
-        number(value and value * factor, signed=True, like=width * factor)
-        for value in (effect.estimate, effect.lower, effect.upper)
-    )
-    return estimate, f"{lower} to {upper}"
+def estimates(some: Sequence[Estimate], factor: int = 1, *, signed: bool = False) -> list[tuple[str, str]]:
+    """Each estimate and its interval, as precise as the narrowest of the intervals deserves."""
+    width = min((high - low for _, low, high in some if low is not None and high is not None), default=0)
+
+    def figure(value: float | None) -> str:
+        return number(value and value * factor, signed=signed, like=width * factor)
+
+    return [
+        (figure(estimate), "no data" if estimate is None else f"{figure(low)} to {figure(high)}")
+        for estimate, low, high in some
+    ]
+
+
+def interval_name(confidence: float) -> str:
+    return f"{confidence * 100:g}% interval"
 
 
 def mean(value: float | None, metric: Metric) -> str:
@@ -84,5 +89,5 @@ def duration(length_ms: int) -> str:
     return " ".join(parts) or "0s"
 
 
-def moment(at_ms: int) -> str:
+def date_and_time(at_ms: int) -> str:
     return datetime.fromtimestamp(at_ms / 1000, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
