@@ -42,14 +42,14 @@ class Summary:
     paper_bound: Floats | None
 
 
-def effect_level(arms: int, confidence: float) -> float:
-    """The chance that one side of one pair's interval ever misses."""
-    return (1 - confidence) * (1 - BASELINE_BUDGET) / (arms * (arms - 1))
+def pair_level(arms: int, budget: float) -> float:
+    """The chance that one side of one pair's interval ever misses, out of `budget` for a whole metric."""
+    return budget * (1 - BASELINE_BUDGET) / (arms * (arms - 1))
 
 
 def effects(evidence: Evidence, confidence: float) -> Interval:
     total = evidence.pair_total - evidence.pair_total.mT
-    margin = evidence.margins(effect_level(evidence.arms, confidence)) * (1 - np.eye(evidence.arms))
+    margin = evidence.margins(pair_level(evidence.arms, 1 - confidence)) * (1 - np.eye(evidence.arms))
     spans = evidence.spans[..., None]
     direct, lower, upper = _averaged(evidence, total, margin, margin.mT, -spans, spans)
     # Two arms that had their traffic at different times compare better through the busiest arm. That is

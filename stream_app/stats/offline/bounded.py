@@ -9,8 +9,9 @@ import numpy as np
 from stream_app.stats.arrays import Floats
 from stream_app.stats.boundary import tabulated_boundary
 from stream_app.stats.offline.ladders import nearest_split_rungs, rung_share, split_ratios
-from stream_app.stats.offline.limits import NARROWING_PASSES, Limits, arm_level, limits, pair_level
+from stream_app.stats.offline.limits import NARROWING_PASSES, Limits, arm_level, limits
 from stream_app.stats.offline.sums import Sums
+from stream_app.stats.summary import pair_level
 
 # Tightest near a variance of 40, which is about as many conversions, and slow to loosen above that.
 RHO = 4.0

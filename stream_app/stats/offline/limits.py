@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stream_app.stats.arrays import Floats
+from stream_app.stats.summary import BASELINE_BUDGET
 
-# Of the chance of any miss. The arms' limits bound lifts and the pairs' variances; the pairs get the rest.
-_ARMS_SHARE = 0.1
 # Each pass starts from valid limits and gives valid limits, so stopping early only leaves them wider.
 NARROWING_PASSES = 12
 
@@ -33,8 +32,5 @@ def limits(low: Floats, high: Floats, pair_low: Floats) -> Limits:
 
 
 def arm_level(arms: int, budget: float) -> float:
-    return budget * _ARMS_SHARE / (2 * arms)
-
-
-def pair_level(arms: int, budget: float) -> float:
-    return budget * (1 - _ARMS_SHARE) / (arms * (arms - 1))
+    """The arms' limits bound lifts and the pairs' variances."""
+    return budget * BASELINE_BUDGET / (2 * arms)

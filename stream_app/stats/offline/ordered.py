@@ -10,8 +10,9 @@ import numpy as np
 from stream_app.stats.arrays import Floats
 from stream_app.stats.boundary import tabulated_boundary
 from stream_app.stats.offline.bounded import RHO
-from stream_app.stats.offline.limits import Limits, arm_level, limits, pair_level
+from stream_app.stats.offline.limits import Limits, arm_level, limits
 from stream_app.stats.offline.sums import Rows
+from stream_app.stats.summary import pair_level
 
 # Nothing predicts the first step, which coarse times make large. Units are usually worth nothing, so
 # zero has most of the error budget as the guess for it. These share the rest, so the data may pick any.

@@ -13,8 +13,9 @@ from stream_app.stats.arrays import Floats
 from stream_app.stats.boundary import tabulated_boundary
 from stream_app.stats.offline.bounded import bounded_limits
 from stream_app.stats.offline.ladders import floor_below
-from stream_app.stats.offline.limits import NARROWING_PASSES, Limits, arm_level, limits, pair_level
+from stream_app.stats.offline.limits import NARROWING_PASSES, Limits, arm_level, limits
 from stream_app.stats.offline.sums import Rows, Sums
+from stream_app.stats.summary import pair_level
 
 # Cutting weights only lowers a lower limit's mean, and stops one tiny propensity from swamping the variance.
 WEIGHT_CAPS = (10.0, 100.0, 1e3, 1e5)
