@@ -5,13 +5,13 @@ import random
 import re
 import time
 from collections.abc import Iterable
-from decimal import Decimal
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
 import urllib3
 
+from stream_app.client.base import Tracker
 from stream_app.client.events import Decision, Exposure, Outcome, Unit
 from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.model.events import Timestamp, encode
@@ -42,7 +42,7 @@ class _Accepted(msgspec.Struct):
     accepted: int
 
 
-class Client:
+class Client(Tracker):
     """Threads may share one. A call retries until `timeout` seconds have passed; every retry is safe."""
 
     def __init__(self, url: str = "http://127.0.0.1:6066", *, token: str | None = None, timeout: float = 1.0):
@@ -60,12 +60,6 @@ class Client:
         self._pool = urllib3.PoolManager(headers=headers, maxsize=KEPT_CONNECTIONS, retries=False)
         self._jitter = random.Random()
         self._quiet_until_s = 0.0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._pool.clear()
@@ -93,20 +87,8 @@ class Client:
                 log.warning("using the fallback arm of %r: %s", experiment, error)
             return [Decision(experiment, str(each.unit), fallback, reason="fallback") for each in exposures]
 
-    def track(
-        self,
-        unit: Unit,
-        metric: str,
-        value: float | Decimal = 1.0,
-        *,
-        id: Unit | None = None,
-        ts: Timestamp = None,
-    ) -> None:
-        """Return once the outcome is durable. To call again after an error, give an `id`."""
-        self.track_many([Outcome(unit, metric, value, id, ts)])
-
     def track_many(self, outcomes: Iterable[Outcome]) -> None:
-        """One request, so at most 10,000 outcomes. After an error the same objects may be sent again."""
+        """At most 10,000, durable once it returns. After an error the same objects may be sent again."""
         self._call("/v1/outcomes", list(outcomes), _Accepted)
 
     def status(self, experiment: str) -> dict[str, Any]:

@@ -1,17 +1,17 @@
 """Sends events and reads decisions through Kafka. Other keyword arguments go to kafka-python."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from decimal import Decimal
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.errors import CommitFailedError, KafkaError, RebalanceInProgressError
 from kafka.structs import OffsetAndMetadata
 
+from stream_app.client.base import Connection, Tracker
 from stream_app.client.events import Decision, Exposure, Outcome, Unit
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 from stream_app.model.events import Timestamp, encode
@@ -33,7 +33,7 @@ def _translating(action: str) -> Iterator[None]:
         raise UnavailableError(f"cannot {action}: {error}") from None
 
 
-class EventProducer:
+class EventProducer(Tracker):
     """Sends in the background. `flush` and `close` raise if any event was not stored."""
 
     def __init__(
@@ -59,26 +59,13 @@ class EventProducer:
         with _translating("connect to Kafka"):
             self._producer = KafkaProducer(bootstrap_servers=bootstrap_servers, **defaults | options)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def expose(self, experiment: str, unit: Unit, *, ts: Timestamp = None) -> None:
         """The decision comes on the decisions topic."""
         self.send(self._exposures_topic, encode(Exposure(experiment, unit, ts)))
 
-    def track(
-        self,
-        unit: Unit,
-        metric: str,
-        value: float | Decimal = 1.0,
-        *,
-        id: Unit | None = None,
-        ts: Timestamp = None,
-    ) -> None:
-        self.send(self._outcomes_topic, encode(Outcome(unit, metric, value, id, ts)))
+    def track_many(self, outcomes: Iterable[Outcome]) -> None:
+        for outcome in outcomes:
+            self.send(self._outcomes_topic, encode(outcome))
 
     def send(self, topic: str, event: bytes) -> None:
         """An event that is JSON already."""
@@ -109,7 +96,7 @@ class _Progress:
     committed: bool = False
 
 
-class DecisionReader:
+class DecisionReader(Connection):
     """Gives each decision once. Use it from one thread.
 
     A shard writes its decisions in the order of their ids, and after a crash goes back and writes some
@@ -147,12 +134,6 @@ class DecisionReader:
             # So that "latest" means now, and an exposure that is sent next gets its decision.
             for partition in consumer.assignment():
                 consumer.position(partition)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __iter__(self) -> Iterator[Decision]:
         """Decisions for ever. A batch is committed once the loop has handled all of it."""

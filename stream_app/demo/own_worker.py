@@ -35,20 +35,13 @@ class OwnWorker:
             port = probe.getsockname()[1]
         self.url, self._log_file = f"http://127.0.0.1:{port}", folder / "worker.log"
         (folder / "experiments.toml").write_text(CONFIG)
-        command = [
-            sys.executable,
-            "-m",
-            "stream_app",
-            "worker",
-            "--config=experiments.toml",
-            f"--port={port}",
-        ]
+        options = ["--config=experiments.toml", f"--port={port}"]
         if given.broker:
             _delete_from_kafka_later(self.target, cleanup)
-            command.append(f"--shards={SHARDS_ON_KAFKA}")
+            options.append(f"--shards={SHARDS_ON_KAFKA}")
         with self._log_file.open("wb") as log:
             self._process = subprocess.Popen(
-                command,
+                [sys.executable, "-m", "stream_app", "worker", *options],
                 cwd=folder,
                 env=_environment(self.target),
                 stdin=subprocess.DEVNULL,

@@ -9,7 +9,7 @@ import msgspec
 from stream_app.client import Client, UnavailableError
 from stream_app.demo.own_worker import OwnWorker
 from stream_app.demo.shop import EXPERIMENT, Shop
-from stream_app.demo.traffic import ROUND_S, Channel, HttpChannel, KafkaChannel, rounds
+from stream_app.demo.traffic import ROUND_S, KafkaChannel, over_http, rounds
 from stream_app.model.status import Status
 
 UNITS_PER_S = 3_000
@@ -27,7 +27,7 @@ def watch(
     """Statuses, each with what is going on, until every window has closed."""
     client = cleanup.enter_context(Client(worker.url, timeout=REQUEST_TIMEOUT_S))
     target = worker.target
-    channel: Channel = KafkaChannel(target.kafka(), cleanup) if target.broker else HttpChannel(client)
+    channel = KafkaChannel(target.kafka(), cleanup) if target.broker else over_http(client)
     if seconds is None:
         seconds = min(TRAFFIC_S, max(MIN_TRAFFIC_S, worker.started_s + TRAFFIC_ENDS_BY_S - time.monotonic()))
 

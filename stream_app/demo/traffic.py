@@ -3,11 +3,11 @@
 import itertools
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
-from stream_app.client import Client, Decision, Outcome, UnavailableError
+from stream_app.client import Client, UnavailableError
 from stream_app.demo.shop import EXPERIMENT, Shop
 
 if TYPE_CHECKING:
@@ -17,33 +17,12 @@ ROUND_S = 0.2
 DECISION_WAIT_S = 3.0
 KAFKA_TIMEOUT_S = 5.0
 
-
-class Channel(Protocol):
-    def decide(self, count: int) -> list[Decision]:
-        """Expose new units, and return the decisions that have come."""
-
-    def report(self, outcomes: list[Outcome]) -> None: ...
+# Exposes new units, and reports what the shop's shoppers do on seeing their arms.
+Channel = Callable[[Shop, list[str]], None]
 
 
-class _Units:
-    """Names that no other run has, so that a deployment never takes them for returning units."""
-
-    def __init__(self) -> None:
-        self.prefix, self._numbers = f"demo-{secrets.token_hex(4)}-", itertools.count()
-
-    def take(self, count: int) -> list[str]:
-        return [f"{self.prefix}{number}" for number in itertools.islice(self._numbers, count)]
-
-
-class HttpChannel:
-    def __init__(self, client: Client) -> None:
-        self._client, self._units = client, _Units()
-
-    def decide(self, count: int) -> list[Decision]:
-        return self._client.assign_many(EXPERIMENT, self._units.take(count))
-
-    def report(self, outcomes: list[Outcome]) -> None:
-        self._client.track_many(outcomes)
+def over_http(client: Client) -> Channel:
+    return lambda shop, units: client.track_many(shop.visit(client.assign_many(EXPERIMENT, units)))
 
 
 class KafkaChannel:
@@ -51,7 +30,7 @@ class KafkaChannel:
         from stream_app.client.kafka import DecisionReader, EventProducer
 
         topics, connection = settings.topics, settings.connection()
-        self._units, self._awaited = _Units(), 0
+        self._awaited: set[str] = set()
         self._reader = cleanup.enter_context(
             DecisionReader(decisions_topic=topics.decisions, auto_offset_reset="latest", **connection)
         )
@@ -60,23 +39,16 @@ class KafkaChannel:
         )
         cleanup.callback(self._close_producer)
 
-    def decide(self, count: int) -> list[Decision]:
-        for unit in self._units.take(count):
+    def __call__(self, shop: Shop, units: list[str]) -> None:
+        for unit in units:
             self._producer.expose(EXPERIMENT, unit)
-        self._awaited += count
+        self._awaited.update(units)
         self._producer.flush(KAFKA_TIMEOUT_S)
-        decisions: list[Decision] = []
         deadline_s = time.monotonic() + DECISION_WAIT_S
-        while len(decisions) < self._awaited and time.monotonic() < deadline_s:
-            decisions += [
-                each for each in self._reader.poll(ROUND_S) if each.unit.startswith(self._units.prefix)
-            ]
-        self._awaited -= len(decisions)
-        return decisions
-
-    def report(self, outcomes: list[Outcome]) -> None:
-        for each in outcomes:
-            self._producer.track(each.unit, each.metric, each.value, id=each.id, ts=each.ts)
+        while self._awaited and time.monotonic() < deadline_s:
+            decisions = [each for each in self._reader.poll(ROUND_S) if each.unit in self._awaited]
+            self._awaited -= {each.unit for each in decisions}
+            self._producer.track_many(shop.visit(decisions))
         self._producer.flush(KAFKA_TIMEOUT_S)
 
     def _close_producer(self) -> None:
@@ -86,8 +58,11 @@ class KafkaChannel:
 
 def rounds(shop: Shop, channels: Sequence[Channel], units_per_s: int) -> Iterator[None]:
     """Yields after each round. A slow round is never made up for, so a busy machine just sees fewer units."""
+    # Names that no other run has, so that a deployment never takes them for returning units.
+    run = secrets.token_hex(4)
+    units = (f"demo-{run}-{number}" for number in itertools.count())
     for channel in itertools.cycle(channels):
         started_s = time.monotonic()
-        channel.report(shop.visit(channel.decide(round(units_per_s * ROUND_S))))
+        channel(shop, list(itertools.islice(units, round(units_per_s * ROUND_S))))
         yield
         time.sleep(max(0, started_s + ROUND_S - time.monotonic()))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from stream_app.client import ArmstreamError, Client, RefusedError, UnavailableError
 from stream_app.demo.shop import EXPERIMENT, MEANS, PURCHASE_RATES, Shop
-from stream_app.demo.traffic import Channel, HttpChannel, KafkaChannel, rounds
+from stream_app.demo.traffic import Channel, KafkaChannel, over_http, rounds
 
 if TYPE_CHECKING:
     from stream_app.runtime.kafka.settings import KafkaSettings
@@ -31,7 +31,7 @@ def run(
         try:
             if not channels:
                 _check_experiment(client)
-                channels = [HttpChannel(client), *([KafkaChannel(kafka, cleanup)] if kafka else [])]
+                channels = [over_http(client), *([KafkaChannel(kafka, cleanup)] if kafka else [])]
             for _ in rounds(shop, channels, UNITS_PER_S):
                 if time.monotonic() >= end_s:
                     return
