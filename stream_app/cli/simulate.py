@@ -1,9 +1,8 @@
 """`armstream simulate`."""
 
 from collections.abc import Sequence
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -15,12 +14,7 @@ if TYPE_CHECKING:
     from stream_app.simulation import Study
 
 FRONTIER_DECAYS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.6, 1.0)
-
-
-class RewardKind(StrEnum):
-    BERNOULLI = "bernoulli"
-    GAUSSIAN = "gaussian"
-    REVENUE = "revenue"
+RewardKind = Literal["bernoulli", "gaussian", "revenue"]
 
 
 def simulate(
@@ -40,7 +34,7 @@ def simulate(
         float, typer.Option(help="All means move together, from -DRIFT to +DRIFT times their average.")
     ] = 0.0,
     delay: Annotated[int, typer.Option(help="Epochs from a unit's draw to its closing.")] = 0,
-    rewards: Annotated[RewardKind, typer.Option(help="The rewards' distribution.")] = RewardKind.BERNOULLI,
+    rewards: Annotated[RewardKind, typer.Option(help="The rewards' distribution.")] = "bernoulli",
     deviation: Annotated[float, typer.Option(help="Of gaussian rewards.")] = 1.0,
     median_order: Annotated[float, typer.Option(help="Of revenue rewards.")] = 30.0,
     cap: Annotated[float, typer.Option(help="Of revenue rewards: the top of the metric's range.")] = 500.0,
@@ -69,9 +63,9 @@ def simulate(
     if plot and not (plot.suffix.lower() in (".png", ".svg", ".pdf") and plot.parent.is_dir()):
         raise ArmstreamError(f"plot is {plot}; it must be a .png, .svg or .pdf file in a folder that exists")
     distributions: dict[RewardKind, Rewards] = {
-        RewardKind.BERNOULLI: simulation.Bernoulli(),
-        RewardKind.GAUSSIAN: simulation.Gaussian(deviation),
-        RewardKind.REVENUE: simulation.Revenue(median_order, cap),
+        "bernoulli": simulation.Bernoulli(),
+        "gaussian": simulation.Gaussian(deviation),
+        "revenue": simulation.Revenue(median_order, cap),
     }
     designs = [(name, exploration_decay) for name in names]
     if frontier or plot:
@@ -118,14 +112,11 @@ def _numbers(text: str) -> list[float]:
 
 
 def _print_table(studies: Sequence["Study"]) -> None:
-    from rich import box
-    from rich.table import Table
+    from stream_app.views.terminal import table
 
-    table = Table("policy", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for heading in ("decay", "regret", "error", "+/-", "missed", "winner at", "named", "wrong"):
-        table.add_column(heading, justify="right")
+    view = table(["policy"], ["decay", "regret", "error", "+/-", "missed", "winner at", "named", "wrong"])
     for study in studies:
-        table.add_row(
+        view.add_row(
             study.policy,
             f"{study.exploration_decay:g}",
             f"{study.regret:,.1f}",
@@ -137,6 +128,5 @@ def _print_table(studies: Sequence["Study"]) -> None:
             f"{study.wrong_winner_rate:.1%}",
         )
     first = studies[0]
-    console().print(table)
     size = f"{first.runs:,} runs of {first.units:,} units"
-    console().print(f"\n{size}. An even split's regret is {first.even_split_regret:,.1f}.")
+    console().print(view, f"\n{size}. An even split's regret is {first.even_split_regret:,.1f}.")
