@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import msgspec
 
+from stream_app.engine import pacing
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import Apply, Change
 from stream_app.errors import ArmstreamError
@@ -15,7 +16,6 @@ from stream_app.model.config import build_experiment, parse_duration_ms
 from stream_app.model.events import Decision, Exposure, Outcome, encode
 from stream_app.model.reasons import State
 from stream_app.model.status import Status
-from stream_app.runtime import pacing
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
@@ -52,7 +52,7 @@ class Experiment:
             # Time that an earlier run skipped stays skipped.
             self._skipped_ms = max(0, *(at_ms - wall_ms() for at_ms in self._pipeline.watermarks_ms))
             self._advanced_at_ms = self._now_ms()
-            self._pipeline.execute(Apply(self._now_ms(), [self.config]))
+            self._pipeline.execute(Apply(self._now_ms(), [self.config], by="Python"))
         except BaseException:
             self._store.close()
             raise
@@ -111,7 +111,7 @@ class Experiment:
 
     def _change(self, state: State, arm: str | None = None) -> None:
         self._advance()
-        self._pipeline.execute(Change(self._now_ms(), self.config.name, state, arm))
+        self._pipeline.execute(Change(self._now_ms(), self.config.name, state, arm, by="Python"))
 
     def _advance(self) -> None:
         self._advanced_at_ms = self._now_ms()

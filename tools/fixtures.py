@@ -12,13 +12,13 @@ import msgspec
 from stream_app.audit.archive import ARCHIVE_VERSION
 from stream_app.audit.export import export
 from stream_app.engine.assign import snapshots
-from stream_app.engine.log.framing import FORMAT_VERSION
+from stream_app.engine.log.framing import ENVELOPE_VERSION
 from stream_app.runtime.embedded.store import STORE_VERSION
 from tools.support.queries import status_totals
 from tools.support.shop import folder_logs, run_shop
 
 FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
-CURRENT = FIXTURES / f"records{FORMAT_VERSION}-store{STORE_VERSION}-archive{ARCHIVE_VERSION}"
+CURRENT = FIXTURES / f"records{ENVELOPE_VERSION}-store{STORE_VERSION}-archive{ARCHIVE_VERSION}"
 
 
 def generate(folder):

@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 
 from stream_app.audit.background import THREADS, Behind, read_ahead
 from stream_app.audit.findings import Counts
-from stream_app.audit.logs import Cut, Entry, Log, Logs, Place, pages
+from stream_app.audit.logs import Entry, Extent, LogName, Logs, Place, pages
 from stream_app.audit.results import SCHEMAS
-from stream_app.errors import ArmstreamError, FormatError
+from stream_app.errors import ArmstreamError, FormatError, NewerFormatError
 
-ARCHIVE_VERSION = 1
+ARCHIVE_VERSION = 2  # the files are those of version 1; the records in them may be newer
 FORMAT_NAME = "armstream-archive"
 MANIFEST = "manifest.json"
 CHECKSUMS = "SHA256SUMS"
@@ -36,31 +36,35 @@ class _Stamp(msgspec.Struct):
 
 
 class Manifest(_Stamp):
-    cut: Cut
+    extent: Extent = msgspec.field(name="cut")
     decisions_kept_from: list[Place]
     # What the export's own replay found. Null if it found a difference, and then there are no tables.
     digest: str | None = None
     counts: Counts | None = None
 
     def __post_init__(self) -> None:
-        if not self.cut.shards == len(self.cut.acknowledged) == len(self.decisions_kept_from):
+        if not self.extent.shards == len(self.extent.acknowledged) == len(self.decisions_kept_from):
             raise ValueError("its lists differ in the number of shards")
 
-    def logs(self) -> list[tuple[Log, int]]:
-        return logs_in(self.cut)
+    def logs(self) -> list[tuple[LogName, int]]:
+        return logs_in(self.extent)
 
     def files(self) -> list[str]:
         tables = map(table_file, SCHEMAS if self.digest else [])
         return [MANIFEST, *(log_file(*each) for each in self.logs()), *tables]
 
 
-def logs_in(cut: Cut) -> list[tuple[Log, int]]:
+def logs_in(extent: Extent) -> list[tuple[LogName, int]]:
     """Those that a broker may trim come first."""
-    by_shard: tuple[Log, ...] = "decisions", "shard"
-    return [("policies", 0), *((log, shard) for shard in range(cut.shards) for log in by_shard), ("tally", 0)]
+    by_shard: tuple[LogName, ...] = "decisions", "shard"
+    return [
+        ("policies", 0),
+        *((log, shard) for shard in range(extent.shards) for log in by_shard),
+        ("tally", 0),
+    ]
 
 
-def log_file(log: Log, shard: int = 0) -> str:
+def log_file(log: LogName, shard: int = 0) -> str:
     return f"logs/{log}-{shard}.parquet" if log in ("shard", "decisions") else f"logs/{log}.parquet"
 
 
@@ -99,7 +103,7 @@ def _sync(path: Path) -> None:
 
 class Archive(Logs):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest, self.cut = folder, manifest, manifest.cut
+        self.folder, self.manifest, self.extent = folder, manifest, manifest.extent
 
     @classmethod
     def open(cls, folder: Path) -> "Archive":
@@ -119,7 +123,7 @@ class Archive(Logs):
                     raise FormatError(f"{folder / name} is damaged: it does not match {CHECKSUMS}")
         return cls(folder, manifest)
 
-    def read(self, log: Log, shard: int = 0) -> Iterator[Entry]:
+    def read(self, log: LogName, shard: int = 0) -> Iterator[Entry]:
         for entries in read_ahead(_read_log(self.folder / log_file(log, shard))):
             yield from entries
 
@@ -154,11 +158,8 @@ def _read_manifest(path: Path) -> Manifest:
         stamp = msgspec.json.decode(data, type=_Stamp)
         if stamp.format != FORMAT_NAME:
             raise FormatError(f"{path} is not the manifest of an armstream archive")
-        if stamp.version != ARCHIVE_VERSION:
-            raise FormatError(
-                f"{path} has format version {stamp.version}, and this release reads version "
-                f"{ARCHIVE_VERSION}; upgrade armstream"
-            )
+        if stamp.version > ARCHIVE_VERSION:
+            raise NewerFormatError.of(stamp.version, ARCHIVE_VERSION, str(path))
         return msgspec.json.decode(data, type=Manifest)
 
 

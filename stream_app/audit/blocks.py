@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stream_app.audit.findings import Difference, decoded, quoted
+from stream_app.audit.findings import UNUSABLE, Difference, decoded, quoted
 from stream_app.audit.logs import Entry, pages
 from stream_app.engine import hashing
+from stream_app.engine.assign.shard import Output
+from stream_app.engine.assign.trace import Trace, TracedShard
 from stream_app.engine.log.records import Block, Exposures, Outcomes, Rows, ShardRecord, read_shard_record
 
 # Few enough that their objects stay in the processor's cache.
@@ -38,6 +40,16 @@ def checked_records(entries: Iterable[Entry], shard: int, shards: int) -> Iterat
             if not sound and isinstance(record, Block):
                 check_block(entry.position, record, shard, shards)
             yield entry.position, record
+
+
+def traced(
+    shard: TracedShard, position: int, record: ShardRecord, *, silent: bool = False
+) -> tuple[Output, Trace]:
+    """A record that assign cannot take is a difference."""
+    try:
+        return shard.trace(position, record, silent=silent)
+    except UNUSABLE as error:
+        raise Difference(f"assign cannot take record {position} of shard {shard.number}: {error}") from None
 
 
 def check_block(position: int, block: Exposures | Outcomes, shard: int, shards: int) -> None:
@@ -78,10 +90,10 @@ def _hashed(rows: Rows, columns: list[pa.Array], shard: int, shards: int) -> Ite
     if rows.dtype == Exposures.row_dtype:
         yield "ticket", rows["ticket"], hashing.draw_tickets(units, _salts(rows["salt"]))
         return
-    metrics = columns[1].dictionary_encode()
+    metrics = columns[2].dictionary_encode()
     metric_keys = np.array(list(map(hashing.name_hash, metrics.dictionary.to_pylist())), np.uint64)
     yield "metric key", rows["metric"], metric_keys[metrics.indices.to_numpy()]
-    yield "id key", rows["id"], hashing.id_keys(_as_bytes(columns[2]))
+    yield "id key", rows["id"], hashing.id_keys(_as_bytes(columns[1]))
 
 
 def _salts(salts: Rows) -> Iterable[int]:

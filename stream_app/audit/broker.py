@@ -9,16 +9,15 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.audit.logs import NOWHERE, Cut, Entry, Log, Logs, Place, Progress
+from stream_app.audit.logs import NOWHERE, Entry, Extent, LogName, Logs, Place, Progress
 from stream_app.audit.spool import Spool
 from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import Epochs, read_shard_record
 from stream_app.engine.texts import Bytes, Integers
+from stream_app.engine.writes import Partition
 from stream_app.errors import ArmstreamError, FormatError
-from stream_app.runtime.kafka.admin import Partition
 from stream_app.runtime.kafka.deployment import KafkaDeployment
-from stream_app.runtime.kafka.wire.batches import RawRecord
-from stream_app.runtime.kafka.wire.chunks import NEWLINE, values
+from stream_app.runtime.kafka.wire.bulk import NEWLINE, chunks
 
 _ID = re.compile(rb'\{"id":"(\d{1,9})-(\d{1,18})-(\d{1,9})')
 _DASH = ord("-")
@@ -29,14 +28,14 @@ class BrokerLogs(Logs):
         """`spool` takes the decisions, which the topic holds in no order that a replay could follow."""
         self._deployment, self._spool, self._sorting = deployment, spool, sorting
         admin, topics = deployment.admin, deployment.settings.topics
-        shards = [(topics.shards, shard) for shard in range(deployment.shards)]
+        shards = [(topics.shards, shard) for shard in range(deployment.shard_log.partitions)]
         outputs = [topics.decisions, topics.policies, topics.tallies]
         facts = admin.describe([topics.shards, *outputs])
         for topic in outputs:
             if topic not in facts:
                 raise ArmstreamError(f"topic {topic} does not exist; name the topics as the workers do")
         self._decisions = [(topics.decisions, number) for number in range(facts[topics.decisions].partitions)]
-        # Effects are measured before their causes, so that every cause is inside the cut.
+        # Effects are measured before their causes, so that every cause is inside the extent.
         committed = admin.committed()
         self._offsets = admin.offset_ranges([*self._decisions, (topics.policies, 0), *shards])
         self._offsets |= admin.offset_ranges([(topics.tallies, 0)])
@@ -45,14 +44,14 @@ class BrokerLogs(Logs):
             newest = range(self._offsets[partition].stop, offsets.stop)
             self._offsets[partition] = range(offsets.start, self._end_within(partition, newest, tally_end))
         commits = [committed.get(partition, (0, "")) for partition in shards]
-        self.cut = Cut(
+        self.extent = Extent(
             tally_end,
             [self._offsets[partition].stop for partition in shards],
             [position if topic_id == facts[topics.shards].id else 0 for position, topic_id in commits],
             atomic=False,
         )
 
-    def read(self, log: Log, shard: int = 0) -> Iterator[Entry]:
+    def read(self, log: LogName, shard: int = 0) -> Iterator[Entry]:
         if log == "decisions":
             _ = self._kept_from  # fills the spool
             return (entry for _, entry in self._spool.read(shard))
@@ -60,28 +59,20 @@ class BrokerLogs(Logs):
         partition = {"shard": topics.shards, "tally": topics.tallies, "policies": topics.policies}[log], shard
         return (
             Entry(record.offset, record.value or b"", (record.key or b"").decode(errors="replace"))
-            for records in self._fetches(partition, self._offsets[partition])
-            for record in records
+            for record in self._deployment.read(partition, self._offsets[partition])
         )
 
     def decisions_kept_from(self, shard: int) -> Place:
         return self._kept_from[shard]
 
     def _end_within(self, partition: Partition, newest: range, tally_end: int) -> int:
-        """The two logs feed each other, so a shard is cut before any epoch made after `tally_end`."""
-        for records in self._fetches(partition, newest):
-            for raw in records:
-                with suppress(FormatError):  # the replay reports it
-                    record = read_shard_record(raw.value or b"", partition[1], raw.offset)
-                    if isinstance(record, Epochs) and record.position >= tally_end:
-                        return int(raw.offset)
+        """The two logs feed each other, so a shard's extent ends before any epoch made after `tally_end`."""
+        for raw in self._deployment.read(partition, newest):
+            with suppress(FormatError):  # the replay reports it
+                record = read_shard_record(raw.value or b"", partition[1], raw.offset)
+                if isinstance(record, Epochs) and record.position >= tally_end:
+                    return raw.offset
         return newest.stop
-
-    def _fetches(self, partition: Partition, offsets: range) -> Iterator[list[RawRecord]]:
-        for records in self._deployment.read(partition, offsets):
-            if records and records[-1].offset >= offsets.stop:
-                records = [record for record in records if record.offset < offsets.stop]
-            yield records
 
     @cached_property
     def _kept_from(self) -> list[Place]:
@@ -94,9 +85,11 @@ class BrokerLogs(Logs):
             firsts: dict[int, Place] = {}
             stop = self._offsets[partition].stop
             for opened in self._deployment.read_batches(partition, range(start, stop)):
-                for text, offsets, ends in values(opened):
-                    ends = ends[: offsets.searchsorted(stop)]
-                    for shard, row, entry in _runs(text, offsets, ends, partition, self.cut.shards):
+                for chunk in chunks([opened]):
+                    ends = chunk.values.ends[: chunk.offset.searchsorted(stop)]
+                    for shard, row, entry in _runs(
+                        chunk.values.text, chunk.offset, ends, partition, self.extent.shards
+                    ):
                         self._spool.add(entry.position, entry, shard)
                         firsts.setdefault(shard, (entry.position, row))
                     done += len(ends)
@@ -105,7 +98,7 @@ class BrokerLogs(Logs):
             oldest |= {shard: max(place, oldest.get(shard, place)) for shard, place in firsts.items()}
         return [
             oldest.get(shard, (acknowledged, 0)) if expired else (0, 0)
-            for shard, acknowledged in enumerate(self.cut.acknowledged)
+            for shard, acknowledged in enumerate(self.extent.acknowledged)
         ]
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from stream_app.audit.background import Behind
 from stream_app.audit.findings import Difference, quoted
-from stream_app.audit.logs import PAGE_BYTES, Cut, Entry
+from stream_app.audit.logs import PAGE_BYTES, Entry, Extent
+from stream_app.engine.log.framing import without_tail
 from stream_app.errors import ArmstreamError
 
 _LENGTH = struct.Struct(">Q")
@@ -39,14 +40,14 @@ def log_name(index: int) -> str:
 class Digester:
     """Logs are numbered as in `Digest.lengths`."""
 
-    def __init__(self, cut: Cut, expected: Digest | None) -> None:
-        self._lengths = cut.tally_end, *cut.shard_ends
+    def __init__(self, extent: Extent, expected: Digest | None) -> None:
+        self._lengths = extent.tally_end, *extent.shard_ends
         self._expected = expected
         self._earlier_lengths = expected.lengths if expected else self._lengths
         if len(self._earlier_lengths) != len(self._lengths):
             raise Difference(
                 f"the expected digest is of {len(self._earlier_lengths) - 1} shards, "
-                f"and this log has {cut.shards}"
+                f"and this log has {extent.shards}"
             )
         self._hashes = [hashlib.sha256() for _ in self._lengths]
         self._earlier = [each.digest() for each in self._hashes]
@@ -57,8 +58,9 @@ class Digester:
         size = 0
         updating = Behind[bytes](running.update)
         for entry in entries:
-            pieces += _LENGTH.pack(len(entry.data)), entry.data
-            size += _LENGTH.size + len(entry.data)
+            covered = without_tail(entry.data)
+            pieces += _LENGTH.pack(len(covered)), covered
+            size += _LENGTH.size + len(covered)
             if size >= PAGE_BYTES or entry.position == last_expected:
                 updating.put(b"".join(pieces))
                 pieces, size = [], 0

@@ -55,13 +55,13 @@ def _writer(path: Path, table: str) -> pq.ParquetWriter:
 
 
 def _fill(folder: Path, logs: Logs, copying: Progress, replaying: Progress) -> Report:
-    meter = Meter(copying, logs.cut.records)
-    for log, shard in archive.logs_in(logs.cut):
+    meter = Meter(copying, logs.extent.records)
+    for log, shard in archive.logs_in(logs.extent):
         entries = logs.read(log, shard)
         counted = meter.counting(entries) if log in ("shard", "tally") else entries
         archive.write_log(folder / archive.log_file(log, shard), counted)
-    kept_from = [logs.decisions_kept_from(shard) for shard in range(logs.cut.shards)]
-    manifest = archive.Manifest(archive.FORMAT_NAME, archive.ARCHIVE_VERSION, logs.cut, kept_from)
+    kept_from = [logs.decisions_kept_from(shard) for shard in range(logs.extent.shards)]
+    manifest = archive.Manifest(archive.FORMAT_NAME, archive.ARCHIVE_VERSION, logs.extent, kept_from)
     paths = {table: folder / archive.table_file(table) for table in SCHEMAS}
     with ExitStack() as stack:
         writers = {table: stack.enter_context(_writer(path, table)) for table, path in paths.items()}

@@ -6,8 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from stream_app.audit.logs import Entry
-from stream_app.engine.log.framing import FORMAT_VERSION, MARK
-from stream_app.errors import ArmstreamError, FormatError
+from stream_app.errors import ArmstreamError, FormatError, NewerFormatError
 from stream_app.model.status import Status
 
 MAX_QUOTED_CHARS = 1_000
@@ -89,7 +88,7 @@ def decoded(data: bytes, read: Callable[[bytes], T]) -> T:
     """A record that cannot be read is a difference, unless a newer release wrote it."""
     try:
         return read(data)
+    except NewerFormatError:
+        raise
     except FormatError as error:
-        if data.startswith(MARK) and data[len(MARK) :][:1] > bytes([FORMAT_VERSION]):
-            raise
         raise Difference(str(error)) from None

@@ -2,15 +2,11 @@
 
 from collections.abc import Iterator
 
-import msgspec
-
-from stream_app.audit.logs import Cut, Entry, Log, Logs, pages
-from stream_app.engine.log.framing import unpack
+from stream_app.audit.logs import Entry, Extent, LogName, Logs, pages
+from stream_app.engine.log.codec import unpack
+from stream_app.engine.log.records import StoredDecisions
 from stream_app.errors import FormatError
 from stream_app.runtime.embedded import store as stored
-from stream_app.runtime.embedded.pipeline import StoredDecisions
-
-_DECISIONS = msgspec.msgpack.Decoder(StoredDecisions)
 
 
 class FolderLogs(Logs):
@@ -18,22 +14,22 @@ class FolderLogs(Logs):
         self._store = store
         with store.transaction(write=False):
             shards = range(store.shards)
-            ends: dict[stored.Log, list[int]] = {
+            ends: dict[stored.StoredLog, list[int]] = {
                 "tally": [store.end("tally")],
                 "shard": [store.end("shard", shard) for shard in shards],
                 "decisions": [store.end("decisions", shard) for shard in shards],
             }
             self._policy_rows = store.policy_rows()
         self._ends = ends
-        self.cut = Cut(ends["tally"][0], ends["shard"], acknowledged=ends["shard"], atomic=True)
+        self.extent = Extent(ends["tally"][0], ends["shard"], acknowledged=ends["shard"], atomic=True)
 
-    def read(self, log: Log, shard: int = 0) -> Iterator[Entry]:
+    def read(self, log: LogName, shard: int = 0) -> Iterator[Entry]:
         if log == "policies":
             return (Entry(number, data, key) for number, (key, data) in enumerate(self._policy_rows.items()))
         entries = self._paged(log, shard)
         return map(_opened, entries) if log == "decisions" else entries
 
-    def _paged(self, log: stored.Log, shard: int) -> Iterator[Entry]:
+    def _paged(self, log: stored.StoredLog, shard: int) -> Iterator[Entry]:
         # A query that stayed open would keep a live worker from emptying its write-ahead log.
         start, end = 0, self._ends[log][shard]
         while start < end:
@@ -45,7 +41,7 @@ class FolderLogs(Logs):
 def _opened(entry: Entry) -> Entry:
     what = f"record {entry.position} of the stored decisions"
     try:
-        return Entry(entry.position, unpack(entry.data, _DECISIONS, what).lines, what)
+        return Entry(entry.position, unpack(entry.data, (StoredDecisions,), what).lines, what)
     except FormatError as error:
         # Passed on as it is, so that an export keeps the evidence and a replay reports it in its turn.
         return Entry(entry.position, entry.data, str(error))

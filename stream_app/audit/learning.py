@@ -6,18 +6,31 @@ from collections.abc import Iterable
 import msgspec
 
 from stream_app.audit.findings import UNUSABLE, Counts, Difference, decoded, quoted
-from stream_app.audit.logs import Cut, Entry
+from stream_app.audit.logs import Entry, Extent
 from stream_app.audit.spool import Queue, Spool
 from stream_app.audit.tolerance import first_mismatch
 from stream_app.engine.learn.learning import Learn, Learned
 from stream_app.engine.log.records import Epoch, Epochs, read_tally_record
-from stream_app.engine.log.rows import CHECKPOINT_KEY, Checkpoint, ExperimentRow, PolicyTable
+from stream_app.engine.log.rows import CHECKPOINT_KEY, Checkpoint, ExperimentRow, Row, read_row
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import FormatError
+from stream_app.model.published import POLICY_PREFIX, LivePolicy, Receipt
 from stream_app.stats.learner import ALGORITHM_VERSION
 
 # What follows from commands and tallies alone, under any algorithm.
 COMMANDED_FIELDS = ("state", "shipped_arm", "config")
-COUNTED_FIELDS = (*COMMANDED_FIELDS, "created_ms", "units", "closed", "sums", "capped", "late", "marks")
+COUNTED_FIELDS = (
+    *COMMANDED_FIELDS,
+    "created_ms",
+    "units",
+    "closed",
+    "sums",
+    "capped",
+    "late",
+    "counted_through",
+)
+# The words of a refusal may change between releases.
+RECEIPT_FIELDS = ("at_ms", "by", "accepted")
 
 
 class LoggedEpoch(msgspec.Struct, array_like=True):
@@ -33,12 +46,12 @@ class LoggedEpoch(msgspec.Struct, array_like=True):
 class LearningCheck:
     """Give it every policy row and epoch first, then `run` it."""
 
-    def __init__(self, cut: Cut, counts: Counts) -> None:
-        self._cut, self._counts = cut, counts
+    def __init__(self, extent: Extent, counts: Counts) -> None:
+        self._extent, self._counts = extent, counts
         self._epochs, self._rows = Spool(LoggedEpoch), Spool(Entry)
-        self.newest_epochs = [-1] * cut.shards  # by shard, as positions of the tally log
+        self.newest_epochs = [-1] * extent.shards  # by shard, as positions of the tally log
         self._newest_rows: dict[str, int] = {}
-        self._last_at = [-1] * cut.shards
+        self._last_at = [-1] * extent.shards
         # Experiments that an older algorithm has run. Their epochs are facts that this one cannot remake.
         self._inherited: set[str] = set()
         self._recomputed: dict[str, bytes] = {}
@@ -50,8 +63,6 @@ class LearningCheck:
 
     def add_policy_row(self, entry: Entry) -> None:
         row = _row_of(entry.label, entry.data)
-        if isinstance(row, Checkpoint) != (entry.label == CHECKPOINT_KEY):
-            raise Difference(f"policy row {quoted(entry.label)} is of the wrong kind")
         self._check_position(row.position, f"policy row {quoted(entry.label)}")
         if isinstance(row, ExperimentRow):
             _refuse_newer(row.algorithm, f"policy row {quoted(entry.label)}")
@@ -79,6 +90,10 @@ class LearningCheck:
                 learned = learn.apply(position, read_tally_record(entry.data, position))
             except UNUSABLE as error:
                 raise Difference(f"learn cannot take record {position} of the tally log: {error}") from None
+            # A live policy only restates its experiment's row, and older releases wrote none.
+            learned.rows = {
+                key: row for key, row in learned.rows.items() if not key.startswith(POLICY_PREFIX)
+            }
             self._recomputed |= learned.rows
             self._compare_epochs(position, epochs.take_through(position), learned, epochs_through)
             self._compare_rows(position, rows.take_through(position), learned)
@@ -94,7 +109,7 @@ class LearningCheck:
         return PolicyTable(self._recomputed)
 
     def _check_position(self, position: int, what: str) -> None:
-        if not 0 <= position < self._cut.tally_end:
+        if not 0 <= position < self._extent.tally_end:
             raise Difference(f"{what} was made from record {position} of the tally log, which is missing")
 
     def _compare_epochs(
@@ -116,7 +131,7 @@ class LearningCheck:
             first_at = self._compare_copies(copies[name], made[name])
             counts.matched += bool(first_at)
             counts.repeats += len(copies[name]) - len(first_at)
-            absent = [shard for shard in range(self._cut.shards) if shard not in first_at]
+            absent = [shard for shard in range(self._extent.shards) if shard not in first_at]
             for shard in absent:
                 if position <= through or position < self.newest_epochs[shard]:
                     raise Difference(f"{_name(made[name])} is missing from shard {shard}")
@@ -157,27 +172,35 @@ class LearningCheck:
         self._counts.epochs.unchecked += bool(copies)
 
     def _compare_rows(self, position: int, published: list[Entry], learned: Learned) -> None:
-        counts, keys = self._counts.policy_rows, {entry.label for entry in published}
         for entry in published:
-            key = entry.label
+            key = entry.label.removeprefix(POLICY_PREFIX)
             if key not in learned.rows:
-                raise Difference(f"{_row_name(key, position)} does not follow from the log")
+                raise Difference(f"{_row_name(entry.label, position)} does not follow from the log")
             if entry.data != learned.rows[key] and (
-                mismatch := self._row_mismatch(key, _row_of(key, entry.data), _row_of(key, learned.rows[key]))
+                mismatch := self._row_mismatch(
+                    key, _row_of(entry.label, entry.data), _row_of(key, learned.rows[key])
+                )
             ):
-                raise Difference(f"{_row_name(key, position)} {mismatch}")
+                raise Difference(f"{_row_name(entry.label, position)} {mismatch}")
+        counted = [entry.label for entry in published if not entry.label.startswith(POLICY_PREFIX)]
+        counts, keys = self._counts.policy_rows, set(counted)
         counts.matched += len(keys - self._inherited)
         counts.unchecked += len(keys & self._inherited)
-        counts.repeats += len(published) - len(keys)
+        counts.repeats += len(counted) - len(keys)
 
-    def _row_mismatch(
-        self, key: str, found: ExperimentRow | Checkpoint, made: ExperimentRow | Checkpoint
-    ) -> str | None:
+    def _row_mismatch(self, key: str, found: Row, made: Row) -> str | None:
+        if isinstance(found, Receipt):
+            return first_mismatch(found, made, RECEIPT_FIELDS)
+        if isinstance(found, LivePolicy) and isinstance(made, ExperimentRow):
+            fields = ["state"] if key in self._inherited else found.__struct_fields__
+            return first_mismatch(found, made.live_policy(), fields)
         if isinstance(found, Checkpoint) and isinstance(made, Checkpoint):
             # After a crash between rows and their checkpoint, learn starts with rows from further on.
             made.rows |= {
-                name: at for name, at in found.rows.items() if made.position < at < self._cut.tally_end
+                name: at for name, at in found.rows.items() if made.position < at < self._extent.tally_end
             }
+        if type(found) is not type(made):
+            return "is of the wrong kind"
         return first_mismatch(
             found, made, COUNTED_FIELDS if key in self._inherited else made.__struct_fields__
         )
@@ -185,15 +208,14 @@ class LearningCheck:
     def _require_row(self, key: str, position: int, learned_through: int) -> None:
         # On Kafka a zombie's older row may be all that compaction has left, but the key never goes.
         vouched_for = key not in self._newest_rows and position <= self._newest_rows.get(CHECKPOINT_KEY, -1)
-        if self._cut.atomic:
+        if self._extent.atomic:
             vouched_for = position <= max(learned_through, self._newest_rows.get(CHECKPOINT_KEY, -1))
         if vouched_for and self._newest_rows.get(key, -1) < position:
             raise Difference(f"{_row_name(key, position)} is missing, and there is no later one")
 
 
-def _row_of(key: str, data: bytes) -> ExperimentRow | Checkpoint:
-    table = decoded(data, lambda row: PolicyTable({key: row}))
-    return table.experiments.get(key, table.checkpoint)
+def _row_of(key: str, data: bytes) -> Row:
+    return decoded(data, lambda row: read_row(key, row))
 
 
 def _refuse_newer(algorithm: int, what: str) -> None:

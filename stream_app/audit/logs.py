@@ -6,7 +6,7 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-Log = Literal["shard", "tally", "decisions", "policies"]
+LogName = Literal["shard", "tally", "decisions", "policies"]
 # A decision's place in its shard: the position of its block, and its row.
 Place = tuple[int, int]
 Position = Annotated[int, msgspec.Meta(ge=0)]
@@ -32,7 +32,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     label: str = ""
 
 
-class Cut(msgspec.Struct):
+class Extent(msgspec.Struct):
     """Where the logs ended at one moment. Nothing before these ends depends on anything after them."""
 
     tally_end: Position
@@ -52,11 +52,11 @@ class Cut(msgspec.Struct):
 
 
 class Logs(ABC):
-    cut: Cut
+    extent: Extent
 
     @abstractmethod
-    def read(self, log: Log, shard: int = 0) -> Iterator[Entry]:
-        """Entries up to the cut, by position. Repeats are kept."""
+    def read(self, log: LogName, shard: int = 0) -> Iterator[Entry]:
+        """Entries up to the extent, by position. Repeats are kept."""
 
     def decisions_kept_from(self, shard: int) -> Place:
         """Decisions before this place may have expired."""

@@ -5,8 +5,7 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 
-from stream_app.audit.blocks import checked_records
-from stream_app.audit.checked_shard import CheckedShard
+from stream_app.audit.blocks import checked_records, traced
 from stream_app.audit.digest import Digest, Digester, log_name
 from stream_app.audit.findings import Counts, Difference, Report, decoded, unbroken
 from stream_app.audit.learning import LearningCheck
@@ -14,6 +13,7 @@ from stream_app.audit.logs import Entry, Logs, Meter, Progress, no_progress
 from stream_app.audit.results import Results, Sink
 from stream_app.audit.shard_output import DecisionCheck, LoggedTallies, TallyCheck
 from stream_app.audit.spool import Spool
+from stream_app.engine.assign.trace import TracedShard
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import (
     NEVER_MS,
@@ -32,8 +32,11 @@ def replay(
     """`tables` is given the rows of the archive's tables."""
     counts = Counts()
     try:
-        with closing(Spool(LoggedTallies)) as tallies, closing(LearningCheck(logs.cut, counts)) as learning:
-            digester = Digester(logs.cut, expected)
+        with (
+            closing(Spool(LoggedTallies)) as tallies,
+            closing(LearningCheck(logs.extent, counts)) as learning,
+        ):
+            digester = Digester(logs.extent, expected)
             _Replay(logs, counts, digester, tallies, learning, progress, tables).run()
             rows = learning.finish().experiments
         statuses = [status_of(rows[name]) for name in sorted(rows)]
@@ -57,13 +60,13 @@ class _Replay:
     ) -> None:
         self._logs, self._counts, self._digester = logs, counts, digester
         self._tallies, self._learning, self._tables = tallies, learning, tables
-        self._meter = Meter(progress, logs.cut.records + logs.cut.tally_end)
+        self._meter = Meter(progress, logs.extent.records + logs.extent.tally_end)
 
     def run(self) -> None:
         logs, learning = self._logs, self._learning
         last_by_worker = self._sort_tallies()
         failures = []
-        for shard in range(logs.cut.shards):
+        for shard in range(logs.extent.shards):
             try:
                 self._replay_shard(shard)
             except Difference as difference:
@@ -71,9 +74,9 @@ class _Replay:
                 self._tables = None
         # One change spreads around the loop of shards, tallies and epochs. To name it and not an effect
         # of it, the epochs that a failed shard had already taken are checked first, and later ones never.
-        end = min(failures)[0] + 1 if failures else logs.cut.tally_end
+        end = min(failures)[0] + 1 if failures else logs.extent.tally_end
         entries = self._meter.counting(islice(logs.read("tally"), end))
-        learning.run(entries, last_by_worker if logs.cut.atomic else -1)
+        learning.run(entries, last_by_worker if logs.extent.atomic else -1)
         if failures:
             raise Difference(min(failures)[2])
 
@@ -82,48 +85,45 @@ class _Replay:
 
     def _sort_tallies(self) -> int:
         """Returns the position of the last record that is not a command, which anyone may append."""
-        cut, last_by_worker = self._logs.cut, -1
-        marks = [(-1, 0)] * cut.shards
-        # Policy rows go first, before compaction can trade them for rows from beyond the cut.
+        extent, last_by_worker = self._logs.extent, -1
+        furthest = [(-1, 0)] * extent.shards
+        # Policy rows go first, before compaction can trade them for rows from beyond the extent.
         for entry in self._logs.read("policies"):
             self._learning.add_policy_row(entry)
-        for entry in self._entries(0, self._logs.read("tally"), cut.tally_end):
+        for entry in self._entries(0, self._logs.read("tally"), extent.tally_end):
             record = decoded(entry.data, partial(read_tally_record, position=entry.position))
             if not isinstance(record, Command):
                 last_by_worker = entry.position
             if isinstance(record, Tallies):
-                if not (0 <= record.shard < cut.shards and 0 <= record.position < NEVER_MS):
+                if not (0 <= record.shard < extent.shards and 0 <= record.position < NEVER_MS):
                     raise Difference(f"record {entry.position} of the tally log is from no shard's record")
-                mark, furthest = (record.position, record.part), marks[record.shard]
-                marks[record.shard] = max(mark, furthest)
-                logged = LoggedTallies(entry.position, mark <= furthest, record)
+                place = record.position, record.part
+                logged = LoggedTallies(entry.position, place <= furthest[record.shard], record)
+                furthest[record.shard] = max(place, furthest[record.shard])
                 self._tallies.add(record.position, logged, record.shard)
         return last_by_worker
 
     def _replay_shard(self, number: int) -> None:
-        logs, counts, cut = self._logs, self._counts, self._logs.cut
-        shard = CheckedShard(number)
+        logs, counts, extent = self._logs, self._counts, self._logs.extent
+        shard = TracedShard(number)
         decisions = DecisionCheck(logs, number, counts.decisions)
-        tallies = TallyCheck(self._tallies.read(number), cut.acknowledged[number], counts.tallies)
+        tallies = TallyCheck(self._tallies.read(number), extent.acknowledged[number], counts.tallies)
         results = Results(shard, self._tables) if self._tables else None
-        end = max(cut.shard_ends[number], cut.acknowledged[number])
+        end = max(extent.shard_ends[number], extent.acknowledged[number])
         entries = self._entries(number + 1, logs.read("shard", number), end)
-        for position, record in checked_records(entries, number, cut.shards):
+        for position, record in checked_records(entries, number, extent.shards):
             if isinstance(record, Epochs):
                 self._learning.add_epochs(number, position, record)
-                if results:
-                    results.before_epochs(record)
-            output = shard.apply(position, record)
+            output, trace = traced(shard, position, record)
             decisions.compare(position, output.decisions)
             tallies.compare(position, output.tallies)
             if isinstance(record, Outcomes):
                 counts.outcomes += len(record.rows)
             elif isinstance(record, Exposures):
                 counts.exposures += len(record.rows)
-                if results and output.decisions:
-                    results.add_decisions(position, record, output.decisions)
+            if results:
+                results.add(output.decisions, trace)
         decisions.finish()
         tallies.finish()
         if results:
             results.finish()
-        shard.on_close = None  # or the two would hold each other in memory

@@ -8,15 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from stream_app.audit.blocks import strings
-from stream_app.engine.assign import loops, tables
-from stream_app.engine.assign.attribution import Attribution, rewards_of
-from stream_app.engine.assign.decisions import Decisions
-from stream_app.engine.assign.shard import Shard
+from stream_app.engine.assign.decisions import NEW, REPEAT, STICKY, Decisions
+from stream_app.engine.assign.trace import DRAW, REWARD, UNIT, Trace, TracedShard
 from stream_app.engine.compiled import compiled, compiled_unchecked
 from stream_app.engine.hashing import TICKETS
-from stream_app.engine.log.records import NEVER_MS, Epochs, Exposures, Rows
+from stream_app.engine.log.records import Rows
 from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes
-from stream_app.model.reasons import FINAL_STATES, Reason
+from stream_app.model.reasons import Reason
 
 BATCH_ROWS = 32_768
 # Names are carried as codes, so that no row has a copy of them. The files hold plain strings.
@@ -35,31 +33,26 @@ SCHEMAS = {
 _REASONS = pa.array(get_args(Reason))
 _ROW_DIGITS = 10
 _ZERO = ord("0")
-_HELD = np.dtype([("window", "<i8"), ("metric", "<i8"), ("value", "<f8"), ("fate", "<i8")])
 
 # Takes a table's name and its next rows, in its coded schema.
 Sink = Callable[[str, pa.RecordBatch], None]
 
 
-class UnitTexts:
-    """Each unit's id, at its index in the shard's table of units, which holds only hashes."""
+class _UnitIds:
+    """By serial, since a shard holds only their hashes."""
 
     def __init__(self) -> None:
-        self._text, self._bounds = tables.Table(np.dtype(np.uint8)), tables.Table(np.dtype(np.int64))
-        self._bounds.append(np.zeros(1, np.int64))
+        self._text, self._bounds = bytearray(), bytearray(8)
 
     def extend(self, text: Bytes, bounds: Integers, indices: Integers) -> None:
         ends, chosen = _gather(text, bounds, indices)
-        self._bounds.append(ends[1:] + self._text.size)
-        self._text.append(chosen)
+        self._bounds += (ends[1:] + len(self._text)).data
+        self._text += chosen.data
 
-    def only(self, indices: Integers) -> "UnitTexts":
-        kept = UnitTexts()
-        kept.extend(self._text.rows, self._bounds.rows, indices)
-        return kept
-
-    def take(self, indices: Integers) -> pa.Array:
-        return strings(*_gather(self._text.rows, self._bounds.rows, indices))
+    def take(self, serials: Integers) -> pa.Array:
+        return strings(
+            *_gather(np.frombuffer(self._text, np.uint8), np.frombuffer(self._bounds, np.int64), serials)
+        )
 
 
 class _Names:
@@ -77,67 +70,46 @@ class _Names:
 class Results:
     """Rows wait until there are enough to be worth a call to Arrow."""
 
-    def __init__(self, shard: Shard, sink: Sink) -> None:
+    def __init__(self, shard: TracedShard, sink: Sink) -> None:
         self._shard, self._sink = shard, sink
-        shard.on_close = self._add_closed
-        self._texts = UnitTexts()
+        self._ids = _UnitIds()
         self._names: dict[str, _Names] = {}
         self._named = 0
         self._blocks: list[tuple[bytes, Rows, Decisions, bytes]] = []
         self._closed: list[tuple[bytes, bytes]] = []
         self._block_rows = self._closed_rows = 0
 
-    def add_decisions(self, position: int, block: Exposures, decisions: Decisions) -> None:
-        # Taken now, since the next epoch overwrites one that drew nobody.
-        variants = self._shard.variants.store.take(decisions.variants).tobytes()
-        prefix = f"{self._shard.header.shard}-{position}-".encode()
-        self._blocks.append((prefix, block.rows["ts"].copy(), decisions, variants))
-        self._block_rows += len(decisions.reasons) + 8  # a block's own overhead
-        if self._block_rows >= BATCH_ROWS:
-            self._flush_decisions()
-
-    def before_epochs(self, record: Epochs) -> None:
-        """A final epoch is about to drop its experiment's open windows and renumber the other units."""
-        shard, final = self._shard, {e.experiment for e in record.epochs if e.state in FINAL_STATES}
-        if not final:
-            return
-        self._flush_closed()
-        header = shard.header
-        places = zip(header.configs, header.epoch_positions, strict=True)
-        ends = np.array([config.name in final and at < record.position for config, at in places], bool)
-        ending = ends[shard.variants.rows["experiment"][shard.units.rows["variant"] & tables.VARIANT_BITS]]
-        if ending.any():
-            windows = self._open_windows()
-            self._write_unclosed(windows[ending[windows["unit"]]], "dropped")
-            self._texts = self._texts.only(np.flatnonzero(~ending))
+    def add(self, decisions: Decisions | None, trace: Trace) -> None:
+        if decisions:
+            prefix = f"{self._shard.number}-{decisions.position}-".encode()
+            self._blocks.append((prefix, decisions.block.rows["ts"].copy(), decisions, trace.draws.tobytes()))
+            self._block_rows += len(decisions.reasons) + 8  # a block's own overhead
+            if self._block_rows >= BATCH_ROWS:
+                self._flush_decisions()
+        for closed in trace.closed:
+            closed.rewards["unit"] += self._closed_rows
+            self._closed.append((closed.units.tobytes(), closed.rewards.tobytes()))
+            self._closed_rows += len(closed.units)
+            if self._closed_rows >= BATCH_ROWS:
+                self._flush_closed()
+        if trace.dropped:
+            # Several experiments may end in one record.
+            self._write_unclosed(np.sort(np.concatenate(trace.dropped), order="serial"), "dropped")
 
     def finish(self) -> None:
+        self._write_unclosed(self._shard.open_units(), "open")
+
+    def _write_unclosed(self, units: Rows, state: str) -> None:
         self._flush_closed()
-        self._write_unclosed(self._open_windows(), "open")
-
-    def _open_windows(self) -> Rows:
-        windows = self._shard.windows.rows
-        return windows.compress(windows["close_at"] != NEVER_MS)
-
-    def _write_unclosed(self, windows: Rows, state: str) -> None:
-        for start in range(0, len(windows), BATCH_ROWS):
-            self._write_units(windows[start : start + BATCH_ROWS], state)
-
-    def _add_closed(self, due: Rows, variants: Rows, attribution: Attribution) -> None:
-        held = np.empty(len(attribution.unit), _HELD)
-        held["window"], held["metric"] = attribution.unit + self._closed_rows, attribution.metric
-        held["value"], held["fate"] = attribution.outcomes["value"], attribution.fate
-        self._closed.append((due.tobytes(), held.tobytes()))
-        self._closed_rows += len(due)
-        if self._closed_rows >= BATCH_ROWS:
-            self._flush_closed()
+        for start in range(0, len(units), BATCH_ROWS):
+            self._write_units(units[start : start + BATCH_ROWS], state)
 
     def _flush_decisions(self) -> None:
         if not self._blocks:
             return
-        prefixes, times, decisions, packed_variants = zip(*self._blocks, strict=True)
+        prefixes, times, decisions, packed_draws = zip(*self._blocks, strict=True)
         self._blocks, self._block_rows = [], 0
-        variants = _joined(packed_variants, tables.VARIANT)
+        draws = _joined(packed_draws, DRAW)
         reasons = np.concatenate([each.reasons for each in decisions])
         sizes, openings = np.array([len(each.reasons) for each in decisions]), Texts.of(prefixes)
         ids = strings(*_write_ids(openings.array, openings.bounds(), sizes))
@@ -145,45 +117,46 @@ class Results:
         starts = accumulate((len(each.units) for each in decisions), initial=0)
         ends = [each.unit_ends + start for each, start in zip(decisions, starts, strict=False)]
         bounds = np.concatenate([np.zeros(1, np.int64), *ends])
-        self._texts.extend(text, bounds, np.flatnonzero(reasons == loops.NEW))
-        draw = _draw(variants, np.concatenate(times), undrawn=reasons > loops.STICKY)
-        who = self._who(variants, strings(bounds, text))
+        self._ids.extend(text, bounds, np.flatnonzero(reasons == NEW))
+        draw = _draw(draws, np.concatenate(times), undrawn=reasons > STICKY)
+        who = self._who(draws, strings(bounds, text))
         columns = [ids, *who, *draw, _coded(reasons.clip(0), _REASONS)]
-        batch, made = pa.record_batch(columns, CODED_SCHEMAS["decisions"]), reasons != loops.REPEAT
+        batch, made = pa.record_batch(columns, CODED_SCHEMAS["decisions"]), reasons != REPEAT
         self._sink("decisions", batch if made.all() else batch.filter(made))
 
     def _flush_closed(self) -> None:
         self._flush_decisions()  # which names the units
         if not self._closed:
             return
-        packed_windows, packed_outcomes = zip(*self._closed, strict=True)
+        packed_units, packed_rewards = zip(*self._closed, strict=True)
         self._closed, self._closed_rows = [], 0
-        held = _joined(packed_outcomes, _HELD)
-        variants, who = self._write_units(_joined(packed_windows, tables.WINDOW), "closed")
-        attribution = Attribution(held["window"], held["metric"], held, held["fate"])
-        slots = variants["experiment"].astype(np.int64)
-        rewards = rewards_of(attribution, self._shard.experiments.rows, slots)
-        metrics = self._named_by("metrics", slots[rewards.unit], rewards.metric)
-        columns = [*(column.take(rewards.unit) for column in who), metrics, rewards.values, rewards.capped]
+        units, rewards = _joined(packed_units, UNIT), _joined(packed_rewards, REWARD)
+        who, owner = self._write_units(units, "closed"), rewards["unit"].copy()
+        metrics = self._named_by("metrics", units["experiment"][owner], rewards["metric"])
+        columns = [
+            *(column.take(owner) for column in who),
+            metrics,
+            rewards["value"].copy(),
+            rewards["capped"].copy(),
+        ]
         self._sink("rewards", pa.record_batch(columns, CODED_SCHEMAS["rewards"]))
 
-    def _write_units(self, windows: Rows, state: str) -> tuple[Rows, list[pa.Array]]:
-        """Returns the units' variants, and the columns that name them."""
-        shard, indices = self._shard, windows["unit"].astype(np.int64)
-        variants = shard.variants.rows.take(shard.units.rows["variant"][indices] & tables.VARIANT_BITS)
-        who = self._who(variants, self._texts.take(indices))
-        states = _coded(np.zeros(len(windows), np.int32), pa.array([state]))
-        columns = [*who, *_draw(variants, windows["ts"]), states]
-        self._sink("units", pa.record_batch(columns, CODED_SCHEMAS["units"]))
-        return variants, who
+    def _write_units(self, units: Rows, state: str) -> list[pa.Array]:
+        """Returns the columns that name them."""
+        who = self._who(units, self._ids.take(units["serial"].copy()))
+        states = _coded(np.zeros(len(units), np.int32), pa.array([state]))
+        self._sink(
+            "units", pa.record_batch([*who, *_draw(units, units["ts"]), states], CODED_SCHEMAS["units"])
+        )
+        return who
 
-    def _who(self, variants: Rows, units: pa.Array) -> list[pa.Array]:
-        slots = variants["experiment"]
-        arms = self._named_by("arms", slots, variants["arm"])
+    def _who(self, draws: Rows, units: pa.Array) -> list[pa.Array]:
+        slots = draws["experiment"]
+        arms = self._named_by("arms", slots, draws["arm"])
         return [self._named_by("experiment", slots, 0), units.cast(pa.string()), arms]
 
     def _named_by(self, kind: str, slots: Rows, indices: Rows | int) -> pa.Array:
-        configs = self._shard.header.configs
+        configs = self._shard.configs
         if self._named != len(configs):
             self._named = len(configs)
             self._names = {
@@ -194,10 +167,10 @@ class Results:
         return self._names[kind].column(slots, indices)
 
 
-def _draw(variants: Rows, ts: Rows, undrawn: Rows | None = None) -> list[Any]:
+def _draw(draws: Rows, ts: Rows, undrawn: Rows | None = None) -> list[Any]:
     mask = undrawn if undrawn is not None and undrawn.any() else None
-    propensities = pa.array(variants["tickets"] / TICKETS, mask=mask)
-    return [propensities, variants["epoch"].astype(np.int64), np.ascontiguousarray(ts)]
+    propensities = pa.array(draws["tickets"] / TICKETS, mask=mask)
+    return [propensities, draws["epoch"].astype(np.int64), np.ascontiguousarray(ts)]
 
 
 def _coded(codes: Rows, names: pa.Array) -> pa.Array:

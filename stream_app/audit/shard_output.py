@@ -13,8 +13,7 @@ import numpy as np
 from stream_app.audit.findings import Compared, Difference, quoted
 from stream_app.audit.logs import Entry, Logs
 from stream_app.audit.spool import Queue
-from stream_app.engine.assign.decisions import Decisions
-from stream_app.engine.assign.loops import REPEAT
+from stream_app.engine.assign.decisions import REPEAT, Decisions
 from stream_app.engine.log.cells import cells_of
 from stream_app.engine.log.records import Tallies, Tally
 
@@ -24,7 +23,7 @@ _ID = re.compile(rb'\{"id":"[^"]*"')
 class DecisionCheck:
     def __init__(self, logs: Logs, shard: int, counts: Compared) -> None:
         self._shard, self._counts = shard, counts
-        self._acknowledged, self._kept_from = logs.cut.acknowledged[shard], logs.decisions_kept_from(shard)
+        self._acknowledged, self._kept_from = logs.extent.acknowledged[shard], logs.decisions_kept_from(shard)
         self._queue = Queue((entry.position, entry) for entry in logs.read("decisions", shard))
 
     def compare(self, position: int, decisions: Decisions | None) -> None:

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from stream_app.audit.findings import quoted
+from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.rows import HistoryPoint, PackedArray
 from stream_app.model.config import MAX_ARMS
 
@@ -37,6 +38,10 @@ def _mismatches(path: str, found: Any, wanted: Any) -> Iterator[tuple[str, Any, 
         arrays = np.array(found, float), np.array(wanted, float)
         if any(_far_apart(path, *arrays, RELATIVE_TOLERANCE, TICKET_TOLERANCE)):
             yield path, found, wanted
+    elif path.startswith("propensities["):
+        yield from _far_apart(
+            path, np.array(found), np.array(wanted), RELATIVE_TOLERANCE, TICKET_TOLERANCE / TICKETS
+        )
     elif isinstance(wanted, dict) and found.keys() == wanted.keys():
         for key in wanted:
             yield from _mismatches(f"{path}[{key!r}]", found[key], wanted[key])

@@ -17,6 +17,7 @@ from stream_app.cli import (
     replay,
     report,
     simulate,
+    sources,
     status,
     worker,
 )
@@ -41,6 +42,7 @@ app.command()(explain.explain)
 app.command()(analyze.analyze)
 app.command()(dead_letters.dead_letters)
 app.add_typer(experiment.app, name="experiment")
+app.add_typer(sources.app, name="sources")
 
 
 def _print_version(asked: bool) -> None:

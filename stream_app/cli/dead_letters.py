@@ -61,7 +61,7 @@ def _resend(deployment: "KafkaDeployment", lines: BinaryIO, dry_run: bool, as_js
 
     settings = deployment.settings
     unmarked = (line.removeprefix(codecs.BOM_UTF8) for line in lines)
-    events = corrected_events(unmarked, settings.topics, deployment.table().experiments, wall_ms())
+    events = corrected_events(unmarked, settings.topics, deployment.table(), wall_ms())
     if not dry_run:
         with EventProducer(**settings.connection()) as producer:
             for topic, event in events:

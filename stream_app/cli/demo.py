@@ -44,7 +44,7 @@ def demo(
 
 
 def _show(target: Target, seconds: float | None, seed: int | None, as_json: bool) -> None:
-    from stream_app.demo.own_worker import OwnWorker
+    from stream_app.cli.demo_worker import OwnWorker
 
     with _cleaning_up() as cleanup:
         worker = OwnWorker(target, cleanup)

@@ -12,12 +12,12 @@ from rich.text import Text
 
 from stream_app.cli.output import console
 from stream_app.demo.shop import CONFIG, MEANS, PURCHASE_RATES, TRUE_EFFECTS, Shop
-from stream_app.model.config import parse_experiments
+from stream_app.model.definitions import parse_definitions
 from stream_app.model.status import Effect, Status
 from stream_app.views.terminal import status_view
 
 LINE_INTERVAL_S = 3
-(SHOP_CONFIG,) = parse_experiments(CONFIG)
+(SHOP_CONFIG,) = parse_definitions(CONFIG).experiments
 RATES = ", ".join(f"{arm} {rate:.0%}" for arm, rate in PURCHASE_RATES.items())
 
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stream_app.cli.options import AsJson, Creation, Target, with_option_groups
-from stream_app.cli.output import console, print_json
+from stream_app.cli.output import print_rows
 from stream_app.errors import ArmstreamError
 
 if TYPE_CHECKING:
     from stream_app.engine.log.records import Command
-    from stream_app.model.config import ExperimentConfig
+    from stream_app.model.definitions import Definitions
     from stream_app.model.reasons import State
     from stream_app.runtime.deployment import Deployment
 
@@ -21,13 +21,13 @@ app = typer.Typer(help="Create, list and change experiments.", no_args_is_help=T
 Name = Annotated[str, typer.Argument(help="The experiment.")]
 
 
-def read_experiments(path: Path) -> "list[ExperimentConfig]":
-    from stream_app.model.config import parse_experiments
+def read_definitions(path: Path) -> "Definitions":
+    from stream_app.model.definitions import parse_definitions
 
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ArmstreamError(f"the file is larger than the limit of {MAX_FILE_BYTES:,} bytes")
-        return parse_experiments(path.read_text("utf-8-sig"))
+        return parse_definitions(path.read_text("utf-8-sig"))
     except OSError as error:
         raise ArmstreamError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -39,23 +39,26 @@ def read_experiments(path: Path) -> "list[ExperimentConfig]":
 @app.command()
 @with_option_groups
 def apply(
-    file: Annotated[Path, typer.Argument(help="A TOML file of experiments.")],
+    file: Annotated[Path, typer.Argument(help="A TOML file of experiments and sources.")],
     target: Target,
     creation: Creation,
     as_json: AsJson = False,
 ) -> None:
-    """Create the file's experiments, or change their policy, exploration or grace."""
+    """Create the file's experiments and sources, or change a policy, exploration, grace or rules."""
     from stream_app.engine.log.records import Apply
     from stream_app.runtime.clock import wall_ms
 
-    experiments = read_experiments(file)
+    defined = read_definitions(file)
     if target.is_undecided:
         typer.echo(
             f"Creating a new deployment in {target.folder}; to reach another, give --data-dir or --broker.",
             err=True,
         )
     with target.open(create=True, shards=creation.shards, replicas=creation.replication_factor) as deployment:
-        _execute(deployment, Apply(wall_ms(), experiments), [config.name for config in experiments], as_json)
+        execute(deployment, Apply(wall_ms(), defined.experiments, defined.sources))
+        _print_list(deployment, [config.name for config in defined.experiments], as_json)
+    if defined.sources:
+        typer.echo(f"Sources: {', '.join(source.name for source in defined.sources)}", err=as_json)
 
 
 @app.command("list")
@@ -64,6 +67,26 @@ def list_(target: Target, as_json: AsJson = False) -> None:
     """List the experiments."""
     with target.open() as deployment:
         _print_list(deployment, None, as_json)
+
+
+@app.command()
+@with_option_groups
+def history(target: Target, as_json: AsJson = False) -> None:
+    """List the commands that were given, and why any was refused."""
+    from stream_app.views.wording import date_and_time
+
+    with target.open() as deployment:
+        rows = [
+            {
+                "position": each.position,
+                "at": date_and_time(each.at_ms),
+                "by": each.by,
+                "command": each.command,
+                "refusal": each.refusal,
+            }
+            for each in deployment.table().receipts()
+        ]
+    print_rows(rows, as_json, "There are no commands.")
 
 
 @app.command()
@@ -104,20 +127,19 @@ def _change(target: Target, name: str, state: "State", arm: str | None, as_json:
     from stream_app.runtime.clock import wall_ms
 
     with target.open() as deployment:
-        _execute(deployment, Change(wall_ms(), name, state, arm), [name], as_json)
+        execute(deployment, Change(wall_ms(), name, state, arm))
+        _print_list(deployment, [name], as_json)
 
 
-def _execute(deployment: "Deployment", command: "Command", names: list[str], as_json: bool) -> None:
+def execute(deployment: "Deployment", command: "Command") -> None:
+    command.by = "command line"
     if not deployment.execute(command):
         typer.echo(
             "The command is logged. No worker has taken it up yet; it applies when one does.", err=True
         )
-    _print_list(deployment, names, as_json)
 
 
 def _print_list(deployment: "Deployment", names: list[str] | None, as_json: bool) -> None:
-    from rich.table import Table
-
     rows = [
         {
             "experiment": name,
@@ -130,12 +152,4 @@ def _print_list(deployment: "Deployment", names: list[str] | None, as_json: bool
         for name, row in sorted(deployment.table().experiments.items())
         if names is None or name in names
     ]
-    if as_json:
-        print_json(rows)
-    elif rows:
-        table = Table(*rows[0], box=None)
-        for row in rows:
-            table.add_row(*("-" if value is None else str(value) for value in row.values()))
-        console().print(table)
-    elif names is None:
-        typer.echo("There are no experiments.")
+    print_rows(rows, as_json, "There are no experiments." if names is None else "")

@@ -8,7 +8,7 @@ import typer
 
 from stream_app.cli.options import AsJson, Target, with_option_groups
 from stream_app.cli.output import print_json
-from stream_app.cli.replay import live_logs, refuse_two_sources, showing_progress
+from stream_app.cli.replay import live_logs, refuse_two_targets, showing_progress
 
 
 @with_option_groups
@@ -28,7 +28,7 @@ def explain(
     from stream_app.audit.prose import story_lines
 
     if archive:
-        refuse_two_sources(context)
+        refuse_two_targets(context)
     with (
         nullcontext(Archive.open(archive)) if archive else live_logs(target) as logs,
         showing_progress("Replaying the unit's shard") as progress,

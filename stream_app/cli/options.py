@@ -107,10 +107,11 @@ class Target:
     ) -> "Deployment":
         if self.broker:
             from stream_app.runtime.kafka.deployment import KafkaDeployment
+            from stream_app.runtime.kafka.topics import create_missing_topics
 
             deployment = KafkaDeployment(self.kafka())
             if create:
-                deployment.admin.create_missing_topics(shards, replicas)
+                create_missing_topics(deployment.admin, shards, replicas)
             return deployment
         from stream_app.runtime.embedded.deployment import EmbeddedDeployment
         from stream_app.runtime.embedded.store import Store

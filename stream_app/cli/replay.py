@@ -45,7 +45,7 @@ def replay(
     expected = None if expect is None else Digest.parse(expect)
     with showing_progress("Replaying") as progress:
         if archive:
-            refuse_two_sources(context)
+            refuse_two_targets(context)
             report = replay_archive(archive, expected, progress)
         else:
             with live_logs(target) as logs:
@@ -75,7 +75,7 @@ def live_logs(target: Target) -> Iterator["Logs"]:
         yield logs
 
 
-def refuse_two_sources(context: typer.Context) -> None:
+def refuse_two_targets(context: typer.Context) -> None:
     """An archive overrides a deployment that the environment names, but not one that was typed."""
     for name in ("broker", "data_dir"):
         source = context.get_parameter_source(name)

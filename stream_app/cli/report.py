@@ -18,14 +18,13 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write an experiment's report as one HTML file that needs no network."""
-    from stream_app.engine.learn.commands import find
     from stream_app.engine.learn.status import status_of
     from stream_app.runtime.clock import wall_ms
     from stream_app.views.html.pages import report_page
     from stream_app.views.verdict import verdict_of
 
     with target.open() as deployment:
-        row = find(deployment.table().experiments, name)
+        row = deployment.table().find(name)
     status = status_of(row)
     try:
         out.write_text(report_page(row, status, wall_ms()), "utf-8")

@@ -15,13 +15,12 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show allocation, effects with their intervals, and regret."""
-    from stream_app.engine.learn.commands import find
     from stream_app.engine.learn.status import status_of
     from stream_app.views.terminal import status_view
 
     with target.open() as deployment:
-        experiments = deployment.table().experiments
-    chosen = [find(experiments, each) for each in (sorted(experiments) if name is None else [name])]
+        table = deployment.table()
+    chosen = list(map(table.find, sorted(table.experiments) if name is None else [name]))
     if as_json:
         statuses = list(map(status_of, chosen))
         print_json(statuses if name is None else statuses[0])

@@ -36,7 +36,9 @@ def worker(
     target: Target,
     creation: Creation,
     access: Access,
-    config: Annotated[Path | None, setting("config", "Experiments to apply at start.", "FILE")] = None,
+    config: Annotated[
+        Path | None, setting("config", "Experiments and sources to apply at start.", "FILE")
+    ] = None,
     host: Annotated[
         str, setting("host", "Address to serve on. Off loopback it needs a token.")
     ] = "127.0.0.1",
@@ -52,13 +54,16 @@ def worker(
         # Until the worker serves there is nothing to drain, and numba's compiler can swallow an exception.
         signal.signal(number, lambda *_: os._exit(0))
     from stream_app.cli import logs
-    from stream_app.cli.experiment import read_experiments
+    from stream_app.cli.experiment import read_definitions
+    from stream_app.engine.log.records import Apply
+    from stream_app.runtime.clock import wall_ms
     from stream_app.runtime.process import run_until_signalled
     from stream_app.runtime.workers import worker_for
     from stream_app.service.server import HttpSettings
 
     with logs.configured(log_level, log_format == "json"):
         http = HttpSettings(host, port, access.read())
-        experiments = read_experiments(config) if config else []
+        defined = read_definitions(config) if config else None
+        command = Apply(wall_ms(), defined.experiments, defined.sources, by="--config") if defined else None
         with target.open(create=True, shards=creation.shards, replicas=creation.replication_factor) as found:
-            run_until_signalled(worker_for(found, experiments, session_timeout), http)
+            run_until_signalled(worker_for(found, command, session_timeout), http)

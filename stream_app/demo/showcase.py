@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import msgspec
 
+from stream_app.cli.demo_worker import OwnWorker
 from stream_app.client import Client, UnavailableError
-from stream_app.demo.own_worker import OwnWorker
 from stream_app.demo.shop import EXPERIMENT, Shop
 from stream_app.demo.traffic import ROUND_S, KafkaChannel, over_http, rounds
 from stream_app.model.status import Status

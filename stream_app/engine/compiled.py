@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -16,6 +17,12 @@ def compiled(function: F) -> F:
 def compiled_unchecked(function: F) -> F:
     """For loops that copy bytes into a buffer which their caller sized."""
     return _compile(function, error_model="numpy")
+
+
+def allow_in_compiled(*functions: Callable[..., Any]) -> None:
+    """They stay plain Python for other callers."""
+    for function in functions:
+        register_jitable(inline="always")(function)
 
 
 def _compile(function: F, **options: Any) -> F:

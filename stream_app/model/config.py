@@ -1,9 +1,9 @@
-"""What an experiment is, and how the experiments file becomes one."""
+"""What an experiment is, and how a table of the experiments file becomes one."""
 
 import difflib
 import re
-import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -58,6 +58,7 @@ class ExperimentConfig(msgspec.Struct, frozen=True):
     exploration_decay: float = 0.25
     confidence: float = 0.95
     planned_units: int | None = None
+    skew_ms: int = 0  # how far before its exposure's `ts` an outcome's may be
 
 
 def frozen_field_changed(old: ExperimentConfig, new: ExperimentConfig) -> str | None:
@@ -71,29 +72,28 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def parse_experiments(text: str) -> list[ExperimentConfig]:
-    try:
-        document = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        # Quoting the line shows a pasted character that an editor hides, such as a no-break space.
-        place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
-        line = text.split("\n")[int(place[1]) - 1][:MAX_NAME_CHARS] if place else None
-        raise ArmstreamError(f"not valid TOML: {error}" + (f": {line!r}" if line else "")) from None
-    _refuse_unknown_keys(document, ["experiments"])
-    tables = document.get("experiments")
-    if not isinstance(tables, dict) or not tables:
-        raise ArmstreamError("there is no [experiments.NAME] table")
-    if len(tables) > MAX_EXPERIMENTS:
-        raise ArmstreamError(f"there are {len(tables)} experiments; the limit is {MAX_EXPERIMENTS}")
-    return [build_experiment(name, table) for name, table in tables.items()]
-
-
 def build_experiment(name: str, table: Any) -> ExperimentConfig:
     """Check one [experiments.NAME] table."""
-    try:
+    with naming(f"experiment {name!r}"):
         return _build_experiment(name, table)
+
+
+@contextmanager
+def naming(what: str) -> Iterator[None]:
+    """Says where in the file a mistake is."""
+    try:
+        yield
     except (ArmstreamError, msgspec.ValidationError) as error:
-        raise ArmstreamError(f"experiment {name!r}: {str(error).replace('`$.', '`')}") from None
+        raise ArmstreamError(f"{what}: {str(error).replace('`$.', '`')}") from None
+
+
+def check_table(section: str, name: str, table: Any, keys: Iterable[str]) -> None:
+    check_names("the name", [name])
+    if "/" in name or name in (".", ".."):
+        raise ArmstreamError("the name is part of a URL, so it cannot hold '/' or be only dots")
+    if not isinstance(table, Mapping):
+        raise ArmstreamError(f"expected a table of settings under [{section}.NAME]")
+    refuse_unknown_keys(table, keys)
 
 
 def parse_duration_ms(field: str, text: object) -> int:
@@ -118,12 +118,7 @@ class _ExperimentTable(msgspec.Struct):
 
 
 def _build_experiment(name: str, table: Any) -> ExperimentConfig:
-    _check_names("the name", [name])
-    if "/" in name or name in (".", ".."):
-        raise ArmstreamError("the name is part of a URL, so it cannot hold '/' or be only dots")
-    if not isinstance(table, Mapping):
-        raise ArmstreamError("expected a table of settings under [experiments.NAME]")
-    _refuse_unknown_keys(table, _ExperimentTable.__struct_fields__)
+    check_table("experiments", name, table, _ExperimentTable.__struct_fields__)
     given = msgspec.convert(table, _ExperimentTable)
     config = ExperimentConfig(
         name=name,
@@ -138,8 +133,8 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
     )
     check_range("the number of arms", len(config.arms), 2, MAX_ARMS)
     check_range("the number of metrics", len(config.metrics), 1, MAX_METRICS)
-    _check_names("an arm", config.arms)
-    _check_names("a metric", [metric.name for metric in config.metrics])
+    check_names("an arm", config.arms)
+    check_names("a metric", [metric.name for metric in config.metrics])
     check_range("window, in ms,", config.window_ms, 1, MAX_WINDOW_MS)
     check_range("grace, in ms,", config.grace_ms, 0, MAX_GRACE_MS)
     check_range("exploration_decay", config.exploration_decay, 0, 1)
@@ -155,7 +150,7 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
 
 
 def _build_metric(table: dict[str, Any]) -> Metric:
-    _refuse_unknown_keys(table, Metric.__struct_fields__)
+    refuse_unknown_keys(table, Metric.__struct_fields__)
     words = {key: str(table[key]).lower() for key in ("kind", "better") if key in table}
     metric = msgspec.convert(table | words, Metric)
     if (metric.kind == "sum") != ("range" in table):
@@ -169,7 +164,7 @@ def _build_metric(table: dict[str, Any]) -> Metric:
     return metric
 
 
-def _refuse_unknown_keys(table: Mapping[str, Any], keys: Iterable[str]) -> None:
+def refuse_unknown_keys(table: Mapping[str, Any], keys: Iterable[str]) -> None:
     for key in table:
         if key not in keys:
             raise ArmstreamError(f"unknown key {key!r}{suggestion(key, keys)}")
@@ -180,7 +175,7 @@ def check_range(what: str, value: float, low: float, high: float) -> None:
         raise ArmstreamError(f"{what} is {value}; it must be from {low:,} to {high:,}")
 
 
-def _check_names(what: str, names: Iterable[str]) -> None:
+def check_names(what: str, names: Iterable[str]) -> None:
     seen = set()
     for name in names:
         if (

@@ -7,7 +7,7 @@ from typing import Self
 
 from stream_app.engine.learn import commands
 from stream_app.engine.log.records import Command
-from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.policy_table import PolicyTable
 
 COMMAND_TIMEOUT_S = 15.0
 POLL_S = 0.1
@@ -19,8 +19,8 @@ class Deployment(ABC):
         """The policy table as it is now."""
 
     @abstractmethod
-    def append(self, command: Command) -> int:
-        """Put a command in the tally log, and return its position."""
+    def append(self, record: bytes) -> int:
+        """Put a record in the tally log, and return its position."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -31,16 +31,13 @@ class Deployment(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def submit(self, command: Command, table: PolicyTable) -> int:
+        return commands.submit(command, table, self.append)
+
     def execute(self, command: Command) -> bool:
-        """Log a command, or raise why not. False means that it waits in the log for a worker."""
-        commands.check(command, self.table().experiments)
-        position = self.append(command)
-        for table in self._tables_while_waiting():
-            if table.checkpoint.position >= position:
-                # Another command may have come in between.
-                commands.check(command, table.experiments)
-                return True
-        return False
+        """Raises if the command is refused. False means that it waits in the log for a worker."""
+        position = self.submit(command, self.table())
+        return any(commands.has_taken_effect(position, table) for table in self._tables_while_waiting())
 
     def _tables_while_waiting(self) -> Iterator[PolicyTable]:
         deadline = time.monotonic() + COMMAND_TIMEOUT_S

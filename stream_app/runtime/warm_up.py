@@ -7,7 +7,7 @@ from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
 
 
-def warm_up(*, for_kafka: bool) -> None:
+def warm_up() -> None:
     store = Store(None, create=True, shards=2)  # with one, nothing would be cut by shard
     pipeline = Pipeline(store)
     pipeline.execute(Apply(MIN_TS_MS, [ExperimentConfig("e", ("a", "b"), (Metric("m"),), window_ms=1)]))
@@ -16,7 +16,3 @@ def warm_up(*, for_kafka: bool) -> None:
     pipeline.record([b'{"unit":1,"metric":"m"}'], MIN_TS_MS)
     pipeline.advance(2 * MIN_TS_MS)
     store.close()
-    if for_kafka:
-        from stream_app.runtime.kafka.warm_up import warm_up_framing
-
-        warm_up_framing()

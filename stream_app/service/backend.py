@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.service.health import Health
 
 

@@ -28,7 +28,10 @@ class Batcher(Generic[R]):
     async def submit(self, events: Sequence[bytes]) -> tuple[R, slice]:
         """The result of the whole batch, and the place of these events in it."""
         size = sum(map(len, events))
-        if len(self._events) + len(events) > MAX_WAITING_EVENTS or self._bytes + size > MAX_WAITING_BYTES:
+        is_full = (
+            len(self._events) + len(events) > MAX_WAITING_EVENTS or self._bytes + size > MAX_WAITING_BYTES
+        )
+        if is_full and self._events:  # a source can make more than the limit of one request
             raise OverloadedError("too many events are waiting; retry shortly")
         place = slice(len(self._events), len(self._events) + len(events))
         self._events += events

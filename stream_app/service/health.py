@@ -1,6 +1,6 @@
 """One worker's own metrics. The experiments' series are in metrics.py."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -11,6 +11,15 @@ from prometheus_client.registry import Collector
 from stream_app.model.reasons import Fault
 
 LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600)
+COUNTERS = {
+    "events": ("Valid events that this worker routed.", ["kind"]),
+    "dead_letters": ("Events sent to the dead-letter topic.", ["reason"]),
+    "expired_records": ("Input records that Kafka's retention removed before they were read.", []),
+    "source_records": (
+        "Records of a source, by whether they matched, were skipped or were refused.",
+        ["source", "fate"],
+    ),
+}
 
 
 class Health(Collector):
@@ -18,17 +27,10 @@ class Health(Collector):
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.events = Counter(
-            "armstream_events", "Valid events that this worker routed.", ["kind"], registry=registry
-        )
-        self.dead_letters = Counter(
-            "armstream_dead_letters", "Events sent to the dead-letter topic.", ["reason"], registry=registry
-        )
-        self.expired = Counter(
-            "armstream_expired_records",
-            "Input records that Kafka's retention removed before they were read.",
-            registry=registry,
-        )
+        self._counters = {
+            name: Counter(f"armstream_{name}", text, labels, registry=registry)
+            for name, (text, labels) in COUNTERS.items()
+        }
         # Plain mappings, since they change with every fetch and are read only by a scrape.
         self.lag: dict[tuple[str, int], int] = {}
         self.watermarks_ms: dict[int, int] = {}
@@ -46,10 +48,13 @@ class Health(Collector):
             buckets=LATENCY_BUCKETS_S,
             registry=registry,
         )
-        for kind in ("exposure", "outcome"):
-            self.events.labels(kind)
-        for reason in get_args(Fault):
-            self.dead_letters.labels(reason)
+        self.count({("events", kind): 0 for kind in ("exposure", "outcome")})
+        self.count({("dead_letters", reason): 0 for reason in get_args(Fault)})
+
+    def count(self, counts: Mapping[tuple[str, ...], int]) -> None:
+        """By a counter's name and its labels."""
+        for (name, *labels), count in counts.items():
+            (self._counters[name].labels(*labels) if labels else self._counters[name]).inc(count)
 
     def forget_partitions(self) -> None:
         self.lag, self.watermarks_ms = {}, {}

@@ -1,12 +1,18 @@
 """Takes events from callers who wait for an answer: all of a request is valid, or none of it is kept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
+from stream_app.engine.route.decoding import Decoded, decode_exposures, decode_outcomes
+from stream_app.engine.route.mapping import Mapped, Mappers
 from stream_app.errors import UnavailableError
-from stream_app.model.events import refuse_any
+from stream_app.model.config import suggestion
+from stream_app.model.events import Exposure, encode, refuse_any
 from stream_app.service.backend import Backend
 from stream_app.service.batcher import Batcher
+from stream_app.service.replies import RequestError
+
+D = TypeVar("D", Decoded[Exposure], Mapped)
 
 
 class Intake:
@@ -14,6 +20,7 @@ class Intake:
         self._backend = backend
         self._exposures = Batcher(backend.assign)
         self._outcomes = Batcher(backend.record)
+        self._mappers = Mappers()
 
     def require_ready(self) -> None:
         if not self._backend.ready:
@@ -21,19 +28,45 @@ class Intake:
 
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes]:
         """Each exposure's decision, as JSON."""
+        self.require_ready()
+        await self._checked(lambda: decode_exposures(exposures, self._backend.table.experiments))
+        return await self._decide(exposures)
+
+    async def record(self, outcomes: Sequence[bytes]) -> None:
+        refuse_any(decode_outcomes(outcomes).problems)
+        await self._outcomes.submit(outcomes)
+
+    async def map(self, name: str, records: Sequence[bytes]) -> Mapped:
+        """Keep the events that a source makes of these records. Decisions are published, not returned."""
         backend = self._backend
         self.require_ready()
-        problems = decode_exposures(exposures, backend.table.experiments).problems
-        if any(problem.reason == "unknown_experiment" for problem in problems):
+        if name not in backend.table.sources.sources:
             await backend.refresh()
-            problems = decode_exposures(exposures, backend.table.experiments).problems
-        refuse_any(problems)
+        if name not in (sources := backend.table.sources.sources):
+            raise RequestError(404, f"there is no source {name!r}{suggestion(name, sources)}")
+        if not all(records):
+            raise RequestError(400, "the body is empty")
+        mapper = self._mappers.of(sources[name])
+        mapped = await self._checked(lambda: mapper.map(records, backend.table.experiments))
+        if mapped.exposures.events:
+            await self._decide(list(map(encode, mapped.exposures.events)))
+        if mapped.outcomes.events:
+            await self._outcomes.submit(list(map(encode, mapped.outcomes.events)))
+        backend.health.count(mapped.counts(name))
+        return mapped
+
+    async def _checked(self, decode: Callable[[], D]) -> D:
+        """An experiment is unknown only once it is sure not to have just been created."""
+        decoded = decode()
+        if any(problem.reason == "unknown_experiment" for problem in decoded.problems):
+            await self._backend.refresh()
+            decoded = decode()
+        refuse_any(decoded.problems)
+        return decoded
+
+    async def _decide(self, exposures: Sequence[bytes]) -> list[bytes]:
         batch, place = await self._exposures.submit(exposures)
         decisions = [decision for decision in batch[place] if decision is not None]
         if len(decisions) < len(exposures):
             raise UnavailableError("a unit's shard did not answer in time; a retry is safe")
         return decisions
-
-    async def record(self, outcomes: Sequence[bytes]) -> None:
-        refuse_any(decode_outcomes(outcomes).problems)
-        await self._outcomes.submit(outcomes)

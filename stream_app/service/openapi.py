@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -11,7 +12,7 @@ from stream_app.model.events import MAX_EVENT_BYTES, Decision, Exposure, Outcome
 from stream_app.model.status import Status
 from stream_app.service import ofrep
 from stream_app.service.bodies import BODY_TIMEOUT_S, MAX_BODY_BYTES, MAX_EVENTS_A_REQUEST, MAX_NESTING
-from stream_app.service.replies import Accepted, Listed, Refusal
+from stream_app.service.replies import Accepted, Listed, Refusal, SourceAnswer
 from stream_app.service.schemas import EXAMPLES, described, schema_of
 
 Json = dict[str, Any]
@@ -22,7 +23,7 @@ ERRORS = {
     400: f"Not JSON, nested more than {MAX_NESTING} deep, or a field is missing or wrong.",
     401: "The worker has a token, and the request lacks it.",
     403: "The worker has no token, and the request is from another origin or by another host name.",
-    404: "There is no such experiment.",
+    404: "There is no such experiment or source.",
     408: f"The body took more than {BODY_TIMEOUT_S} s to arrive.",
     413: f"Over {MAX_BODY_BYTES:,} bytes, even once inflated; over {MAX_EVENTS_A_REQUEST:,} events; "
     f"or an event of over {MAX_EVENT_BYTES:,} bytes.",
@@ -36,7 +37,7 @@ BODY_ERRORS = (400, 408, 413, 415, 503)
 
 @functools.cache
 def description() -> Json:
-    types = [*EXAMPLES, Accepted, Listed, Refusal, *FLAG_TYPES]
+    types = [*EXAMPLES, Accepted, Listed, Refusal, SourceAnswer, *FLAG_TYPES]
     return {
         "openapi": "3.1.0",
         "info": {"title": "armstream", "version": version("armstream"), "license": {"name": "Apache-2.0"}},
@@ -63,9 +64,9 @@ def _paths() -> Json:
         "/v1/assign": _operation(
             "assign",
             "The decision of an exposure, or those of an array in the same order.",
-            _json(_one_or_many(Decision)),
+            _json(_one_or_many(_ref(Decision))),
             errors=(404, 429),
-            body=_one_or_many(Exposure),
+            body=_one_or_many(_ref(Exposure)),
         ),
         "/v1/outcomes": _operation(
             "track",
@@ -73,7 +74,15 @@ def _paths() -> Json:
             _json(_ref(Accepted)),
             success=202,
             errors=(429,),
-            body=_one_or_many(Outcome),
+            body=_one_or_many(_ref(Outcome)),
+        ),
+        "/v1/sources/{name}": _operation(
+            "sendToSource",
+            "Maps a record, or an array of them, by a source's rules. Answers once its events are durable.",
+            _json(_ref(SourceAnswer)),
+            success=202,
+            errors=(404, 429),
+            body=_one_or_many({"type": "object"}),
         ),
         "/v1/experiments": _operation(
             "listExperiments",
@@ -103,9 +112,11 @@ def _paths() -> Json:
         "/healthz": _probe("healthy", {200: "The process answers."}),
         "/readyz": _probe("ready", {200: "It can decide.", 503: "It is starting, rebalancing or stopping."}),
     }
-    for path, name in (("/v1/experiments/{name}", "name"), (ofrep.PATH + "/{key}", "key")):
-        parameter = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-        operations[path]["parameters"] = [parameter | {"description": "The experiment."}]
+    for path, operation in operations.items():
+        for name in re.findall(r"{(\w+)}", path):
+            operation["parameters"] = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            ]
     return operations
 
 
@@ -142,8 +153,8 @@ def _object_with(field: str, schema: Json) -> Json:
     return {"type": "object", "properties": {field: schema}, "required": [field]}
 
 
-def _one_or_many(kind: type) -> Json:
-    return {"oneOf": [_ref(kind), {"type": "array", "items": _ref(kind), "maxItems": MAX_EVENTS_A_REQUEST}]}
+def _one_or_many(schema: Json) -> Json:
+    return {"oneOf": [schema, {"type": "array", "items": schema, "maxItems": MAX_EVENTS_A_REQUEST}]}
 
 
 def _json(schema: Json) -> Json:

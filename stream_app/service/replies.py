@@ -20,6 +20,15 @@ class Accepted(msgspec.Struct):
     accepted: int
 
 
+class SourceAnswer(msgspec.Struct):
+    """Of the `accepted` records, `skipped` matched no rule. The others' events are now durable."""
+
+    accepted: int
+    skipped: int
+    exposures: int
+    outcomes: int
+
+
 class Listed(msgspec.Struct):
     experiment: str
     state: State

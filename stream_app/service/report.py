@@ -5,8 +5,7 @@ import time
 
 from aiohttp import web
 
-from stream_app.engine.learn.commands import find
-from stream_app.engine.log.rows import ExperimentRow
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError
 from stream_app.service.backend import Backend
 from stream_app.service.statuses import StatusCache
@@ -27,7 +26,7 @@ def report_routes(backend: Backend, statuses: StatusCache) -> list[web.RouteDef]
             await backend.refresh()
         try:
             # In a thread, so that decisions do not wait for a large page.
-            html = await asyncio.to_thread(_page, backend.table.experiments.copy(), statuses, name, page)
+            html = await asyncio.to_thread(_page, backend.table, statuses, name, page)
             code = 200
         except ArmstreamError as error:
             code, html = 404, pages.missing_page(str(error))
@@ -36,13 +35,12 @@ def report_routes(backend: Backend, statuses: StatusCache) -> list[web.RouteDef]
     return [web.get("/", report)]
 
 
-def _page(
-    experiments: dict[str, ExperimentRow], statuses: StatusCache, name: str | None, page: str | None
-) -> str:
+def _page(table: PolicyTable, statuses: StatusCache, name: str | None, page: str | None) -> str:
+    experiments = table.experiments.copy()
     if name is None and page is None and len(experiments) == 1:
         (name,) = experiments
     if name is not None:
-        row = find(experiments, name)
+        row = table.find(name)
         return pages.report_page(row, statuses.of(row), int(time.time() * 1000), live=True)
     last = pages.page_count(len(experiments))
     if page is not None and page not in map(str, range(1, last + 1)):

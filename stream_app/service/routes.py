@@ -7,7 +7,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from stream_app.engine.learn.commands import find
 from stream_app.errors import ArmstreamError
 from stream_app.service import ofrep, openapi
 from stream_app.service.access import admit
@@ -20,6 +19,7 @@ from stream_app.service.replies import (
     Accepted,
     Listed,
     RequestError,
+    SourceAnswer,
     as_request_error,
     json_response,
 )
@@ -41,6 +41,7 @@ class Api:
             [
                 web.post("/v1/assign", self.assign),
                 web.post("/v1/outcomes", self.outcomes),
+                web.post("/v1/sources/{name:[^/]+}", self.source),
                 web.get("/v1/experiments", self.experiments),
                 web.get("/v1/experiments/{name:[^/]+}", self.status),
                 web.post(ofrep.PATH, flags.evaluate_all),
@@ -66,6 +67,12 @@ class Api:
         await self.intake.record(events)
         return json_response(Accepted(len(events)), 202)
 
+    async def source(self, request: web.Request) -> web.Response:
+        records, _ = await events_of(request)
+        mapped = await self.intake.map(request.match_info["name"], records)
+        events = len(mapped.exposures.events), len(mapped.outcomes.events)
+        return json_response(SourceAnswer(len(records), mapped.skipped, *events), 202)
+
     async def experiments(self, _: web.Request) -> web.Response:
         await self.backend.refresh()
         rows = self.backend.table.experiments
@@ -77,7 +84,7 @@ class Api:
             self.intake.require_ready()  # a worker that is starting may be about to create it
             await self.backend.refresh()
         try:
-            row = find(self.backend.table.experiments, name)
+            row = self.backend.table.find(name)
         except ArmstreamError as error:
             raise RequestError(404, str(error)) from None
         return json_response(self.statuses.of(row))

@@ -7,10 +7,9 @@ import struct
 import numpy as np
 
 from stream_app.audit import archive
-from stream_app.audit.logs import Cut, Entry, Logs
-from stream_app.engine.log.framing import pack
+from stream_app.audit.logs import Entry, Extent, Logs
 from stream_app.engine.log.records import read_shard_record, read_tally_record
-from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.log.rows import pack_row, read_row
 
 
 class Copy(Logs):
@@ -19,13 +18,15 @@ class Copy(Logs):
 
     @classmethod
     def of(cls, logs):
-        entries = {each: list(logs.read(*each)) for each in archive.logs_in(logs.cut)}
-        return cls(entries, list(logs.cut.acknowledged), logs.cut.atomic)
+        entries = {each: list(logs.read(*each)) for each in archive.logs_in(logs.extent)}
+        return cls(entries, list(logs.extent.acknowledged), logs.extent.atomic)
 
     @property
-    def cut(self):
+    def extent(self):
         ends = [len(self.entries["shard", shard]) for shard in range(len(self.acknowledged))]
-        return Cut(len(self.entries["tally", 0]), ends, list(map(min, ends, self.acknowledged)), self.atomic)
+        return Extent(
+            len(self.entries["tally", 0]), ends, list(map(min, ends, self.acknowledged)), self.atomic
+        )
 
     def read(self, log, shard=0):
         if log == "decisions":
@@ -40,8 +41,7 @@ class Copy(Logs):
     def record(self, log, index, shard=0):
         entry = self.entries[log, shard][index]
         if log == "policies":
-            table = PolicyTable({entry.label: entry.data})
-            return table.experiments.get(entry.label, table.checkpoint)
+            return read_row(entry.label, entry.data)
         return (
             read_shard_record(entry.data, shard, index)
             if log == "shard"
@@ -57,14 +57,16 @@ class Copy(Logs):
         index = self.indices(log, kind, shard)[nth]
         record = self.record(log, index, shard)
         change(record)
-        self.entries[log, shard][index].data = pack(record)
+        self.entries[log, shard][index].data = pack_row(record)
         return index
 
     def digest(self):
         """As docs/audit.md specifies it."""
-        logs = [self.entries["tally", 0], *(self.entries["shard", n] for n in range(self.cut.shards))]
+        logs = [self.entries["tally", 0], *(self.entries["shard", n] for n in range(self.extent.shards))]
         hashes = [
-            hashlib.sha256(b"".join(struct.pack(">Q", len(e.data)) + e.data for e in log)).digest()
+            hashlib.sha256(
+                b"".join(struct.pack(">Q", len(head)) + head for head in map(head_of, log))
+            ).digest()
             for log in logs
         ]
         return f"v1-{'.'.join(str(len(log)) for log in logs)}-{hashlib.sha256(b''.join(hashes)).hexdigest()}"
@@ -73,11 +75,15 @@ class Copy(Logs):
         """Put these logs into an archive, with its lengths, digest and checksums to match."""
         for log, shard in self.entries:
             archive.write_log(folder / archive.log_file(log, shard), self.read(log, shard))
-        manifest, cut = json.loads((folder / "manifest.json").read_text()), self.cut
+        manifest, extent = json.loads((folder / "manifest.json").read_text()), self.extent
         manifest["digest"] = self.digest()
-        manifest["cut"] |= {name: getattr(cut, name) for name in Cut.__struct_fields__}
+        manifest["cut"] |= {name: getattr(extent, name) for name in Extent.__struct_fields__}
         (folder / "manifest.json").write_text(json.dumps(manifest))
         recompute_checksums(folder)
+
+
+def head_of(entry):
+    return entry.data[: 18 + int.from_bytes(entry.data[14:18])]
 
 
 def recompute_checksums(folder):

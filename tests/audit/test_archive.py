@@ -18,9 +18,10 @@ from stream_app.audit.archive_replay import replay_archive
 from stream_app.audit.digest import Digest
 from stream_app.audit.export import export
 from stream_app.audit.folder import FolderLogs
-from stream_app.audit.logs import Cut, Entry
+from stream_app.audit.logs import Entry, Extent
 from stream_app.audit.replay import replay
 from stream_app.engine.log.records import Apply, Change, Exposures, Outcomes, Tallies
+from stream_app.engine.log.rows import Checkpoint
 from stream_app.errors import ArmstreamError, FormatError
 from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.runtime.embedded.pipeline import Pipeline
@@ -81,7 +82,7 @@ entries = st.builds(Entry, st.integers(-1, 2**63 - 1), st.binary(max_size=200), 
 @examples(40)
 @given(st.lists(st.lists(entries, max_size=5), min_size=4, max_size=4))
 def test_any_entries_come_back_as_they_were_written(contents):
-    manifest = archives.Manifest(archives.FORMAT_NAME, 1, Cut(0, [0], [0], False), [(3, 4)])
+    manifest = archives.Manifest(archives.FORMAT_NAME, 1, Extent(0, [0], [0], False), [(3, 4)])
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "logs").mkdir()
         for log, written in zip(manifest.logs(), contents, strict=True):
@@ -150,8 +151,8 @@ def test_any_damage_to_any_file_is_refused_by_name(shop, data):
 
 
 def test_a_newer_archive_is_refused_before_anything_else_is_read(archive):
-    (archive / "manifest.json").write_text('{"format": "armstream-archive", "version": 2}')
-    with pytest.raises(FormatError, match=r"manifest\.json has format version 2.*upgrade"):
+    (archive / "manifest.json").write_text('{"format": "armstream-archive", "version": 3}')
+    with pytest.raises(FormatError, match=r"manifest\.json has format version 3.*upgrade"):
         replay_archive(archive)
 
 
@@ -196,7 +197,10 @@ def test_any_change_to_a_table_is_named_even_with_its_checksum(archive, table):
         (lambda logs: None, None),
         (lambda logs: logs.alter("shard", Exposures, -1, adding("ticket", 1)), "has ticket"),
         (lambda logs: logs.entries["decisions", 1].pop(), r"decision 1-\d+-0 is missing from the archive"),
-        (lambda logs: logs.entries["policies", 0].pop(), "policy row .* is missing from the archive"),
+        (
+            lambda logs: logs.entries["policies", 0].pop(logs.indices("policies", Checkpoint)[0]),
+            "policy row .* is missing from the archive",
+        ),
         (
             lambda logs: logs.entries["decisions", 0].append(logs.entries["decisions", 0][0]),
             "was exported with",
@@ -280,7 +284,7 @@ def test_names_are_compared_and_not_their_codes(archive, table, column):
             assert replay_archive(archive).ok == sound
 
 
-def test_a_forged_row_is_named_wherever_the_hashing_is_cut(logs, monkeypatch):
+def test_a_forged_row_is_named_wherever_the_hashing_is_extent(logs, monkeypatch):
     monkeypatch.setattr(blocks, "HASHED_ROWS", 3)
     assert replay(logs).ok
     sizes = [len(logs.record("shard", index).rows) for index in logs.indices("shard", Exposures)]

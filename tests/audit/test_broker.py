@@ -13,7 +13,7 @@ from stream_app.audit.export import export
 from stream_app.audit.opening import logs_of
 from stream_app.audit.replay import replay
 from stream_app.cli.options import Target
-from stream_app.engine.log.framing import pack
+from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Change, Epoch, Epochs
 from tools.kafka.loading import append, load_logs
 from tools.support.shop import START_MS

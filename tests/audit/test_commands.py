@@ -54,7 +54,10 @@ def test_the_commands_agree_on_a_folder_and_its_archive_and_change_neither(run, 
             "record 3 of the tally log is damaged",
         ),
         ("UPDATE policies SET data = x'00' WHERE key = 'checkout'", "row 'checkout' of the policy table"),
-        ("DELETE FROM policies", "policy row 'checkout' as of record 0 of the tally log is missing"),
+        (
+            "DELETE FROM policies WHERE key = 'checkout'",
+            "policy row 'checkout' as of record 0 of the tally log is missing",
+        ),
     ],
 )
 def test_a_changed_folder_exits_1_and_is_still_exported(run, folder, tmp_path, statement, named):

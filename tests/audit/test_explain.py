@@ -9,10 +9,10 @@ from stream_app.audit.folder import FolderLogs
 from stream_app.audit.logs import Entry
 from stream_app.audit.prose import story_lines
 from stream_app.audit.story import OutcomeFate, Reward, Window
-from stream_app.engine.log.framing import pack
+from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Apply, Change, Exposures, Outcomes
 from stream_app.errors import ArmstreamError
-from stream_app.model.config import parse_experiments
+from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
 from tests.audit.forgery import Copy, adding
@@ -24,7 +24,7 @@ class Visitor:
 
     def __init__(self, store):
         self.store, self.pipeline = store, Pipeline(store)
-        self.pipeline.execute(Apply(START_MS, parse_experiments(CONFIG)))
+        self.pipeline.execute(Apply(START_MS, parse_definitions(CONFIG).experiments))
 
     def see(self, at_ms):
         others = [{"experiment": "checkout", "unit": "bob"}, {"experiment": BANNER, "unit": "ann"}]

@@ -10,18 +10,33 @@ from hypothesis import strategies as st
 
 from stream_app.audit import learning
 from stream_app.audit import logs as logs_module
-from stream_app.audit.checked_shard import CheckedShard
-from stream_app.audit.digest import Digest
+from stream_app.audit.blocks import traced
+from stream_app.audit.digest import Digest, Digester
 from stream_app.audit.findings import Difference
 from stream_app.audit.logs import Entry
 from stream_app.audit.replay import replay
+from stream_app.engine.assign.trace import TracedShard
+from stream_app.engine.learn import experiment
 from stream_app.engine.learn import learning as learn
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.cells import CLOSED, cells_of
-from stream_app.engine.log.framing import FORMAT_VERSION, MARK, pack, unpack
-from stream_app.engine.log.records import Apply, Change, Epochs, Exposures, Outcomes, Tallies, Tick, Watermark
-from stream_app.engine.log.rows import Checkpoint, ExperimentRow, PackedArray, PolicyTable
+from stream_app.engine.log.codec import pack
+from stream_app.engine.log.framing import ENVELOPE_VERSION, MAGIC, seal, unseal
+from stream_app.engine.log.records import (
+    Apply,
+    Change,
+    Epochs,
+    Exposures,
+    Outcomes,
+    PackedTexts,
+    Tallies,
+    Tick,
+    Watermark,
+)
+from stream_app.engine.log.rows import Checkpoint, ExperimentRow, PackedArray
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import FormatError
+from stream_app.model.published import LivePolicy, Receipt
 from stream_app.stats.learner import Learner
 from tests.audit.forgery import Copy, adding
 from tools.support.shop import START_MS, folder_logs, run_shop
@@ -96,12 +111,12 @@ def test_the_size_of_pages_changes_nothing(shop, monkeypatch):
         ("shard", Exposures, adding("key", 1, row=3), r"row 3 of record {} of shard 0.* has key"),
         ("shard", Exposures, adding("salt", 1), r"record {} of shard 0.* has ticket"),
         ("shard", Exposures, adding("ts", 1), r'"id":"0-{}-0".*000\}}.*the log gives.*001\}}'),
-        ("shard", Exposures, adding("source", 9), r"cannot take record {} of shard 0"),
+        ("shard", Exposures, adding("input", 9), r"cannot take record {} of shard 0"),
         ("shard", Exposures, retexting(0), r"record {} of shard 0, for unit '#.* has key"),
         ("shard", Exposures, retexting(0, b"\xff"), r"record {} of shard 0 has malformed texts"),
         ("shard", Exposures, retexting(0, b"u" * 999), r"record {} of shard 0 has malformed texts"),
-        ("shard", Outcomes, retexting(1), r"record {} of shard 0.* has metric key"),
-        ("shard", Outcomes, retexting(2), r"record {} of shard 0.* has id key"),
+        ("shard", Outcomes, retexting(2), r"record {} of shard 0.* has metric key"),
+        ("shard", Outcomes, retexting(1), r"record {} of shard 0.* has id key"),
         ("shard", Outcomes, adding("value", -1, row=slice(None)), r"the tally of record \d+ of shard 0, has"),
         ("shard", Epochs, moving_tickets(1_000), r"in record {} of shard 0 has tickets"),
         ("shard", Epochs, moving_tickets(1), r"unlike epoch \d+ of .* in record {} of shard 0"),
@@ -119,6 +134,14 @@ def test_the_size_of_pages_changes_nothing(shop, monkeypatch):
         ("tally", Tallies, setting(shard=5), r"record {} of the tally log is from no shard"),
         ("tally", Change, setting(state="stopped"), r"has state 'running', and the log gives 'stopped'"),
         ("policies", ExperimentRow, setting(sums=[[0, 0], [0, 0]]), r"policy row .* has sums\[0\]"),
+        (
+            "policies",
+            LivePolicy,
+            lambda row: row.propensities.update(old=0.5),
+            r"'policy/.* has propensities",
+        ),
+        ("policies", LivePolicy, setting(active=[]), r"policy row 'policy/.* has active"),
+        ("policies", Receipt, setting(refusal="no"), r"policy row 'command/.* has accepted False"),
         ("policies", ExperimentRow, setting(winner=0), r"policy row .* has winner 0"),
         ("policies", ExperimentRow, scaling_statistics(1.00001), r"policy row .* has statistics\["),
         ("policies", ExperimentRow, lambda row: row.history.pop(), r"policy row .* has history"),
@@ -134,9 +157,10 @@ def test_no_change_to_a_records_bytes_passes_a_kept_digest_or_crashes_the_replay
     with folder_logs(shop.folder) as stored:
         logs = Copy.of(stored)
     entry = data.draw(st.sampled_from([*logs.entries["shard", 0], *logs.entries["tally", 0]]))
-    body = bytearray(unpack(entry.data, msgspec.msgpack.Decoder(msgspec.Raw), "a record"))
-    body[data.draw(st.integers(0, len(body) - 1))] ^= data.draw(st.sampled_from([1, 2, 16, 64, 128]))
-    entry.data = pack(msgspec.Raw(bytes(body)))
+    kind, version, body, tail = unseal(entry.data)
+    both = bytearray(body) + tail
+    both[data.draw(st.integers(0, len(both) - 1))] ^= data.draw(st.sampled_from([1, 2, 16, 64, 128]))
+    entry.data = seal(kind, version, bytes(both[: len(body)]), not tail, bytes(both[len(body) :]))
     try:
         assert not replay(logs, Digest.parse(shop.report.digest), tables=lambda table, rows: None).ok
     except FormatError as error:
@@ -146,7 +170,7 @@ def test_no_change_to_a_records_bytes_passes_a_kept_digest_or_crashes_the_replay
 def test_an_epoch_that_does_not_fit_its_experiment_is_never_drawn_from(logs):
     logs.alter("shard", Epochs, 0, lambda record: setattr(record.epochs[0], "tickets", [10**7] * 100))
     with pytest.raises(Difference, match=r"cannot take record 0 of shard 0: tickets .* among 3 arms"):
-        CheckedShard(0).apply(0, logs.record("shard", 0))
+        traced(TracedShard(0), 0, logs.record("shard", 0))
 
 
 def test_an_altered_design_or_checkpoint_is_named(logs):
@@ -228,7 +252,7 @@ def test_output_of_the_tail_is_awaited_until_a_worker_vouches_for_it(logs):
     assert (counts.tallies.unpublished, counts.epochs.unpublished, counts.policy_rows.unpublished) == (
         1,
         1,
-        2,
+        3,  # the experiment's, the receipt and the checkpoint
     )
 
     logs.acknowledged = [lost.position + 1, 0]
@@ -249,15 +273,17 @@ def test_a_gap_before_later_output_is_never_awaited(logs):
     removed = logs.entries["decisions", 1].pop(-2)
     assert_differs(logs, f"decision 1-{removed.position}-0 is missing")
     logs.entries["decisions", 1].append(removed)
-    del logs.entries["policies", 0][0]
+    del logs.entries["policies", 0][logs.indices("policies", ExperimentRow)[0]]
     assert_differs(logs, "policy row 'checkout' .* is missing")
 
 
 def test_another_processors_rounding_is_no_difference(tmp_path, monkeypatch):
-    fold, to_tickets = Learner.fold, learn.to_tickets
+    fold, to_tickets = Learner.fold, experiment.to_tickets
     with monkeypatch.context() as other:
         other.setattr(Learner, "fold", lambda self, p, n, s, q: fold(self, p, n, s * (1 + 1e-13), q))
-        other.setattr(learn, "to_tickets", lambda p: (to_tickets(p) + np.r_[1, -1, 0][: len(p)]).tolist())
+        other.setattr(
+            experiment, "to_tickets", lambda p: (to_tickets(p) + np.r_[1, -1, 0][: len(p)]).tolist()
+        )
         run_shop(tmp_path)
     with folder_logs(tmp_path) as logs:
         assert replay(logs).difference is None
@@ -265,8 +291,9 @@ def test_another_processors_rounding_is_no_difference(tmp_path, monkeypatch):
 
 def test_an_older_algorithms_epochs_are_facts_and_its_counts_are_still_checked(logs, monkeypatch):
     monkeypatch.setattr(learning, "ALGORITHM_VERSION", learning.ALGORITHM_VERSION + 1)
-    monkeypatch.setattr(learn, "ALGORITHM_VERSION", learning.ALGORITHM_VERSION)
-    monkeypatch.setattr(learn, "to_tickets", lambda p: [10**9 // len(p)] * len(p))
+    for module in (learn, experiment):
+        monkeypatch.setattr(module, "ALGORITHM_VERSION", learning.ALGORITHM_VERSION)
+    monkeypatch.setattr(experiment, "to_tickets", lambda p: [10**9 // len(p)] * len(p))
     counts = replay(logs).counts
     assert (counts.epochs.matched, counts.policy_rows.unchecked, counts.decisions.matched) == (0, 2, 672)
     assert counts.epochs.unchecked > 5
@@ -282,7 +309,7 @@ def test_a_newer_algorithm_or_record_is_refused_and_a_damaged_record_is_a_differ
     entry = logs.entries["shard", 1][4]
     entry.data = entry.data[:-1]
     assert_differs(logs, "record 4 of shard 1 is damaged")
-    entry.data = MARK + bytes([FORMAT_VERSION + 1]) + entry.data[3:]
+    entry.data = MAGIC + bytes([ENVELOPE_VERSION + 1]) + entry.data[3:]
     with pytest.raises(FormatError, match="record 4 of shard 1 has format version"):
         replay(logs)
 
@@ -301,3 +328,19 @@ def test_a_digest_holds_for_a_grown_log_and_for_no_other(logs, tmp_path):
     logs.entries["shard", 0].pop()
     assert_differs(logs, r"shard 0 has \d+ records, and had \d+", Digest.parse(grown.digest))
     assert_differs(logs, "digest is of 1 shards", Digest((1, 1), "0" * 64))
+
+
+def test_raw_ids_can_be_erased_under_a_digest(logs):
+    kept = Digest.parse(replay(logs).digest)
+
+    def erase(block):
+        block.raw_ids = [PackedTexts(b"", bytes(len(column.packed_lengths))) for column in block.raw_ids]
+
+    for kind in (Exposures, Outcomes):
+        for nth in range(len(logs.indices("shard", kind))):
+            logs.alter("shard", kind, nth, erase)
+    assert not any(b"order-u" in entry.data or b"u10" in entry.data for entry in logs.read("shard"))
+    digester = Digester(logs.extent, kept)
+    for index, log in enumerate([("tally", 0), ("shard", 0), ("shard", 1)]):
+        list(digester.hashing(index, logs.read(*log)))
+    assert digester.finish() == kept

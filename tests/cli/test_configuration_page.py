@@ -8,6 +8,7 @@ import typer.main
 from stream_app.cli import app
 from stream_app.cli.experiment import MAX_FILE_BYTES
 from stream_app.model import config
+from stream_app.model.definitions import parse_definitions
 from stream_app.stats.policies import POLICIES
 from tools.kafka.local import REPO
 
@@ -46,16 +47,19 @@ def test_every_other_flag_is_listed_under_its_command():
 
 
 def test_the_keys_and_their_defaults_are_those_of_the_parser():
-    (example,) = config.parse_experiments(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1])
+    (example,) = parse_definitions(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1]).experiments
     keys = {key: row for key, *row in rows("Key")}
-    assert {"name", *keys} == {field.removesuffix("_ms") for field in example.__struct_fields__}
+    fields = set(example.__struct_fields__) - {"name", "skew_ms"}  # the file cannot set that rule
+    assert keys.keys() == {field.removesuffix("_ms") for field in fields}
     assert [key for key, *_ in rows("Key of a metric")] == list(config.Metric.__struct_fields__)
     assert all(f"`{policy}`" in PAGE for policy in POLICIES)
     defaults = "".join(
         f"{key} = {row[0]}\n" for key, row in keys.items() if row[0] not in ("required", "none")
     )
-    assert config.parse_experiments(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1] + defaults) == [example]
-    for field in set(example.__struct_fields__) - {"name"}:
+    assert parse_definitions(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1] + defaults).experiments == [
+        example
+    ]
+    for field in fields:
         is_frozen = config.frozen_field_changed(example, msgspec.structs.replace(example, **{field: "other"}))
         assert keys[field.removesuffix("_ms")][1] == ("No" if is_frozen else "Yes")
 

@@ -12,7 +12,7 @@ from kafka import KafkaAdminClient
 from stream_app.demo import trickle
 from stream_app.demo.shop import CONFIG, Shop
 from stream_app.errors import UnavailableError
-from stream_app.model.config import parse_experiments
+from stream_app.model.definitions import parse_definitions
 from tools.kafka.local import free_ports
 from tools.support.workers import ARMSTREAM, armstream, eventually, new_prefix
 
@@ -76,6 +76,8 @@ def test_traffic_that_no_worker_takes_is_tried_again_and_then_an_error(monkeypat
 
 
 def test_the_example_file_has_the_demos_experiment():
-    [own] = parse_experiments(CONFIG)
-    [example] = parse_experiments((Path(__file__).parents[2] / "examples/experiments.toml").read_text())
+    [own] = parse_definitions(CONFIG).experiments
+    [example] = parse_definitions(
+        (Path(__file__).parents[2] / "examples/experiments.toml").read_text()
+    ).experiments
     assert (own.name, own.arms, own.metrics) == (example.name, example.arms, example.metrics)

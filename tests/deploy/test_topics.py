@@ -7,9 +7,10 @@ import pytest
 from kafka import KafkaAdminClient
 
 from stream_app.errors import ArmstreamError
-from stream_app.runtime.kafka import admin as admin_module
 from stream_app.runtime.kafka.admin import Admin
 from stream_app.runtime.kafka.settings import KafkaSettings, Topics
+from stream_app.runtime.kafka.topics import create_missing_topics
+from stream_app.runtime.kafka.wire import probe
 from tools.support.workers import new_prefix
 
 
@@ -36,20 +37,20 @@ def make_by_hand(kafka, topic, configs):
 def test_an_own_topic_with_the_brokers_defaults_is_refused(kafka, admin, role, complaint):
     make_by_hand(kafka, getattr(admin.settings.topics, role), {})
     with pytest.raises(ArmstreamError, match=f"{role} has {complaint}"):
-        admin.create_missing_topics(shards=1)
+        create_missing_topics(admin, shards=1)
 
 
 def test_a_log_that_expires_is_warned_of(kafka, admin, caplog):
     tallies = admin.settings.topics.tallies
     make_by_hand(kafka, tallies, {"max.message.bytes": "8388608", "retention.ms": "86400000"})
-    admin.create_missing_topics(shards=1)
+    create_missing_topics(admin, shards=1)
     (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert warning.startswith(f"topic {tallies} has retention.ms=86400000")
 
 
 def test_more_replicas_than_brokers_are_refused_when_asked_for(admin):
     with pytest.raises(ArmstreamError, match="only 1 broker"):
-        admin.create_missing_topics(replicas=3)
+        create_missing_topics(admin, replicas=3)
     assert admin.describe([admin.settings.topics.shards]) == {}
 
 
@@ -58,6 +59,6 @@ def test_a_silent_broker_is_given_up_on_or_passed_over(kafka, monkeypatch):
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with closing(Admin(KafkaSettings((address, kafka.address)))) as connected:
             assert connected.describe([new_prefix()]) == {}
-        monkeypatch.setattr(admin_module, "CONNECT_TIMEOUT_MS", 100)
+        monkeypatch.setattr(probe, "CONNECT_TIMEOUT_MS", 100)
         with pytest.raises(ArmstreamError, match=f"at {address}: no answer in"):
             Admin(KafkaSettings((address,)))

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 
+import msgspec
 import pytest
 
 from tools.support.rig import GRACE, T0, WINDOW, Rig, design, total
@@ -231,3 +232,17 @@ def test_cents_add_up_exactly_however_wide_the_range(cap):
         assert arm.variances["m"] == pytest.approx(
             400 * share * (1 - share) * arm.closed / (arm.closed - 1), abs=0.5
         )
+
+
+def test_the_skew_that_is_allowed_is_a_rule_of_the_epoch():
+    rig = Rig()
+    for unit, skew_ms in (("before", 0), ("after", 500)):
+        at = 10 * WINDOW * bool(skew_ms)
+        rig.apply(msgspec.structs.replace(design(), skew_ms=skew_ms))
+        rig.expose(unit, at)
+        rig.record_all(
+            [{"unit": unit, "metric": "revenue", "value": 2**n, "ts": T0 + at - 499 - n} for n in range(3)],
+            at,
+        )
+        status = rig.advance(at + 5 * WINDOW)
+    assert (total(status, "revenue"), status.outcomes_outside_window) == (1 + 2, 3 + 1)

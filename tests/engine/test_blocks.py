@@ -6,14 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream_app.engine.assign.shard import Shard, ShardHeader
+from stream_app.engine.assign.shard import Shard
 from stream_app.engine.learn.learning import Learn
-from stream_app.engine.log.framing import FORMAT_VERSION, MARK, pack
-from stream_app.engine.log.records import InputTopic, Tick, Watermark, read_shard_record
-from stream_app.engine.log.rows import PolicyTable
-from stream_app.engine.route.blocks import Origins, route_outcomes
+from stream_app.engine.log.codec import pack
+from stream_app.engine.log.framing import ENVELOPE_VERSION, MAGIC, Kind, seal
+from stream_app.engine.log.records import DIRECT_INPUT, InputTopic, Tick, Watermark, read_shard_record
+from stream_app.engine.log.snapshots import ShardHeader
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.engine.route.blocks import Origins, outcome_columns, split_into_blocks
 from stream_app.engine.route.decoding import decode_outcomes
-from stream_app.errors import FormatError
+from stream_app.errors import FormatError, NewerFormatError
 from tools.simulator.oracle import shard_of
 from tools.support.rig import T0
 
@@ -32,15 +34,17 @@ outcomes = st.fixed_dictionaries(
 
 def stored_blocks(events, shards):
     decoded = decode_outcomes([json.dumps(event).encode() for event in events])
-    routed = route_outcomes(decoded, Origins.direct(len(events), T0), shards)
+    routed = split_into_blocks(
+        [outcome_columns(decoded, Origins.direct(len(events), T0), shards)], [DIRECT_INPUT]
+    )
     return [(each.shard, pack(each.block)) for each in routed]
 
 
 def read_back(blocks):
     for shard, data in blocks:
         block = read_shard_record(data, shard, 0)
-        for row, unit, metric, id_ in zip(block.rows, block.units, block.metrics, block.ids, strict=True):
-            yield shard, unit.decode(), metric, row["value"], id_.decode(), row["ts"]
+        for row, unit, id_, metric in zip(block.rows, *(each.split() for each in block.texts), strict=True):
+            yield shard, unit.decode(), metric.decode(), row["value"], id_.decode(), row["ts"]
 
 
 def by_shard(events, shards):
@@ -57,7 +61,7 @@ def test_each_shard_reads_back_its_events_in_order(events, shards):
 @pytest.mark.parametrize(
     ("count", "text"), [(20_000, "x"), (1_000, "😀" * 200), (150, 10**4_000)], ids=["many", "wide", "digits"]
 )
-def test_a_large_fetch_is_cut_into_blocks_under_a_megabyte(count, text):
+def test_a_large_fetch_is_split_into_blocks_under_a_megabyte(count, text):
     events = [
         {"unit": text, "metric": str(text)[:200], "value": n, "id": text, "ts": T0} for n in range(count)
     ]
@@ -80,10 +84,28 @@ def test_every_flipped_bit_and_every_cut_is_refused_by_name(data):
             read_shard_record(damaged, 3, 7)
 
 
-def test_a_newer_version_is_refused_by_name():
-    newer = MARK + bytes([FORMAT_VERSION + 1]) + RECORDS[0][len(MARK) + 1 :]
-    with pytest.raises(FormatError, match=f"has format version {FORMAT_VERSION + 1}.*upgrade armstream"):
+@pytest.mark.parametrize(
+    ("newer", "complaint"),
+    [
+        (
+            MAGIC + bytes([ENVELOPE_VERSION + 1]) + RECORDS[0][3:],
+            f"has format version {ENVELOPE_VERSION + 1}",
+        ),
+        (
+            seal(Kind.WATERMARK, Watermark.version + 1, b"", False),
+            f"has format version {Watermark.version + 1}",
+        ),
+        (seal(max(Kind) + 1, 1, b"", False), "is of a kind that this release does not know"),
+    ],
+)
+def test_a_newer_envelope_version_or_kind_is_refused_by_name(newer, complaint):
+    with pytest.raises(NewerFormatError, match=f"record 0 of shard 0 {complaint}.*upgrade armstream"):
         read_shard_record(newer, 0, 0)
+
+
+def test_a_record_of_another_log_is_refused():
+    with pytest.raises(FormatError, match="does not belong there"):
+        read_shard_record(pack(Tick(T0)), 0, 0)
 
 
 def test_a_missing_record_is_fatal_to_both_stages():

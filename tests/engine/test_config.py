@@ -2,9 +2,10 @@ import re
 
 import pytest
 
-from stream_app.cli.experiment import read_experiments
+from stream_app.cli.experiment import read_definitions
 from stream_app.errors import ArmstreamError
-from stream_app.model.config import ExperimentConfig, Metric, parse_experiments
+from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.definitions import parse_definitions
 from tools.support.rig import design
 
 FILE = """
@@ -21,7 +22,7 @@ window = "1h"
 
 def test_defaults():
     metrics = Metric("purchase"), Metric("revenue", "sum", (0, 500)), Metric("refund", better="lower")
-    assert parse_experiments(FILE) == [
+    assert parse_definitions(FILE).experiments == [
         ExperimentConfig(
             "checkout", ("control", "green", "blue"), metrics, 3_600_000, 60_000, "exp3eg", 0.25, 0.95
         )
@@ -97,13 +98,13 @@ def test_a_bad_setting_is_named(settings, message):
 )
 def test_a_bad_file_is_explained(text, message):
     with pytest.raises(ArmstreamError, match=re.escape(message)):
-        parse_experiments(text)
+        parse_definitions(text)
 
 
 def test_a_file_saved_on_windows(tmp_path):
     path, text = tmp_path / "experiments.toml", FILE.replace("green", "grün")
     path.write_text(text, "utf-8-sig", newline="\r\n")
-    assert read_experiments(path) == parse_experiments(text)
+    assert read_definitions(path) == parse_definitions(text)
     path.write_text(text, "utf-16")
     with pytest.raises(ArmstreamError, match="save it as UTF-8"):
-        read_experiments(path)
+        read_definitions(path)

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from scipy.stats import chi2_contingency
 
 from stream_app.engine import hashing
-from stream_app.engine.assign.shard import Shard, ShardHeader
-from stream_app.engine.log.records import Epoch, Epochs, Watermark
-from stream_app.engine.route.blocks import Origins, route_exposures
+from stream_app.engine.assign.shard import Shard
+from stream_app.engine.log.records import DIRECT_INPUT, Epoch, Epochs, Watermark
+from stream_app.engine.log.snapshots import ShardHeader
+from stream_app.engine.route.blocks import Origins, exposure_columns, split_into_blocks
 from stream_app.engine.route.decoding import decode_exposures
 from tools.support.rig import T0, design
 
@@ -34,7 +35,8 @@ VECTORS = [
 
 def routed(experiment, units):
     values = [f'{{"experiment":"{experiment}","unit":"{unit}"}}'.encode() for unit in units]
-    return route_exposures(decode_exposures(values, [experiment]), Origins.direct(len(values), T0), 8)
+    columns = exposure_columns(decode_exposures(values, [experiment]), Origins.direct(len(values), T0), 8)
+    return split_into_blocks([columns], [DIRECT_INPUT])
 
 
 @pytest.mark.parametrize("vector", VECTORS, ids=lambda vector: str(vector[3]))

@@ -3,13 +3,14 @@
 import functools
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream_app.engine.assign import snapshots
+from stream_app.engine.assign import snapshots, tables
 from stream_app.engine.assign.snapshots import DurableShard
-from stream_app.engine.log.framing import FORMAT_VERSION, MARK
+from stream_app.engine.log.framing import ENVELOPE_VERSION, MAGIC
 from tools.support.rig import GRACE, WINDOW, Rig, design
 
 SEEDED = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -34,16 +35,19 @@ def history():
 
 
 def run(durable, log):
-    outputs = [durable.apply(at, log[at])[1] for at in range(durable.position, len(log))]
+    outputs = [durable.apply(data) for data in log[durable.position :]]
     return [(output.tallies, output.decisions and output.decisions.lines.tobytes()) for output in outputs]
+
+
+def parts_of(writes):
+    return dict(part for round_ in writes.rounds for part in round_.snapshot_parts[0])
 
 
 def stored_at(*positions):
     durable, stored = DurableShard(0, {}), {}
     for position in positions:
         run(durable, history()[0][:position])
-        snapshot = durable.snapshot()
-        stored |= snapshot.chunks | dict([snapshot.manifest])
+        stored |= {key: data for key, data in parts_of(durable.snapshot()).items() if data is not None}
     return stored
 
 
@@ -80,10 +84,10 @@ def test_a_damaged_snapshot_gives_way_to_an_older_one_or_to_the_log(which, where
 def test_a_newer_versions_snapshot_is_named_and_passed_over():
     stored = stored_at(20, 40)
     key = max(stored)
-    stored[key] = MARK + bytes([FORMAT_VERSION + 1]) + stored[key][len(MARK) + 1 :]
+    stored[key] = MAGIC + bytes([ENVELOPE_VERSION + 1]) + stored[key][len(MAGIC) + 1 :]
     recovered = DurableShard(0, stored)
     assert recovered.position == 20
-    assert f"{key.decode()} of shard 0 has format version {FORMAT_VERSION + 1}" in recovered.skipped[0]
+    assert f"{key.decode()} of shard 0 has format version {ENVELOPE_VERSION + 1}" in recovered.skipped[0]
 
 
 @pytest.mark.parametrize("chunk_bytes", [1_000, snapshots.CHUNK_BYTES])
@@ -93,10 +97,18 @@ def test_pruning_leaves_exactly_the_last_snapshot(chunk_bytes, monkeypatch):
     for position in range(5, 45, 5):
         run(durable, log[:position])
         snapshot = durable.snapshot()
-        stored |= snapshot.chunks | dict([snapshot.manifest])
-        for key in snapshot.obsolete:
-            del stored[key]
-        durable.stored(snapshot)
+        stored = {key: data for key, data in (stored | parts_of(snapshot)).items() if data is not None}
+        snapshot.on_acknowledged()
     assert stored == stored_at(40)
     assert max(map(len, stored.values())) < 1_000_000
     assert run(DurableShard(0, stored), log) == said[40:]
+
+
+def test_columns_are_read_by_name_whatever_their_order_and_a_new_one_is_zero(monkeypatch):
+    log, said = history()
+    stored = stored_at(30)
+    monkeypatch.setattr(tables, "WINDOW", np.dtype([("added", "<i2"), *reversed(tables.WINDOW.descr)]))
+    recovered = DurableShard(0, stored)
+    assert recovered.shard.windows.size
+    assert not recovered.shard.windows.rows["added"].any()
+    assert (recovered.position, run(recovered, log)) == (30, said[30:])

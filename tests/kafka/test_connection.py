@@ -24,4 +24,4 @@ def test_a_write_just_after_a_reset_is_retried(kafka):
             return await connection.write(batches), connection.failures
 
     acknowledged, failures = uvloop.run(write_twice())
-    assert (acknowledged[topic, 0].offset, failures > 0) == (1, True)
+    assert (acknowledged[topic, 0][0].offset, failures > 0) == (1, True)

@@ -8,7 +8,7 @@ from kafka import KafkaConsumer, KafkaProducer
 
 from stream_app.client.kafka import DecisionReader
 from stream_app.errors import ArmstreamError
-from stream_app.model.config import parse_experiments
+from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.kafka.resending import corrected_events
 from stream_app.runtime.kafka.settings import Topics
 from tools.support.workers import Worker, armstream, eventually, new_prefix
@@ -90,7 +90,7 @@ def test_letters_are_listed_corrected_and_sent_again(kafka, tmp_path):
 def corrected(role, event, offset=0, **changes):
     source = {"topic": f"armstream.{role}", "partition": 0, "offset": offset, "timestamp": NOW_MS - 1000}
     letter = {"version": 1, "offset": 0, "reason": "invalid", "error": "", "event": event, "source": source}
-    rows = {"checkout": SimpleNamespace(config=parse_experiments(CONFIG)[0])}
+    rows = {"checkout": SimpleNamespace(config=parse_definitions(CONFIG).experiments[0])}
     [(_, sent)] = corrected_events([json.dumps(letter | changes).encode()], Topics.named(), rows, NOW_MS)
     return json.loads(sent)
 

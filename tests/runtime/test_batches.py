@@ -5,18 +5,19 @@ import struct
 
 import google_crc32c
 import pytest
-from aiokafka.errors import CorruptRecordException
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from kafka.record import MemoryRecords
 from kafka.record.default_records import DefaultRecordBatchBuilder
 
-from stream_app.engine.assign.shard import Shard, ShardHeader
-from stream_app.engine.log.records import Epoch, Epochs
-from stream_app.engine.route.blocks import Origins, route_exposures
+from stream_app.engine.assign.shard import Shard
+from stream_app.engine.log.records import DIRECT_INPUT, Epoch, Epochs
+from stream_app.engine.log.snapshots import ShardHeader
+from stream_app.engine.route.blocks import Origins, exposure_columns, split_into_blocks
 from stream_app.engine.route.decoding import decode_exposures
+from stream_app.errors import UnavailableError
 from stream_app.runtime.kafka.wire.batches import batches_of, open_batches
-from stream_app.runtime.kafka.wire.decision_batches import DecisionBatches
+from stream_app.runtime.kafka.wire.bulk import chunks, decision_batches
 from tools.support.rig import T0, design
 
 SEEDED = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -45,6 +46,8 @@ blobs = st.none() | st.binary(max_size=70)
 @example([(None, bytes(size), []) for size in (1, 500_000, 500_000, 3_000_000, 1)])
 def test_messages(messages):
     assert decoded_by_kafka_python(batches_of(messages)) == messages
+    read = [record for batch in batches_of(messages) for record in open_batches(batch, 0, []).records()]
+    assert [(record.key, record.value, record.headers) for record in read] == messages
 
 
 @SEEDED
@@ -52,20 +55,21 @@ def test_messages(messages):
 @example(["u"], 20_000, 3)
 @example(["\0" * 512, "😀" * 512, "x" * 63, "x" * 64], 300, 0)
 def test_decisions_are_keyed_by_unit_and_repeated_rows_are_left_out(units, copies, repeated):
-    units, framer, shard = units * copies, DecisionBatches(), Shard(ShardHeader(0))
+    units, blocks, shard = units * copies, [], Shard(ShardHeader(0))
     shard.apply(0, Epochs(0, 1, [Epoch("shop", 0, "running", [500_000_000] * 2, 0, design())]))
     lines = []
     for some in (units[:repeated], units):
         origins = Origins.direct(len(some), T0)
         origins.offset[:] = range(len(some))
         values = [json.dumps({"experiment": "shop", "unit": unit}).encode() for unit in some]
-        for routed in route_exposures(decode_exposures(values, ["shop"]), origins, 1):
+        for routed in split_into_blocks(
+            [exposure_columns(decode_exposures(values, ["shop"]), origins, 1)], [DIRECT_INPUT]
+        ):
             decisions = shard.apply(shard.header.position, routed.block).decisions
-            framer.add(decisions)
+            blocks.append(decisions)
             lines += decisions.lines.tobytes().splitlines()
     wanted = [(unit.encode(), line, []) for unit, line in zip(units, lines, strict=True)]
-    assert decoded_by_kafka_python(framer.take()) == wanted
-    assert framer.take() == []
+    assert decoded_by_kafka_python(decision_batches(blocks)) == wanted
 
 
 def batch_at(offset, count=1, producer=None, marker=None, codec=0):
@@ -106,10 +110,14 @@ def test_a_fetch_gives_exactly_the_committed_records(steps, position, codec, tor
         log += [data] * (end > position)
     opened = open_batches(b"".join(log) + batch_at(end)[:torn_bytes], position, aborted)
     wanted = [(offset, offset) for offset in sorted(committed) if offset >= position]
-    assert [(record.offset, int(record.value)) for record in opened.records] == wanted
+    assert [(record.offset, int(record.value)) for record in opened.records()] == wanted
+    in_bulk = [
+        zip(each.offset.tolist(), each.values.take(slice(None)), strict=True) for each in chunks([opened])
+    ]
+    assert [(offset, int(value)) for chunk in in_bulk for offset, value in chunk] == wanted
     assert opened.next_offset == max(end, position)
 
 
 def test_a_damaged_batch_is_refused():
-    with pytest.raises(CorruptRecordException, match="offset 7"):
+    with pytest.raises(UnavailableError, match="offset 7"):
         open_batches(batch_at(7)[:-2] + b"8\0", 7, [])

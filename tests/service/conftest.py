@@ -5,7 +5,7 @@ import pytest
 from tools.support.workers import Worker, eventually, new_prefix
 
 TOKEN = "s3cret-0f-the-tests"
-NAMES = ("checkout", "shipped", "paused", "stopped", "prefetch", "a b{ü}")
+NAMES = ("checkout", "shipped", "paused", "stopped", "prefetch", "mapped", "a b{ü}")
 CONFIG = "".join(
     f'[experiments."{name}"]\narms = ["control", "green"]\n'
     'metrics = [{ name = "purchase" }]\nwindow = "1h"\n'
@@ -17,6 +17,10 @@ arms = ["control", "green"]
 metrics = [{ name = "revenue", kind = "sum", range = [0, 100] }]
 window = "1s"
 grace = "2s"
+
+[sources.web]
+exposures = [{ where = { event = "seen" }, unit = "user", experiment_name = "mapped" }]
+outcomes = [{ where = { event = "paid" }, unit = "user", metric = "purchase", value = "total" }]
 """
 
 

@@ -1,15 +1,20 @@
 """The guarantees hold under faults, and the checker notices when they do not."""
 
+import dataclasses
 from collections import Counter
 
+import numpy as np
 import pytest
 
-from stream_app.engine.assign import snapshots
+from stream_app.engine.assign import inputs, snapshots
+from stream_app.engine.assign import stage as assign_stage
+from stream_app.engine.assign.decisions import REPEAT
 from stream_app.engine.assign.tables import SEGMENT_ROWS
 from stream_app.engine.learn import learning as learn
-from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.learn import stage as learn_stage
 from stream_app.engine.route.progress import InputProgress
-from tools.simulator import stages
+from stream_app.engine.route.stage import RouteStage
+from stream_app.errors import FormatError
 from tools.simulator.__main__ import run_seed
 from tools.simulator.cluster import Topic
 from tools.simulator.oracle import Violation
@@ -23,6 +28,8 @@ EXERCISED = {
     ),
     *("old write landed again", "partition added", "topic recreated", "transaction held open"),
     *("future stamp", "past stamp", "HTTP exposure", "repeated row"),
+    *("assign resumed", "handed over", "snapshot", "route waited for the table", "later event of a record"),
+    *("refused by its sender", "refused by learn"),
     *("new", "sticky", "paused", "stopped", "shipped", "window dropped"),
     *("counted", "capped", "repeated id", "outside the window", "late", "waited too long", "unmatched"),
 }
@@ -35,7 +42,7 @@ def test_results_are_exact_whatever_fails():
 
 def test_a_run_so_long_that_a_shards_tables_have_to_grow():
     assert len(Simulation(1).cluster.shard_logs) == 1
-    assert run_seed(1, steps=10_000)["new"] > SEGMENT_ROWS
+    assert run_seed(1, steps=15_000)["new"] > SEGMENT_ROWS
 
 
 def count_repeated_tallies(patch):
@@ -59,25 +66,66 @@ def forget_arms_on_recovery(patch):
         durable.shard.units.heads[:] = 0
         return durable
 
-    patch.setattr(stages, "DurableShard", recover)
+    patch.setattr(assign_stage, "DurableShard", recover)
+
+
+def keep_shards_whose_output_was_lost(patch):
+    step = assign_stage.AssignStage.step
+
+    def hopeful_step(self):
+        writes = step(self)
+        writes.on_acknowledged()
+        return writes
+
+    patch.setattr(assign_stage.AssignStage, "step", hopeful_step)
 
 
 def take_any_fetch_for_the_end(patch):
     advance = InputProgress.advance
-    patch.setattr(InputProgress, "advance", lambda self, at, _, asked_ms: advance(self, at, at, asked_ms))
+    patch.setattr(InputProgress, "advance", lambda self, _, asked_ms: advance(self, self.position, asked_ms))
 
 
 def believe_every_stamp(patch):
-    arrivals = InputProgress.arrivals
-    patch.setattr(InputProgress, "arrivals", lambda self, stamps, _, now: arrivals(self, stamps, True, now))
+    fetched = InputProgress.fetched
+    patch.setattr(InputProgress, "fetched", lambda self, at, end, ms, _: fetched(self, at, end, ms, ms + 500))
 
 
 def trust_a_zombies_row(patch):
-    def start(table: PolicyTable):
+    def start(table):
         table.checkpoint.rows = {}
         return learn.Learn(table)
 
-    patch.setattr(stages, "Learn", start)
+    patch.setattr(learn_stage, "Learn", start)
+
+
+def reverse_the_writes_of(stage):
+    def plant(patch):
+        step = stage.step
+
+        def backwards(*arguments):
+            if writes := step(*arguments):
+                writes.rounds.reverse()
+            return writes
+
+        patch.setattr(stage, "step", backwards)
+
+    return plant
+
+
+def keep_one_event_of_a_record(patch):
+    admit = inputs.admit
+    patch.setattr(
+        inputs, "admit", lambda header, block: np.where(block.rows["index"], REPEAT, admit(header, block))
+    )
+
+
+def trust_a_table_that_is_behind(patch):
+    step = RouteStage.step
+
+    def credulous(self, fetches, survey, now_ms):
+        return step(self, fetches, survey and dataclasses.replace(survey, changelog_end=0), now_ms)
+
+    patch.setattr(RouteStage, "step", credulous)
 
 
 @pytest.mark.parametrize(
@@ -89,10 +137,17 @@ def trust_a_zombies_row(patch):
         (take_any_fetch_for_the_end, "wrong arrival"),
         (believe_every_stamp, "wrong arrival"),
         (trust_a_zombies_row, "results for|an epoch was repeated|not what the log gives"),
+        (keep_shards_whose_output_was_lost, "decisions differ|tallies of"),
+        (
+            reverse_the_writes_of(learn_stage.LearnStage),
+            "first epoch|no epoch before it|missed an epoch|behind the shards",
+        ),
+        (keep_one_event_of_a_record, "decisions differ|tallies of|results for"),
+        (trust_a_table_that_is_behind, "a valid event was refused|a row was lost|wrong arrival"),
     ],
 )
 def test_the_checker_catches_a_planted_fault(plant, complaint, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(Violation, match=complaint) as caught:
+    with pytest.raises((Violation, FormatError), match=complaint) as caught:
         list(map(run_seed, range(80)))
     assert "--first" in caught.value.__notes__[0]

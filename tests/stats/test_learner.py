@@ -30,7 +30,7 @@ def test_summary_recovers_known_effects_lifts_and_regret():
     np.testing.assert_allclose(summary.estimate[0], truth, atol=0.01)
     np.testing.assert_allclose(summary.lift[0], truth / MEANS, atol=0.06)
     np.testing.assert_allclose(summary.variances[0], MEANS * (1 - MEANS), atol=0.01)
-    np.testing.assert_array_equal(summary.lower, -summary.upper.mT)
+    np.testing.assert_allclose(summary.lower, -summary.upper.mT, rtol=1e-14)
     regret = learner.evidence.counts @ (0.5 - MEANS)
     assert 0.9 * regret < summary.regret.lower < regret < summary.regret.upper < 1.1 * regret
     assert summary.regret.estimate == pytest.approx(regret, rel=0.03)

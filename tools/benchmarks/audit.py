@@ -20,7 +20,7 @@ from pathlib import Path
 from stream_app.audit.folder import FolderLogs
 from stream_app.cli.options import Target
 from stream_app.engine.log.records import Apply
-from stream_app.model.config import parse_experiments
+from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
 from tools.kafka.loading import append, load_logs
@@ -40,7 +40,7 @@ def fill(folder, events, block):
     rng, sent, advanced_ms = random.Random(1), 0, START_MS
     with closing(Store(folder, create=True, shards=SHARDS)) as store:
         pipeline = Pipeline(store)
-        pipeline.execute(Apply(START_MS, parse_experiments(CONFIG)))
+        pipeline.execute(Apply(START_MS, parse_definitions(CONFIG).experiments))
         while sent < events:
             now_ms = START_MS + sent * 1000 // EVENTS_A_SECOND
             units = [str(uuid.UUID(int=rng.getrandbits(128))).encode() for _ in range(block * SHARDS)]

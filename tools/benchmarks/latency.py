@@ -68,7 +68,7 @@ async def _decision_delays(broker: str) -> list[float]:
         while True:
             for part in await connection.fetch(positions, 500, 1 << 24, 1 << 20):
                 positions[part.partition], now = part.opened.next_offset, time.perf_counter()
-                for record in part.opened.records:
+                for record in part.opened.records():
                     due, measured = due_at.pop(record.key)
                     if measured:
                         delays.append(now - due)

@@ -16,7 +16,7 @@ from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource, OffsetSpec
 
 from tools.kafka.local import LocalKafka
-from tools.kafka.traffic import CAP_CENTS, CONFIG, EXPERIMENTS, GRACE_MS, WINDOW_MS, Traffic
+from tools.kafka.traffic import CAP_CENTS, CONFIG, EXPERIMENTS, GRACE_MS, SOURCE, WINDOW_MS, Traffic
 from tools.kafka.verifier import Recount, read_all
 from tools.support.workers import Worker, armstream, eventually, new_prefix
 
@@ -29,7 +29,10 @@ class Chaos:
     def __init__(self, kafka, folder, seed):
         self.kafka, self.prefix, self.rng = kafka, new_prefix(), random.Random(seed)
         config = Path(folder, "experiments.toml")
-        config.write_text(CONFIG)
+        config.write_text(CONFIG + SOURCE % self.prefix)
+        with self.admin() as admin:
+            layout = {"num_partitions": 3, "configs": {"message.timestamp.type": "LogAppendTime"}}
+            admin.create_topics({f"{self.prefix}.tracks": layout}, wait_for_metadata=True)
         self.target = "--broker", kafka.address, "--topic-prefix", self.prefix
         self._arguments = (
             *self.target,
@@ -95,7 +98,7 @@ class Chaos:
         self.kafka.start()
 
     def add_partitions(self):
-        topic = f"{self.prefix}.{self.rng.choice(('exposures', 'outcomes'))}"
+        topic = f"{self.prefix}.{self.rng.choice(('exposures', 'outcomes', 'tracks'))}"
         with self.admin() as admin:
             admin.create_partitions({topic: len(admin.describe_topics([topic])[0]["partitions"]) + 1})
 
@@ -115,7 +118,7 @@ class Chaos:
 
     def hold_one_topic_back(self):
         """An open transaction hides all later records of a topic, while the other topic is read on."""
-        topic = f"{self.prefix}.{self.rng.choice(('exposures', 'outcomes'))}"
+        topic = f"{self.prefix}.{self.rng.choice(('exposures', 'outcomes', 'tracks'))}"
         producer = KafkaProducer(bootstrap_servers=self.kafka.address, transactional_id=new_prefix())
         producer.init_transactions()
         producer.begin_transaction()
@@ -131,7 +134,7 @@ def run(faults, events, events_per_s, seed):
     print(f"seed {seed}", flush=True)
     with LocalKafka(properties=BROKER_PROPERTIES) as kafka, tempfile.TemporaryDirectory() as folder:
         chaos, done, started = Chaos(kafka, folder, seed), Counter(), time.monotonic()
-        traffic = Traffic(kafka.address, chaos.prefix, events_per_s, seed)
+        traffic = Traffic(kafka.address, chaos.prefix, events_per_s, seed, with_source=True)
         try:
             for _ in range(2):
                 chaos.start_worker()
@@ -156,7 +159,7 @@ def run(faults, events, events_per_s, seed):
         finally:
             for worker in chaos.workers:
                 worker.stop()
-        recount = Recount(kafka.address, chaos.prefix)
+        recount = Recount(kafka.address, chaos.prefix, with_source=True)
         recount.check(statuses, WINDOW_MS, GRACE_MS, CAP_CENTS)
         replay = armstream("replay", *chaos.target, timeout=1200)
         assert replay.returncode == 0, replay.stdout + replay.stderr

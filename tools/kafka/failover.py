@@ -20,6 +20,7 @@ from kafka.admin import ConfigResource
 
 from stream_app.runtime.kafka.admin import Admin
 from stream_app.runtime.kafka.settings import KafkaSettings, Topics
+from stream_app.runtime.kafka.topics import create_missing_topics
 from tools.kafka.local import LocalKafka
 from tools.kafka.traffic import CAP_CENTS, CONFIG, EXPERIMENTS, GRACE_MS, WINDOW_MS, Traffic
 from tools.kafka.verifier import Recount
@@ -154,7 +155,7 @@ def lose_a_follower(nodes, cleanup):
     """Only the outcomes wait for the lost node, as on a cluster with more nodes than replicas."""
     prefix = new_prefix()
     with closing(Admin(KafkaSettings((nodes[0].address,), Topics.named(prefix)))) as own:
-        own.create_missing_topics(SHARDS, replicas=2)
+        create_missing_topics(own, SHARDS, replicas=2)
     with KafkaAdminClient(bootstrap_servers=nodes[0].address) as admin:
         moves = {
             TopicPartition(topic["name"], partition["partition_index"]): (

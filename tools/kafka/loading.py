@@ -22,7 +22,7 @@ def append(deployment, role, values, partition=0, key=None):
 
 def load_logs(deployment, logs):
     """All but the decisions."""
-    for shard in range(logs.cut.shards):
+    for shard in range(logs.extent.shards):
         append(deployment, "shards", (entry.data for entry in logs.read("shard", shard)), shard)
     append(deployment, "tallies", (entry.data for entry in logs.read("tally")))
     for entry in logs.read("policies"):

@@ -22,12 +22,23 @@ policy = "{policy}"
 """
     for name, policy in EXPERIMENTS.items()
 )
+SOURCE = """
+[sources.web]
+topic = "%s.tracks"
+ts = "timestamp"
+exposures = [{ where = { type = "exposures" }, unit = "user.id", experiment = "properties.experiment" }]
+outcomes = [
+  { where = { type = "order" }, unit = "user.id", metric = "purchase", value = "properties.value" },
+  { where = { type = "order" }, unit = "user.id", metric = "revenue", value = "properties.value" },
+]
+"""
 STEP_S = 0.1
 
 
 class Traffic(threading.Thread):
-    def __init__(self, broker, prefix, events_per_s, seed):
+    def __init__(self, broker, prefix, events_per_s, seed, with_source=False):
         super().__init__(daemon=True)
+        self.topics = ("exposures", "outcomes", "tracks")[: 2 + with_source]
         self.events, self.units = 0, Counter()
         self.error = None
         self._broker, self._prefix, self._step_events = broker, prefix, events_per_s * STEP_S
@@ -57,10 +68,7 @@ class Traffic(threading.Thread):
                     self._plan(step)
                 batches = defaultdict(producer.create_batch)
                 events = self._planned.pop(step, [])
-                counts = {
-                    t: len(await producer.partitions_for(f"{self._prefix}.{t}"))
-                    for t in ("exposures", "outcomes")
-                }
+                counts = {t: len(await producer.partitions_for(f"{self._prefix}.{t}")) for t in self.topics}
                 for topic, value in events:
                     batch = batches[f"{self._prefix}.{topic}", self._rng.randrange(counts[topic])]
                     assert batch.append(key=None, value=value, timestamp=None)
@@ -76,6 +84,15 @@ class Traffic(threading.Thread):
         rng, ts = self._rng, int(time.time() * 1000)
 
         def later(steps, topic, **event):
+            if "tracks" in self.topics and rng.random() < 0.2:
+                kind = topic if topic == "exposures" else rng.choice(("order", "order", "page"))
+                event = {
+                    "type": kind,
+                    "user": {"id": event["unit"]},
+                    "timestamp": event["ts"],
+                    "properties": event,
+                }
+                topic = "tracks"
             self._planned[step + steps].append((topic, json.dumps(event).encode()))
 
         for number in range(int(self._step_events / 2)):
@@ -101,4 +118,4 @@ class Traffic(threading.Thread):
                     "id": rng.choice((None, "x", "y")),
                 }
                 later(rng.randrange(35), "outcomes", **outcome)
-        self._planned[step].append((rng.choice(("exposures", "outcomes")), b'{"broken": %d' % step))
+        self._planned[step].append((rng.choice(self.topics), b'{"broken": %d' % step))

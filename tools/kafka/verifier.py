@@ -36,13 +36,15 @@ def read_all(broker, topic):
 class Recount:
     """Events must have a `ts` that is unique among their unit's exposures, and values in whole cents."""
 
-    def __init__(self, broker, prefix):
+    def __init__(self, broker, prefix, with_source=False):
         self.exposures, self.outcomes, self.invalid = Counter(), defaultdict(list), {}
         self.arrivals, self.first, self.lines, self.answered = {}, {}, {}, Counter()
         self.repeats = self.events = 0
         self._arms = {}
         for_each_record(broker, f"{prefix}.exposures", lambda record: self._take(record, self._exposure))
         for_each_record(broker, f"{prefix}.outcomes", lambda record: self._take(record, self._outcome))
+        if with_source:
+            for_each_record(broker, f"{prefix}.tracks", lambda record: self._take(record, self._track))
         for_each_record(broker, f"{prefix}.decisions", self._decision)
         self.dead_letters = {}
         for record in read_all(broker, f"{prefix}.dead-letters"):
@@ -69,6 +71,13 @@ class Recount:
     def _outcome(self, event, arrival):
         entry = arrival, event["ts"], round(event["value"] * 100), event["metric"], event.get("id")
         self.outcomes[event["unit"]].append(entry)
+
+    def _track(self, record, arrival):
+        event = record["properties"]
+        if record["type"] == "exposures":
+            self._exposure(event, arrival)
+        for metric in ("purchase", "revenue") if record["type"] == "order" else ():
+            self._outcome(event | {"metric": metric, "id": None}, arrival)
 
     def _decision(self, record):
         decision = json.loads(record.value)

@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from stream_app.engine.learn.learning import Learn
 from stream_app.engine.log import cells
-from stream_app.engine.log.records import Apply, Change, Tallies, read_tally_record
-from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.log.records import Apply, Change, Command, Tallies, read_tally_record
+from stream_app.engine.policy_table import PolicyTable
 from tools.simulator.cluster import compacted
 from tools.simulator.oracle import demand, expect
 
@@ -16,29 +16,43 @@ def check(cluster):
     """Raise a Violation, or return the count of each rule that the run exercised."""
     expected = expect(cluster)
     records = [read_tally_record(data, position) for position, data in enumerate(cluster.tally_log)]
-    _check_inputs(cluster, expected)
     _check_decisions(cluster, expected)
     _check_tallies(records, expected)
     # A reader who starts after compaction sees only the last row of each key.
     table = PolicyTable(compacted(cluster.policies))
+    _check_inputs(cluster, expected, table)
     _check_results(table, expected)
     _check_commands(records, table, expected)
     _check_replay(records, cluster)
     return +expected.cases + Counter(unmatched=expected.unmatched)
 
 
-def _check_inputs(cluster, expected):
-    refused = set()
+def _check_inputs(cluster, expected, table):
+    refused, start = set(), table.sources.starts.get("tracks")
     for topic in cluster.topics.values():
         for number, entries in enumerate(topic.partitions):
+            first = 0
+            if topic.name == "tracks":
+                has_start = start and start.topic_id == topic.id and number < len(start.offsets)
+                first = start.offsets[number] if has_start else 0 if start else len(entries)
             for offset, entry in enumerate(entries):
-                place, due = (topic.id, number, offset), entry.state == "committed" and not topic.deleted
-                if entry.event:
-                    demand(not due or place in expected.rows, "a row was lost", place)
-                else:
-                    letter = (*place, entry.value)
-                    refused.add(letter)
-                    demand(not due or letter in cluster.dead_letters, "a dead letter was lost", place)
+                place, wanted = (topic.id, number, offset), entry.state == "committed" and offset >= first
+                due = wanted and not topic.deleted
+                for kind, events in (entry.events or {}).items():
+                    for name in ((*place, kind, index) for index in range(len(events))):
+                        demand(not due or name in expected.rows, "a row was lost", name)
+                        demand(
+                            wanted or name not in expected.rows,
+                            "a row is from before its source's start",
+                            name,
+                        )
+                if entry.events is None:
+                    refused.add((*place, entry.value))
+                    demand(
+                        not due or (*place, entry.value) in cluster.dead_letters,
+                        "a dead letter was lost",
+                        place,
+                    )
     demand(refused.issuperset(cluster.dead_letters), "a valid event was refused", cluster.dead_letters)
 
 
@@ -96,19 +110,39 @@ def _check_results(table, expected):
 
 def _check_commands(records, table, expected):
     states, configs = {}, {}
-    for record in records:
+    for position, record in enumerate(records):
+        if not isinstance(record, Command):
+            continue
         if isinstance(record, Apply):
-            for config in record.experiments:
-                if states.setdefault(config.name, ("running", None))[0] in ("running", "paused"):
-                    configs[config.name] = config
-        elif isinstance(record, Change) and states[record.experiment][0] in ("running", "paused"):
+            allowed = all(configs.get(c.name, c).window_ms == c.window_ms for c in record.experiments)
+        else:
+            state = states[record.experiment]
+            allowed = state[0] in ("running", "paused") or state == (record.state, record.arm)
+        accepted = allowed and not record.refusal
+        demand(table.receipt(position).accepted == accepted, "a command has the wrong receipt", position)
+        expected.cases["refused by its sender" if record.refusal else "refused by learn"] += not accepted
+        if accepted and isinstance(record, Change):
             states[record.experiment] = record.state, record.arm
+        for config in record.experiments if accepted and isinstance(record, Apply) else ():
+            if states.setdefault(config.name, ("running", None))[0] in ("running", "paused"):
+                configs[config.name] = config
+    demand(states.keys() == table.experiments.keys(), "a refused command made an experiment", states)
     for name, state in states.items():
         row = table.experiments[name]
         epoch = expected.epochs[name, row.epoch]
         shipped = row.config.arms[epoch.shipped_arm] if epoch.state == "shipped" else None
         demand((epoch.state, shipped) == state and row.config == configs[name], "a command was lost", name)
         demand((name, row.epoch + 1) not in expected.epochs, "the table is behind the shards", name)
+        live = table.rows[f"policy/{name}"]
+        shares = [
+            arm == epoch.shipped_arm if state[0] in ("stopped", "shipped") else tickets / 10**9
+            for arm, tickets in enumerate(epoch.tickets)
+        ]
+        demand(
+            (live.epoch, list(live.propensities.values())) == (row.epoch, shares),
+            "a live policy is stale",
+            live,
+        )
 
 
 def _check_replay(records, cluster):
@@ -116,7 +150,8 @@ def _check_replay(records, cluster):
     for position, record in enumerate(records):
         rows |= learn.apply(position, record).rows
     for key, data in compacted(cluster.policies).items():
-        demand(data == rows[key], "a policy row is not what the log gives", key)
+        # learn writes a live policy again if it starts without one, and then from a later row.
+        demand(key.startswith("policy/") or data == rows[key], "a policy row is not what the log gives", key)
 
 
 def _demand_equal(what, got, wanted, absent=0):

@@ -1,8 +1,9 @@
 """A broker in memory, with the ways in which a real one repeats, delays and forgets."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
-from stream_app.engine.log.records import InputTopic
+from stream_app.engine.log.rows import SOURCES_KEY
 
 START_MS = 1_767_225_600_000
 # Every time is a multiple of this, so that events often fall exactly on a boundary.
@@ -14,7 +15,7 @@ STRAGGLER_CHANCE = 0.02
 @dataclass(eq=False)
 class Entry:
     value: bytes
-    event: dict | None  # None if it is invalid
+    events: dict[str, list[dict]] | None  # what it has to give, by kind; None if it is invalid
     stamp_ms: int
     appended_ms: int
     visible_ms: int = 0
@@ -24,7 +25,7 @@ class Entry:
 @dataclass(eq=False)
 class Topic:
     id: str
-    kind: str
+    name: str
     stamped_by_broker: bool
     partitions: list[list[Entry]]
     deleted: bool = False
@@ -42,12 +43,9 @@ class Topic:
             position = offset + 1
         return fetched, position, end
 
-    def declaration(self):
-        return InputTopic(self.id, len(self.partitions), {})
-
 
 @dataclass
-class Request:
+class Asked:
     """The exposures of one HTTP request that belong to one shard."""
 
     events: list[dict]
@@ -60,23 +58,26 @@ class Cluster:
     shard_logs: list[list[bytes]]
     snapshots: list[list[tuple[bytes, bytes | None]]]
     now_ms: int = START_MS
-    inputs: dict[str, Topic] = field(default_factory=dict)  # the live topic of each kind
+    inputs: dict[str, Topic] = field(default_factory=dict)  # the live topic of each name
     topics: dict[str, Topic] = field(default_factory=dict)  # by id, deleted ones too
     tally_log: list[bytes] = field(default_factory=list)
     policies: list[tuple[str, bytes]] = field(default_factory=list)
     decisions: list[bytes] = field(default_factory=list)
     dead_letters: list[tuple[str, int, int, bytes]] = field(default_factory=list)
-    requests: dict[bytes, Request] = field(default_factory=dict)
-    committed: dict = field(default_factory=dict)  # positions, by source or by shard
+    requests: dict[bytes, Asked] = field(default_factory=dict)
+    committed: dict = field(default_factory=dict)  # positions, by input partition or by shard
     stragglers: list = field(default_factory=list)  # timed-out writes that may still land
     healthy: bool = False
     writes: int = 0
+    cases: Counter = field(default_factory=Counter)  # the faults that were injected, and the paths taken
+    assign_stages: dict = field(default_factory=dict)  # by worker
+    source_published_ms: int | None = None
 
-    def create_topic(self, kind, partitions, stamped_by_broker):
-        if kind in self.inputs:
-            self.inputs[kind].deleted = True
-        topic = Topic(f"{kind}-{len(self.topics)}", kind, stamped_by_broker, [[] for _ in range(partitions)])
-        self.inputs[kind] = self.topics[topic.id] = topic
+    def create_topic(self, name, partitions, stamped_by_broker):
+        if name in self.inputs:
+            self.inputs[name].deleted = True
+        topic = Topic(f"{name}-{len(self.topics)}", name, stamped_by_broker, [[] for _ in range(partitions)])
+        self.inputs[name] = self.topics[topic.id] = topic
 
     def write(self, rng, *queues):
         """Append to several logs, pausing before each write. Only the order within a log is kept."""
@@ -88,11 +89,30 @@ class Cluster:
             batch, records[:] = records[:count], records[count:]
             log += batch
             self.writes += 1
+            if self.source_published_ms is None and log is self.policies and SOURCES_KEY in dict(batch):
+                self.source_published_ms = self.now_ms
             if not self.healthy and rng.random() < RETRY_CHANCE:
                 log += batch
+            self._hand_over(rng, log, batch)
             if not self.healthy and rng.random() < STRAGGLER_CHANCE:
                 self.stragglers.append((log, batch))
             waiting = [queue for queue in waiting if queue[1]]
+
+    def follow(self, table):
+        """A new table reads a changelog that was just compacted."""
+        rows = enumerate(self.policies[table.next_offset :], table.next_offset)
+        if not table.next_offset:
+            rows = sorted({key: (offset, (key, data)) for offset, (key, data) in rows}.values())
+        for offset, row in rows:
+            table.follow(offset, *row)
+        return table
+
+    def _hand_over(self, rng, log, batch):
+        """The writer may be in the worker that owns the shard."""
+        for shard in (n for n, each in enumerate(self.shard_logs) if each is log and rng.random() < 0.5):
+            for stage in self.assign_stages.values():
+                for position, data in enumerate(batch, len(log) - len(batch)):
+                    self.cases["handed over"] += stage.offer(shard, position, data)
 
 
 def compacted(changelog):

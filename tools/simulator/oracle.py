@@ -69,7 +69,9 @@ class Expected:
     late: Counter = field(default_factory=Counter)
     outside_window: Counter = field(default_factory=Counter)
     unmatched: int = 0
-    rows: set = field(default_factory=set)  # the topic, partition and offset of each event that was logged
+    rows: set = field(
+        default_factory=set
+    )  # the topic, partition, offset, kind and index of each event that was logged
     cases: Counter = field(default_factory=Counter)  # which rules the run exercised
 
 
@@ -137,31 +139,36 @@ class _ShardReading:
 
     def _first_copies(self, block):
         """Each new row's index, the event as it was sent, its stamp and its arrival."""
+        kind = "exposures" if isinstance(block, Exposures) else "outcomes"
         for index, row in enumerate(block.rows):
-            source, offset = tuple(block.sources[row["source"]]), int(row["offset"])
-            arrival = max(int(row["arrival"]), self.marks[source], self.watermark)
+            input_id, offset = tuple(block.inputs[row["input"]]), int(row["offset"])
+            name = *input_id, offset, kind, int(row["index"])
+            arrival = max(int(row["arrival"]), self.marks[input_id], self.watermark)
             if offset < 0:
                 request = self.cluster.requests[block.reply_to]
                 demand(request.sent_ms <= arrival <= request.landed_ms, "wrong arrival", arrival, request)
                 self.expected.cases["HTTP exposure"] += 1
                 yield index, request.events[index], request.sent_ms, arrival
-            elif (*source, offset) in self.expected.rows:
+            elif name in self.expected.rows:
                 self.expected.cases["repeated row"] += 1
             else:
-                self.expected.rows.add((*source, offset))
-                topic = self.cluster.topics[source[0]]
-                entry = topic.partitions[source[1]][offset]
-                demand(entry.event and entry.state == "committed", "a bad event was logged", entry)
+                self.expected.rows.add(name)
+                topic = self.cluster.topics[input_id[0]]
+                entry = topic.partitions[input_id[1]][offset]
+                demand(entry.events and entry.state == "committed", "a bad event was logged", entry)
                 # Only a deleted topic stops holding the watermark. Otherwise a stamp that is not from the
                 # future is never moved back, nor on past the moment when the record really came.
                 if not topic.deleted and entry.stamp_ms <= entry.appended_ms:
                     came_ms = entry.appended_ms if topic.stamped_by_broker else entry.visible_ms
+                    if topic.name == "tracks":  # it holds the watermark from the moment that it is a source
+                        came_ms = max(came_ms, self.cluster.source_published_ms)
                     demand(entry.stamp_ms <= arrival <= came_ms, "wrong arrival", arrival, entry)
                 if entry.stamp_ms != entry.appended_ms:
                     self.expected.cases[
                         "future stamp" if entry.stamp_ms > entry.appended_ms else "past stamp"
                     ] += 1
-                yield index, entry.event, entry.stamp_ms, arrival
+                self.expected.cases["later event of a record"] += name[-1] > 0
+                yield index, entry.events[kind][name[-1]], entry.stamp_ms, arrival
 
     def _decide(self, id_, name, unit, ts, arrival):
         demand(name in self.current, "an exposure came before its experiment's first epoch", name)

@@ -1,14 +1,16 @@
 """One seeded run: traffic and faults in a random order, then a healthy cluster that has to settle."""
 
 import random
-from collections import Counter
 from functools import partial
+from unittest.mock import patch
 
-from tools.simulator import stages
+from stream_app.engine.assign import snapshots
+from stream_app.engine.assign.stage import AssignStage
+from tools.simulator import workers
 from tools.simulator.cluster import GRAIN_MS, Cluster
 from tools.simulator.traffic import Traffic, encode
 
-KINDS = ("exposures", "outcomes")
+TOPICS = ("exposures", "outcomes", "tracks")  # the last is a source's
 MAX_SETTLING_STEPS = 100_000
 LONGER_THAN_ANY_WINDOW_MS = 60_000
 
@@ -16,21 +18,31 @@ LONGER_THAN_ANY_WINDOW_MS = 60_000
 class Simulation:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        shards, routers = rng.randint(1, 3), rng.randint(1, 2)
+        shards, routers, assigners = rng.randint(1, 3), rng.randint(1, 2), rng.randint(1, 2)
         self.cluster = cluster = Cluster([[] for _ in range(shards)], [[] for _ in range(shards)])
-        for kind in KINDS:
-            cluster.create_topic(kind, rng.randint(1, 3), stamped_by_broker=rng.random() < 0.7)
+        for name in TOPICS:
+            cluster.create_topic(name, rng.randint(1, 3), stamped_by_broker=rng.random() < 0.7)
         self.traffic = Traffic(cluster, rng)
-        self.faults = Counter()
-        self._starters = {("learn", 0): partial(stages.learn, cluster, rng)}
-        self._starters |= {("assign", n): partial(stages.assign, cluster, rng, n) for n in range(shards)}
+        self.faults = cluster.cases
+        self._starters = {("learn", 0): partial(workers.learn, cluster, rng)}
         self._starters |= {
-            ("route", n): partial(stages.route, cluster, rng, n, routers) for n in range(routers)
+            ("assign", n): partial(self._assign, n, range(shards)[n::assigners]) for n in range(assigners)
+        }
+        self._starters |= {
+            ("route", n): partial(workers.route, cluster, rng, n, routers) for n in range(routers)
         }
         self._owners = {role: start() for role, start in self._starters.items()}
         self._frozen, self._strays, self._open = [], [], []
 
     def run(self, steps):
+        with patch.object(snapshots, "MIN_WORK_BETWEEN_SNAPSHOTS", self.rng.choice([200, 1_000, 5_000])):
+            return self._run(steps)
+
+    def _assign(self, worker, numbers):
+        stage = self.cluster.assign_stages.setdefault(worker, AssignStage())
+        return workers.assign(self.cluster, self.rng, stage, numbers)
+
+    def _run(self, steps):
         rng = self.rng
         for _ in range(rng.choice([0, 0, 60])):  # a backlog that waits for the first start
             self._produce()
@@ -46,6 +58,7 @@ class Simulation:
         }
         faults = {
             self._crash: 1.2,
+            self._fail: 0.6,
             self._freeze: 0.8,
             self._revive_zombie: 0.6,
             self._land_straggler: 0.5,
@@ -60,7 +73,7 @@ class Simulation:
         return self.cluster
 
     def _produce(self):
-        entry = self.traffic.produce(self.rng.choice(KINDS))
+        entry = self.traffic.produce(self.rng.choice(TOPICS))
         if entry.state == "open":
             self._open.append(entry)
 
@@ -70,7 +83,7 @@ class Simulation:
     def _request(self):
         if self.traffic.configs.keys() <= dict(self.cluster.policies).keys():
             events = [self.traffic.exposure() for _ in range(self.rng.randint(1, 4))]
-            self._strays.append(stages.gateway(self.cluster, events, [encode(e, self.rng) for e in events]))
+            self._strays.append(workers.gateway(self.cluster, events, [encode(e, self.rng) for e in events]))
 
     def _end_transaction(self):
         if self._open:
@@ -96,11 +109,19 @@ class Simulation:
     def _crash(self):
         self.faults[f"{self._replace_owner()[0]} crashed"] += 1
 
+    def _fail(self):
+        """After an error or a rebalance, assign starts again with what it has in memory."""
+        role = self.rng.choice([role for role in self._owners if role[0] == "assign"])
+        self._owners[role] = self._starters[role]()
+        self.faults["assign resumed"] += 1
+
     def _freeze(self):
         self._frozen.append(self._replace_owner())
 
     def _replace_owner(self):
         role = self.rng.choice(list(self._owners))
+        if role[0] == "assign":
+            del self.cluster.assign_stages[role[1]]
         old, self._owners[role] = self._owners[role], self._starters[role]()
         return role[0], old
 
@@ -117,12 +138,12 @@ class Simulation:
             self.faults["old write landed again"] += 1
 
     def _add_partition(self):
-        self.cluster.inputs[self.rng.choice(KINDS)].partitions.append([])
+        self.cluster.inputs[self.rng.choice(TOPICS)].partitions.append([])
         self.faults["partition added"] += 1
 
     def _recreate_topic(self):
         self._pass_time()
-        self.cluster.create_topic(self.rng.choice(KINDS), self.rng.randint(1, 3), self.rng.random() < 0.7)
+        self.cluster.create_topic(self.rng.choice(TOPICS), self.rng.randint(1, 3), self.rng.random() < 0.7)
         self.faults["topic recreated"] += 1
 
     def _take(self, items):
@@ -135,7 +156,7 @@ class Simulation:
             self._end_transaction()
         # A rebalance hands out the partitions that were added.
         self._owners |= {role: start() for role, start in self._starters.items() if role[0] == "route"}
-        for _ in range(2):
+        for _ in range(4):
             cluster.now_ms += LONGER_THAN_ANY_WINDOW_MS
             self._settle()
         # Last words, when no new traffic will come to cover them.
@@ -146,6 +167,7 @@ class Simulation:
         for _ in range(self.rng.choice([0, 10, 40])):
             self._stray()
         if self.rng.random() < 0.5:
+            self.cluster.assign_stages.clear()
             self._owners = {role: start() for role, start in self._starters.items()}
         for _ in range(2):
             self._settle()
@@ -157,6 +179,6 @@ class Simulation:
         while writes != self.cluster.writes:
             writes = self.cluster.writes
             for role in [*self._owners] * 2:
-                while self._step(role) != stages.IDLE:
+                while self._step(role) != workers.IDLE:
                     steps += 1
                     assert steps < MAX_SETTLING_STEPS, f"{role} never comes to rest"

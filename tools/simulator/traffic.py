@@ -1,13 +1,17 @@
 """What users do to a deployment: experiments, commands, and events both good and bad."""
 
 import json
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
-from stream_app.engine.log.framing import pack
-from stream_app.engine.log.records import Apply, Change
+from stream_app.engine.learn import commands
+from stream_app.engine.log.records import Apply, Change, TopicStart
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.errors import ArmstreamError
 from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.definitions import parse_definitions
 from stream_app.stats.policies import POLICIES
 from tools.simulator.cluster import GRAIN_MS, Entry
 
@@ -20,30 +24,52 @@ VALUES = [0, 1, 0.01, 19.99, 30, 50, 75.5, -0.25, -20, -60]
 INVALID = [b"", b"{", b"\xff\xfe", b"[]", b'{"unit":null}', b'{"experiment":"nobody","unit":1}']
 LONGEST_GRACE_MS = 1_000
 DAY_MS = 86_400_000
+SOURCE = """
+[sources.web]
+topic = "tracks"
+start = "%s"
+ts = "at"
+id = "message"
+exposures = [{ where = { event = ["seen", "both"] }, unit = ["anon", "user"], experiment = "about.test" }]
+outcomes = [
+  { where = { event = ["order", "both"] }, unit = ["user", "anon"], metric = "click" },
+  { where = { event = ["order", "both"] }, unit = ["user", "anon"], metric = "revenue", value = "about.sum" },
+]
+"""
 
 
 class Traffic:
     def __init__(self, cluster, rng):
         self.cluster, self.rng = cluster, rng
-        self.configs = {}
+        self.configs, self._table, self._has_source = {}, PolicyTable(), False
         self._units, self._outcomes = [0], []
         # Outcomes wait for the longest grace of any live experiment. This one keeps that constant.
         first = replace(self._design("steady"), grace_ms=LONGEST_GRACE_MS)
         self._apply(first, *(self._design(name) for name in ['é"\\', "third"][: rng.randint(0, 2)]))
         self._first_names = list(self.configs)
+        if rng.random() < 0.5:
+            self._add_source()
 
     def command(self):
         rng, name = self.rng, self.rng.choice(list(self.configs))
         config = self.configs[name]
-        action = rng.choice(["paused", "running", "running", "stopped", "shipped", "create", "retune"])
-        if action == "create":
+        action = rng.choice(
+            ["paused", "running", "running", "stopped", "shipped", "create", "retune", "redesign"]
+        )
+        if not self._has_source:
+            self._add_source()
+        elif action == "redesign":
+            self._submit(
+                Apply(self.cluster.now_ms, [self._design("never"), replace(config, window_ms=DAY_MS)])
+            )
+        elif action == "create":
             self._apply(self._design(f"later-{len(self.configs)}"))
         elif action == "retune":
             grace_ms = config.grace_ms if name == "steady" else self._grace_ms()
             self._apply(replace(config, grace_ms=grace_ms, policy=self._policy(len(config.arms))))
         elif name != "steady" or action in ("paused", "running"):
             arm = rng.choice(config.arms) if action == "shipped" else None
-            self.cluster.tally_log.append(pack(Change(self.cluster.now_ms, name, action, arm)))
+            self._submit(Change(self.cluster.now_ms, name, action, arm))
 
     def exposure(self):
         rng = self.rng
@@ -67,17 +93,50 @@ class Traffic:
         self._outcomes.append(self._timed(event))
         return self._outcomes[-1]
 
-    def produce(self, kind):
-        rng, now_ms, topic = self.rng, self.cluster.now_ms, self.cluster.inputs[kind]
-        event = self.exposure() if kind == "exposures" else self.outcome()
-        entry = Entry(encode(event, rng), event, now_ms, now_ms)
+    def track(self):
+        """A record of the source's topic, and the events that it has to give."""
+        rng, seen = self.rng, self.exposure()
+        kind, total = rng.choice(["page", "page", "seen", "order", "order", "both"]), rng.choice(VALUES)
+        user, visitor = rng.choice([None, self._unit()]), seen["unit"]
+        common = {
+            "ts": seen.get("ts", self.cluster.now_ms),
+            "id": rng.choice([0, "order", rng.randrange(1_000)]),
+        }
+        record = {
+            "event": kind,
+            "at": common["ts"],
+            "message": common["id"],
+            "user": user,
+            "anon": visitor,
+        }
+        record["about"] = "anything" if kind == "page" else {"test": seen["experiment"], "sum": total}
+        events = {"exposures": [seen | {"ts": common["ts"]}] * (kind in ("seen", "both")), "outcomes": []}
+        if kind in ("order", "both"):
+            units = dict.fromkeys(str(unit) for unit in (user, visitor) if unit is not None)
+            events["outcomes"] += [{"unit": unit, "metric": "click", **common} for unit in units]
+            events["outcomes"] += [
+                {"unit": unit, "metric": "revenue", "value": total, **common} for unit in units
+            ]
+            if rng.random() < 0.05:
+                del record["about"]["sum"]
+                return record, None
+        return record, events
+
+    def produce(self, name):
+        rng, now_ms, topic = self.rng, self.cluster.now_ms, self.cluster.inputs[name]
+        if name == "tracks":
+            record, events = self.track()
+        else:
+            record = self.exposure() if name == "exposures" else self.outcome()
+            events = {name: [record]}
+        entry = Entry(encode(record, rng), events, now_ms, now_ms)
         # The last of three or more partitions stays silent.
         entries = rng.choice(topic.partitions[: max(2, len(topic.partitions) - 1)])
         # Now and then a slow replica hides a record, and those behind it, for longer than any grace.
         hidden_ms = 2 * LONGEST_GRACE_MS if rng.random() < 0.01 else rng.randint(0, 200)
         entry.visible_ms = max(now_ms + hidden_ms, entries[-1].visible_ms if entries else 0)
         if rng.random() < 0.04:
-            entry.value, entry.event = rng.choice(INVALID), None
+            entry.value, entry.events = rng.choice(INVALID[1:4] if name == "tracks" else INVALID), None
         if rng.random() < 0.02:
             entry.state = "open"
         if not topic.stamped_by_broker and rng.random() < 0.15:
@@ -109,7 +168,28 @@ class Traffic:
 
     def _apply(self, *configs):
         self.configs |= {config.name: config for config in configs}
-        self.cluster.tally_log.append(pack(Apply(self.cluster.now_ms, list(configs))))
+        self._submit(Apply(self.cluster.now_ms, list(configs)))
+
+    def _add_source(self):
+        self._has_source, topic = True, self.cluster.inputs["tracks"]
+        (source,) = parse_definitions(SOURCE % self.rng.choice(["earliest", "latest"])).sources
+        offsets = [len(entries) * (source.start == "latest") for entries in topic.partitions]
+        # A sender is told the high watermark.
+        offsets = [
+            min(offset, topic.fetch(n, 0, 0, self.cluster.now_ms)[2]) for n, offset in enumerate(offsets)
+        ]
+        self._submit(Apply(self.cluster.now_ms, [], [source], {"tracks": TopicStart(topic.id, offsets)}))
+
+    def _submit(self, command):
+        """The sender's table is often behind, which leaves learn to refuse."""
+        log = self.cluster.tally_log
+        table = self.cluster.follow(self._table) if self.rng.random() < 0.7 else self._table
+        with suppress(ArmstreamError):
+            commands.submit(
+                command,
+                PolicyTable() if isinstance(command, Apply) and self.rng.random() < 0.3 else table,
+                log.append,
+            )
 
 
 def encode(event, rng):

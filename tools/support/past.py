@@ -9,7 +9,7 @@ from stream_app.engine.hashing import TICKETS
 from stream_app.engine.learn.learning import Learn
 from stream_app.engine.log import cells
 from stream_app.engine.log.records import NEVER_MS, Apply, Change, Tallies, Tally, Tick
-from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.model.config import build_experiment
 from stream_app.service.health import Health
 
@@ -44,7 +44,9 @@ class Past:
             high, low = np.divmod(steps.astype(np.int64) ** 2, 1 << cells.LOW_BITS)
             table[:, cells.SUMS] = scoring * steps
             table[:, cells.SQUARES_HIGH], table[:, cells.SQUARES_LOW] = scoring * high, scoring * low
-            tally = Tally(name, row.epoch, row.tickets, table.tobytes())
+            tally = Tally(
+                name, row.epoch, [*range(len(table))], [*range(len(rates))], row.tickets, table.tobytes()
+            )
             self._log(Tallies(0, len(self.records), 0, NEVER_MS, unmatched, {name: late}, [tally]))
             self._now_ms += 1
             self._log(Tick(self._now_ms))

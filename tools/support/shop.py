@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 from stream_app.audit.folder import FolderLogs
 from stream_app.engine.log.records import Apply, Change
-from stream_app.model.config import parse_experiments
+from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
 
@@ -42,7 +42,7 @@ def run_shop(folder, shards=2, rounds=8, units=40):
     changes = {2: ("paused", None), 3: ("running", None), rounds - 2: ("shipped", "old")}
     with closing(Store(folder, create=True, shards=shards)) as store:
         pipeline = Pipeline(store)
-        pipeline.execute(Apply(START_MS, parse_experiments(CONFIG)))
+        pipeline.execute(Apply(START_MS, parse_definitions(CONFIG).experiments))
         for round_ in range(rounds):
             now_ms = START_MS + round_ * ROUND_MS
             if round_ in changes:

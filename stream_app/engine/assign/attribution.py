@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from stream_app.engine.log.cells import PARTS_OF_A_STEP
 from stream_app.engine.log.records import Rows
-
-Integers = NDArray[np.int64]
+from stream_app.engine.texts import Integers
 
 
 class Fate(IntEnum):
@@ -41,8 +40,10 @@ class Rewards:
     capped: NDArray[np.bool_]
 
 
-def attribute(pairs: Integers, outcomes: Rows, due: Rows, window_ms: Integers) -> Attribution:
-    """`pairs` holds (unit, metric, outcome row) by unit; `window_ms` is by unit, as `due` is."""
+def attribute(
+    pairs: Integers, outcomes: Rows, due: Rows, window_ms: Integers, skew_ms: Integers
+) -> Attribution:
+    """`pairs` holds (unit, metric, outcome row) by unit; the others after `outcomes` are by unit."""
     unit = pairs[:, 0]
     # Only a unit with several outcomes needs them in an order that their contents alone decide: it
     # picks the copy of an id that counts, and fixes the rounding of their sum.
@@ -50,13 +51,28 @@ def attribute(pairs: Integers, outcomes: Rows, due: Rows, window_ms: Integers) -
     held = outcomes.take(pairs[several, 2])
     order = np.arange(len(pairs))
     order[several] = several[
-        np.lexsort((held["value"], held["ts"], held["arrival"], held["id"], pairs[several, 1], unit[several]))
+        np.lexsort(
+            (
+                held["place"],
+                held["value"],
+                held["ts"],
+                held["arrival"],
+                held["id"],
+                pairs[several, 1],
+                unit[several],
+            )
+        )
     ]
     metric, held = pairs[order, 1], outcomes.take(pairs[order, 2])
     repeated = ~_starts(unit, metric, held["id"]) & (held["id"] != 0)
     delay_ms = held["ts"] - due["ts"][unit]
     fate = np.select(
-        [held["arrival"] >= due["close_at"][unit], repeated, delay_ms < 0, delay_ms >= window_ms[unit]],
+        [
+            held["arrival"] >= due["close_at"][unit],
+            repeated,
+            delay_ms < -skew_ms[unit],
+            delay_ms >= window_ms[unit],
+        ],
         [Fate.LATE, Fate.REPEATED_ID, Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW],
         Fate.COUNTED,
     )

@@ -6,14 +6,16 @@ from typing import get_args
 import msgspec
 import numpy as np
 
-from stream_app.engine.assign.loops import REPEAT, STICKY
 from stream_app.engine.compiled import compiled_unchecked
 from stream_app.engine.hashing import TICKETS
-from stream_app.engine.log.records import PackedTexts, Rows
+from stream_app.engine.log.records import Exposures, Rows
 from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes
 from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import Reason
 
+# Indices into the reasons of a decision.
+NEW, STICKY, PAUSED, STOPPED, SHIPPED = range(5)
+REPEAT = -1
 # The fixed pieces of a line. The five reasons come first, at their own indices.
 _PIECES = [f',"reason":"{reason}","ts":'.encode() for reason in get_args(Reason)]
 _PIECES += [b"null", b"0.", b',"epoch":', b"}\n", b"\\u00", b"0123456789abcdef"]
@@ -27,11 +29,13 @@ _QUOTE, _BACKSLASH, _ZERO, _SPACE = b'"\\0 '
 class Decisions:
     """A block's decisions, by row. A row that was a repeat has an empty line."""
 
+    position: int
+    block: Exposures
     lines: Bytes
     line_ends: Integers
     units: Bytes
     unit_ends: Integers
-    variants: Integers
+    epoch_arms: Integers
     reasons: Integers  # an index into Reason, or REPEAT
 
 
@@ -59,25 +63,26 @@ class Labels:
 
 
 def render(
-    id_prefix: str,
-    rows: Rows,
-    units: PackedTexts,
+    shard: int,
+    position: int,
+    block: Exposures,
     answers: Integers,
     experiments: Rows,
-    variants: Rows,
+    epoch_arms: Rows,
     labels: Labels,
 ) -> Decisions:
+    rows, units = block.rows, block.raw_ids[0]
     names = Texts(units.joined, units.lengths)
     unit_text, unit_ends = names.array, names.bounds()[1:]
     text, starts, longest = labels.joined()
-    opening = np.frombuffer(b'{"id":"' + id_prefix.encode(), np.uint8)
+    opening = np.frombuffer(b'{"id":"%d-%d-' % (shard, position), np.uint8)
     line_bytes = len(opening) + 2 * longest + _LINE_BYTES_BESIDE_NAMES
     lines = np.empty(len(rows) * line_bytes + len(unit_text) * _ESCAPE_BYTES, np.uint8)
     ends = _write_lines(
-        lines, opening, rows, unit_text, unit_ends, answers, experiments, variants, text, starts
+        lines, opening, rows, unit_text, unit_ends, answers, experiments, epoch_arms, text, starts
     )
     lines.resize(ends[-1] if len(ends) else 0, refcheck=False)
-    return Decisions(lines, ends, unit_text, unit_ends, answers[:, 0], answers[:, 1])
+    return Decisions(position, block, lines, ends, unit_text, unit_ends, answers[:, 0], answers[:, 1])
 
 
 @compiled_unchecked
@@ -101,7 +106,7 @@ def _write_lines(
     unit_ends: Integers,
     answers: Integers,
     experiments: Rows,
-    variants: Rows,
+    epoch_arms: Rows,
     text: Bytes,
     starts: Integers,
 ) -> Integers:
@@ -111,8 +116,8 @@ def _write_lines(
     for number in range(len(rows)):
         reason = answers[number, 1]
         if reason != REPEAT:
-            variant = variants[answers[number, 0]]
-            label = experiments[variant["experiment"]]["first_label"]
+            epoch_arm = epoch_arms[answers[number, 0]]
+            label = experiments[epoch_arm["experiment"]]["first_label"]
             at = copy_bytes(out, at, opening, 0, len(opening))
             at = _write_digits(out, at, number, 1)
             at = copy_bytes(out, at, text, starts[label], starts[label + 1])
@@ -125,17 +130,17 @@ def _write_lines(
                 else:
                     out[np.uint64(at)] = byte
                     at += 1
-            label += 1 + variant["arm"]
+            label += 1 + epoch_arm["arm"]
             at = copy_bytes(out, at, text, starts[label], starts[label + 1])
             if reason <= STICKY:
                 at = copy_bytes(out, at, text, starts[_ZERO_POINT], starts[_ZERO_POINT + 1])
-                at = _write_digits(out, at, variant["tickets"], places)
+                at = _write_digits(out, at, epoch_arm["tickets"], places)
                 while out[at - 1] == _ZERO:
                     at -= 1
             else:
                 at = copy_bytes(out, at, text, starts[_NULL], starts[_NULL + 1])
             at = copy_bytes(out, at, text, starts[_EPOCH], starts[_EPOCH + 1])
-            at = _write_digits(out, at, variant["epoch"], 1)
+            at = _write_digits(out, at, epoch_arm["epoch"], 1)
             at = copy_bytes(out, at, text, starts[reason], starts[reason + 1])
             at = _write_digits(out, at, rows[number]["ts"], 1)
             at = copy_bytes(out, at, text, starts[_END], starts[_END + 1])

@@ -1,46 +1,71 @@
-"""What a shard knows of its sources: which rows it has seen, and how far time has come."""
+"""What a shard knows of its inputs: which rows it has seen, and how far time has come."""
 
-import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from stream_app.engine.assign import loops
-from stream_app.engine.log.records import Exposures, Outcomes, Source, Watermark
+from stream_app.engine.assign.decisions import REPEAT
+from stream_app.engine.compiled import compiled
+from stream_app.engine.log.records import Exposures, InputId, Outcomes, Rows, Watermark
+from stream_app.engine.log.snapshots import ShardHeader
+from stream_app.engine.texts import Integers
+
+# The columns of an input's progress. A block has one kind of event, so each kind has its own next offset.
+NEXT_EXPOSURE, NEXT_OUTCOME, MARK_MS = range(3)
 
 
-class Sources(msgspec.Struct):
-    watermark_ms: int = 0
-    declared_at_ms: int = 0
-    partitions: dict[str, int] = {}  # by topic id: the sources that hold the watermark
-    slots: dict[Source, int] = {}
-    packed_progress: bytearray = msgspec.field(default_factory=bytearray)
+def admit(header: ShardHeader, block: Exposures | Outcomes) -> Integers:
+    """Each row's arrival, never behind its input's mark; REPEAT for a row seen before."""
+    slots = np.array([_slot(header, each) for each in block.inputs], np.int64)
+    column = NEXT_EXPOSURE if isinstance(block, Exposures) else NEXT_OUTCOME
+    return _admit(block.rows, slots, _progress(header), column, header.watermark_ms)
 
-    def admit(self, block: Exposures | Outcomes) -> NDArray[np.int64]:
-        slots = np.array([self._slot(source) for source in block.sources], np.int64)
-        return loops.admit(block.rows, slots, self._progress(), self.watermark_ms)
 
-    def advance(self, watermark: Watermark) -> None:
-        # A zombie's view of the topics is older, and must not bring back one that was deleted.
-        if watermark.at_ms >= self.declared_at_ms:
-            self.declared_at_ms = watermark.at_ms
-            self.partitions = {topic.id: self.partitions.get(topic.id, 0) for topic in watermark.topics}
-        marks: dict[int, int] = {}
-        for topic in watermark.topics:
-            if topic.id in self.partitions:
-                self.partitions[topic.id] = max(self.partitions[topic.id], topic.partitions)
-            marks |= {self._slot((topic.id, partition)): mark for partition, mark in topic.marks_ms.items()}
-        holding = [self._slot((id_, p)) for id_, count in self.partitions.items() for p in range(count)]
-        marks_ms = self._progress()[:, loops.MARK_MS]
-        for slot, mark in marks.items():
-            marks_ms[slot] = max(marks_ms[slot], mark)
-        if holding:
-            self.watermark_ms = max(self.watermark_ms, int(marks_ms[holding].min()))
+def advance(header: ShardHeader, watermark: Watermark) -> None:
+    # A zombie's view of the topics is older, and must not bring back one that was deleted.
+    if watermark.at_ms >= header.declared_at_ms:
+        header.declared_at_ms = watermark.at_ms
+        header.partitions = {topic.id: header.partitions.get(topic.id, 0) for topic in watermark.topics}
+    marks: dict[int, int] = {}
+    for topic in watermark.topics:
+        if topic.id in header.partitions:
+            header.partitions[topic.id] = max(header.partitions[topic.id], topic.partitions)
+        marks |= {_slot(header, (topic.id, partition)): mark for partition, mark in topic.marks_ms.items()}
+    holding = [_slot(header, (id_, p)) for id_, count in header.partitions.items() for p in range(count)]
+    marks_ms = _progress(header)[:, MARK_MS]
+    for slot, mark in marks.items():
+        marks_ms[slot] = max(marks_ms[slot], mark)
+    if holding:
+        header.watermark_ms = max(header.watermark_ms, int(marks_ms[holding].min()))
 
-    def _slot(self, source: Source) -> int:
-        if source not in self.slots:
-            self.slots[source] = len(self.slots)
-            self.packed_progress = self.packed_progress + bytes(16)
-        return self.slots[source]
 
-    def _progress(self) -> NDArray[np.int64]:
-        return np.frombuffer(self.packed_progress, "<i8").reshape(-1, 2)
+def _slot(header: ShardHeader, input_id: InputId) -> int:
+    if input_id not in header.input_slots:
+        header.input_slots[input_id] = len(header.input_slots)
+        header.packed_progress = header.packed_progress + bytes(3 * 8)
+    return header.input_slots[input_id]
+
+
+def _progress(header: ShardHeader) -> Integers:
+    return np.frombuffer(header.packed_progress, "<i8").reshape(-1, 3)
+
+
+@compiled
+def _admit(rows: Rows, slots: Integers, progress: Integers, next_offset: int, watermark_ms: int) -> Integers:
+    """One block has all of a record's rows of its shard and kind, so they are taken or dropped together.
+
+    A record that is read again under changed rules then cannot count twice.
+    """
+    arrivals = np.empty(len(rows), np.int64)
+    for number in range(len(rows)):
+        row, before = rows[number], rows[max(number - 1, 0)]
+        slot = slots[row["input"]]
+        if row["index"] > before["index"] and (row["input"], row["offset"]) == (
+            before["input"],
+            before["offset"],
+        ):
+            arrivals[number] = arrivals[number - 1]
+        elif 0 <= row["offset"] < progress[slot, next_offset]:
+            arrivals[number] = REPEAT
+        else:
+            progress[slot, next_offset] = max(progress[slot, next_offset], row["offset"] + 1)
+            arrivals[number] = max(row["arrival"], progress[slot, MARK_MS], watermark_ms)
+    return arrivals

@@ -6,33 +6,13 @@ numba caches by this file's date: after changing a constant that it imports, sav
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.engine.assign.tables import CLOSED_BIT, SEGMENT_ROWS, VARIANT_BITS
+from stream_app.engine.assign.decisions import NEW, REPEAT, STICKY
+from stream_app.engine.assign.tables import CLOSED_BIT, EPOCH_ARM_BITS, SEGMENT_ROWS
 from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import NEVER_MS, Rows
+from stream_app.engine.texts import Integers
 
-Integers = NDArray[np.int64]
 Heads = NDArray[np.uint32]
-
-# Indices into the reasons of a decision.
-NEW, STICKY, PAUSED, STOPPED, SHIPPED = range(5)
-REPEAT = -1
-# The columns of a shard's table of sources.
-NEXT_OFFSET, MARK_MS = range(2)
-
-
-@compiled
-def admit(rows: Rows, slots: Integers, sources: Integers, watermark_ms: int) -> Integers:
-    """Each row's arrival, never behind its source's watermark; REPEAT for a row seen before."""
-    arrivals = np.empty(len(rows), np.int64)
-    for number in range(len(rows)):
-        row = rows[number]
-        slot = slots[row["source"]]
-        if 0 <= row["offset"] < sources[slot, NEXT_OFFSET]:
-            arrivals[number] = REPEAT
-            continue
-        sources[slot, NEXT_OFFSET] = max(sources[slot, NEXT_OFFSET], row["offset"] + 1)
-        arrivals[number] = max(row["arrival"], sources[slot, MARK_MS], watermark_ms)
-    return arrivals
 
 
 @compiled
@@ -42,7 +22,7 @@ def enrol(
     salts: NDArray[np.uint64],
     by_salt: Integers,
     experiments: Rows,
-    variants: Rows,
+    epoch_arms: Rows,
     units: Rows,
     heads: Heads,
     unit_count: int,
@@ -50,7 +30,7 @@ def enrol(
     earliest: Integers,
     window_count: int,
 ) -> tuple[Integers, int]:
-    """Each exposure's variant and reason, and how many units were added."""
+    """Each exposure's epoch arm and reason, and how many units were added."""
     answers = np.empty((len(rows), 2), np.int64)
     mask = np.uint64(len(heads) - 1)
     added = 0
@@ -70,26 +50,29 @@ def enrol(
             raise KeyError
         slot = by_salt[low]
         experiment = experiments[slot]
-        variant, reason = (
-            experiment["first_variant"] + experiment["fixed_arm"],
+        epoch_arm, reason = (
+            experiment["first_arm"] + experiment["fixed_arm"],
             np.int64(experiment["reason"]),
         )
         bucket = row["key"] & mask
         link = heads[bucket]
         while link:
             unit = units[link - 1]
-            if unit["key"] == row["key"] and variants[unit["variant"] & VARIANT_BITS]["experiment"] == slot:
-                variant, reason = unit["variant"] & VARIANT_BITS, np.int64(STICKY)
+            if (
+                unit["key"] == row["key"]
+                and epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"] == slot
+            ):
+                epoch_arm, reason = unit["epoch_arm"] & EPOCH_ARM_BITS, np.int64(STICKY)
                 break
             link = unit["next"]
         if reason == NEW:
-            ticket = np.int64(row["ticket"]) - variants[variant]["tickets"]
+            ticket = np.int64(row["ticket"]) - epoch_arms[epoch_arm]["tickets"]
             while ticket >= 0:
-                variant += 1
-                ticket -= variants[variant]["tickets"]
+                epoch_arm += 1
+                ticket -= epoch_arms[epoch_arm]["tickets"]
             experiment["drawn"] = 1
             unit = units[unit_count + added]
-            unit["key"], unit["variant"], unit["next"] = row["key"], variant, heads[bucket]
+            unit["key"], unit["epoch_arm"], unit["next"] = row["key"], epoch_arm, heads[bucket]
             heads[bucket] = unit_count + added + 1
             window = windows[window_count + added]
             window["close_at"] = arrivals[number] + experiment["window"] + experiment["grace"]
@@ -97,7 +80,7 @@ def enrol(
             segment = (window_count + added) // SEGMENT_ROWS
             earliest[segment] = min(earliest[segment], window["close_at"])
             added += 1
-        answers[number, 0], answers[number, 1] = variant, reason
+        answers[number, 0], answers[number, 1] = epoch_arm, reason
     return answers, added
 
 
@@ -115,7 +98,7 @@ def hold_outcomes(
     arrivals: Integers,
     first_place: int,
     experiments: Rows,
-    variants: Rows,
+    epoch_arms: Rows,
     units: Rows,
     unit_heads: Heads,
     outcomes: Rows,
@@ -137,8 +120,8 @@ def hold_outcomes(
         link = unit_heads[row["key"] & np.uint64(len(unit_heads) - 1)]
         while link:
             unit = units[link - 1]
-            if unit["key"] == row["key"] and unit["variant"] & CLOSED_BIT:
-                experiment = experiments[variants[unit["variant"] & VARIANT_BITS]["experiment"]]
+            if unit["key"] == row["key"] and unit["epoch_arm"] & CLOSED_BIT:
+                experiment = experiments[epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]]
                 if _metric_index(experiment, row["metric"]) >= 0:
                     experiment["late"] += 1
                     held["matched"] = 1
@@ -167,11 +150,11 @@ def take_due(windows: Rows, earliest: Integers, watermark_ms: int, due: Rows) ->
 
 @compiled
 def close_and_join(
-    due: Rows, experiments: Rows, variants: Rows, units: Rows, outcomes: Rows, heads: Heads, pairs: Integers
+    due: Rows, experiments: Rows, epoch_arms: Rows, units: Rows, outcomes: Rows, heads: Heads, pairs: Integers
 ) -> tuple[Integers, int]:
     """Close units, and pair each with the outcomes that waited for it or came after it.
 
-    Returns each unit's variant and the number of pairs (unit, metric, outcome). If that is more than
+    Returns each unit's epoch arm and the number of pairs (unit, metric, outcome). If that is more than
     `pairs` holds, call again with more room.
     """
     closed = np.empty(len(due), np.int64)
@@ -179,9 +162,9 @@ def close_and_join(
     for number in range(len(due)):
         window = due[number]
         unit = units[window["unit"]]
-        unit["variant"] |= CLOSED_BIT
-        closed[number] = unit["variant"] & VARIANT_BITS
-        experiment = experiments[variants[closed[number]]["experiment"]]
+        unit["epoch_arm"] |= CLOSED_BIT
+        closed[number] = unit["epoch_arm"] & EPOCH_ARM_BITS
+        experiment = experiments[epoch_arms[closed[number]]["experiment"]]
         waiting_since = window["close_at"] - experiment["window"] - 2 * np.int64(window["grace"])
         link = heads[unit["key"] & np.uint64(len(heads) - 1)]
         while link:
@@ -199,7 +182,7 @@ def close_and_join(
 
 @compiled
 def still_needed(
-    outcomes: Rows, waiting_since_ms: int, experiments: Rows, variants: Rows, units: Rows, heads: Heads
+    outcomes: Rows, waiting_since_ms: int, experiments: Rows, epoch_arms: Rows, units: Rows, heads: Heads
 ) -> NDArray[np.bool_]:
     """Whether each outcome may yet meet its exposure, or has an open window that could count it."""
     needed = np.empty(len(outcomes), np.bool_)
@@ -209,8 +192,8 @@ def still_needed(
         link = heads[outcome["key"] & np.uint64(len(heads) - 1)]
         while not needed[number] and link:
             unit = units[link - 1]
-            if unit["key"] == outcome["key"] and not unit["variant"] & CLOSED_BIT:
-                experiment = experiments[variants[unit["variant"]]["experiment"]]
+            if unit["key"] == outcome["key"] and not unit["epoch_arm"] & CLOSED_BIT:
+                experiment = experiments[epoch_arms[unit["epoch_arm"]]["experiment"]]
                 needed[number] = _metric_index(experiment, outcome["metric"]) >= 0
             link = unit["next"]
     return needed

@@ -1,16 +1,13 @@
-"""The assign stage: one shard's units. Its output is a pure function of its log."""
+"""One shard's units. Its output is a pure function of its log."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import msgspec
 import numpy as np
 
-from stream_app.engine.assign import loops, tables, tallying
-from stream_app.engine.assign.attribution import Attribution, Fate, attribute, rewards_of
-from stream_app.engine.assign.decisions import Decisions, Labels, render
-from stream_app.engine.assign.inputs import Sources
-from stream_app.engine.hashing import name_hash
+from stream_app.engine.assign import inputs, loops, tables, tallying
+from stream_app.engine.assign.attribution import Attribution, Fate, Rewards, attribute, rewards_of
+from stream_app.engine.assign.decisions import NEW, PAUSED, SHIPPED, STOPPED, Decisions, Labels, render
+from stream_app.engine.hashing import TICKETS, name_hash
 from stream_app.engine.log.records import (
     NEVER_MS,
     Epoch,
@@ -23,34 +20,16 @@ from stream_app.engine.log.records import (
     Tally,
     Watermark,
 )
+from stream_app.engine.log.snapshots import ShardHeader
+from stream_app.engine.texts import Integers
 from stream_app.errors import FormatError
-from stream_app.model.config import ExperimentConfig
+from stream_app.model.config import MAX_ARMS, ExperimentConfig, frozen_field_changed
 from stream_app.model.reasons import FINAL_STATES
 
 MAX_CLOSED_AT_ONCE = 131_072
 MIN_SWEEP_ROWS = 4_096
 UNCOUNTED = {"late": [Fate.LATE], "outside_window": [Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW]}
-REASON_OF_STATE = {
-    "running": loops.NEW,
-    "paused": loops.PAUSED,
-    "stopped": loops.STOPPED,
-    "shipped": loops.SHIPPED,
-}
-
-
-class ShardHeader(msgspec.Struct):
-    """The part of a shard's state that is not in its tables."""
-
-    shard: int
-    position: int = 0  # of the next record
-    sources: Sources = msgspec.field(default_factory=Sources)
-    configs: list[ExperimentConfig] = []
-    epoch_positions: list[int] = []
-    reported_units: int = 0
-    reported_close_ms: int = NEVER_MS
-    closed_windows: int = 0
-    swept_at_ms: int = 0
-    swept_rows: int = 0
+REASON_OF_STATE = {"running": NEW, "paused": PAUSED, "stopped": STOPPED, "shipped": SHIPPED}
 
 
 @dataclass(slots=True)
@@ -60,18 +39,17 @@ class Output:
 
 
 class Shard:
-    def __init__(self, header: ShardHeader, stored: dict[str, bytearray] | None = None) -> None:
+    def __init__(self, header: ShardHeader, stored: dict[str, Rows] | None = None) -> None:
+        """Takes the `stored` tables out of their dict, so that each is freed once it is copied."""
         self.header = header
         self.experiments = tables.Table(tables.EXPERIMENT)
-        self.variants = tables.Table(tables.VARIANT)
+        self.epoch_arms = tables.Table(tables.EPOCH_ARM)
         self.units = tables.KeyedTable(tables.UNIT)
         self.windows = tables.WindowTable(tables.WINDOW)
         self.outcomes = tables.KeyedTable(tables.OUTCOME)
-        # For audits: called with the closing windows, their variants and their outcomes' fates.
-        self.on_close: Callable[[Rows, loops.Integers, Attribution], None] | None = None
         for name, table in self.tables().items():
             if stored is not None:
-                table.replace(np.frombuffer(stored.pop(name), table.store.dtype))
+                table.load(stored.pop(name))
         self._labels = Labels()
         for config in header.configs:
             self._labels.add(config)
@@ -79,7 +57,10 @@ class Shard:
         self._index_salts()
 
     def tables(self) -> dict[str, tables.Table]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, tables.Table)}
+        return {
+            name: getattr(self, name)
+            for name in ("experiments", "epoch_arms", "units", "windows", "outcomes")
+        }
 
     @property
     def next_close_ms(self) -> int:
@@ -100,24 +81,24 @@ class Shard:
                 self._hold(position, record)
                 return Output()
             case Watermark():
-                self.header.sources.advance(record)
-                return Output(tallies=self._cut(position, self._close_due(), self._sweep()))
+                inputs.advance(self.header, record)
+                return Output(tallies=self._report(position, self._close_due(), self._sweep()))
             case Epochs():
-                return Output(tallies=self._cut(position, self._adopt_all(record), 0))
+                return Output(tallies=self._report(position, self._adopt_all(record), 0))
 
     def _enrol(self, position: int, block: Exposures, silent: bool) -> Decisions | None:
         rows, units, windows = block.rows, self.units, self.windows
         units.reserve(len(rows))
         windows.reserve(len(rows))
-        experiments, variants = self.experiments.store, self.variants.store
+        experiments, epoch_arms = self.experiments.store, self.epoch_arms.store
         try:
             answers, added = loops.enrol(
                 rows,
-                self.header.sources.admit(block),
+                inputs.admit(self.header, block),
                 self._salts,
                 self._by_salt,
                 experiments,
-                variants,
+                epoch_arms,
                 units.store,
                 units.heads,
                 units.size,
@@ -133,17 +114,16 @@ class Shard:
         windows.size += added
         if silent:
             return None
-        prefix = f"{self.header.shard}-{position}-"
-        return render(prefix, rows, block.texts[0], answers, experiments, variants, self._labels)
+        return render(self.header.shard, position, block, answers, experiments, epoch_arms, self._labels)
 
     def _hold(self, position: int, block: Outcomes) -> None:
         self.outcomes.reserve(len(block.rows))
         self.outcomes.size = loops.hold_outcomes(
             block.rows,
-            self.header.sources.admit(block),
+            inputs.admit(self.header, block),
             position << tables.PLACE_BITS,
             self.experiments.store,
-            self.variants.store,
+            self.epoch_arms.store,
             self.units.store,
             self.units.heads,
             self.outcomes.store,
@@ -154,9 +134,9 @@ class Shard:
     def _close_due(self) -> list[Tally]:
         header, windows = self.header, self.windows
         tallies = self._report_entered()
-        while self.next_close_ms <= header.sources.watermark_ms:
+        while self.next_close_ms <= header.watermark_ms:
             due = np.empty(MAX_CLOSED_AT_ONCE, tables.WINDOW)
-            count = loops.take_due(windows.rows, windows.earliest, header.sources.watermark_ms, due)
+            count = loops.take_due(windows.rows, windows.earliest, header.watermark_ms, due)
             header.closed_windows += count
             tallies += self._close(due[:count])
         if header.closed_windows * 2 > windows.size:
@@ -164,30 +144,35 @@ class Shard:
         return tallies
 
     def _close(self, due: Rows) -> list[Tally]:
-        experiments, variants, outcomes = self.experiments.rows, self.variants.rows, self.outcomes
-        room, count = -1, len(due)
-        while count > room:
-            room = count
-            pairs = np.empty((room, 3), np.int64)
-            closed, count = loops.close_and_join(
-                due, experiments, variants, self.units.store, outcomes.store, outcomes.heads, pairs
-            )
-        slots = variants["experiment"][closed].astype(np.int64)
-        attribution = attribute(pairs[:count], outcomes.store, due, experiments["window"][slots])
-        if self.on_close:
-            self.on_close(due, closed, attribution)
+        experiments, epoch_arms = self.experiments.rows, self.epoch_arms.rows
+        closed, attribution, rewards = self._attribute(due)
+        slots = epoch_arms["experiment"][closed].astype(np.int64)
         pieces = tallying.pieces_of(slots, experiments["closed"])
         for counter, fates in UNCOUNTED.items():
             owners = slots[attribution.unit[np.isin(attribution.fate, fates)]]
             experiments[counter] += np.bincount(owners, minlength=len(experiments))
         experiments["closed"] += np.bincount(slots, minlength=len(experiments))
-        rewards = rewards_of(attribution, experiments, slots)
-        return tallying.tally_closed(self.header.configs, variants, closed, pieces, rewards)
+        return tallying.tally_closed(self.header.configs, epoch_arms, closed, pieces, rewards)
+
+    def _attribute(self, due: Rows) -> tuple[Integers, Attribution, Rewards]:
+        """Each closing unit's epoch arm, what became of its outcomes, and what it earned."""
+        experiments, epoch_arms, outcomes = self.experiments.rows, self.epoch_arms.rows, self.outcomes
+        room, count = -1, len(due)
+        while count > room:
+            room = count
+            pairs = np.empty((room, 3), np.int64)
+            closed, count = loops.close_and_join(
+                due, experiments, epoch_arms, self.units.store, outcomes.store, outcomes.heads, pairs
+            )
+        slots = epoch_arms["experiment"][closed].astype(np.int64)
+        window_ms, skew_ms = experiments["window"][slots], experiments["skew"][slots]
+        attribution = attribute(pairs[:count], outcomes.store, due, window_ms, skew_ms)
+        return closed, attribution, rewards_of(attribution, experiments, slots)
 
     def _report_entered(self) -> list[Tally]:
-        entered = self.units.rows["variant"][self.header.reported_units :].astype(np.int64)
+        entered = self.units.rows["epoch_arm"][self.header.reported_units :].astype(np.int64)
         self.header.reported_units = self.units.size
-        return tallying.tally_entered(self.header.configs, self.variants.rows, entered)
+        return tallying.tally_entered(self.header.configs, self.epoch_arms.rows, entered)
 
     def _keep_windows(self, keep: Rows) -> None:
         self.windows.replace(self.windows.rows.compress(keep))
@@ -196,17 +181,17 @@ class Shard:
     def _sweep(self) -> int:
         """Free outcomes that nothing can count any more, and return how many never found a unit."""
         header, outcomes, experiments = self.header, self.outcomes, self.experiments.rows
-        now_ms = header.sources.watermark_ms
+        now_ms = header.watermark_ms
         # A sweep visits every row, so it waits for twice the rows, or for a millisecond a row.
         grown = outcomes.size >= max(2 * header.swept_rows, MIN_SWEEP_ROWS)
         if not outcomes.size or not (grown or now_ms - header.swept_at_ms >= outcomes.size):
             return 0
-        grace_ms = int(experiments["grace"][experiments["reason"] < loops.STOPPED].max(initial=0))
+        grace_ms = int(experiments["grace"][experiments["reason"] < STOPPED].max(initial=0))
         needed = loops.still_needed(
             outcomes.rows,
             now_ms - grace_ms,
             experiments,
-            self.variants.store,
+            self.epoch_arms.store,
             self.units.store,
             self.units.heads,
         )
@@ -216,7 +201,7 @@ class Shard:
         header.swept_at_ms, header.swept_rows = now_ms, outcomes.size
         return int(unmatched)
 
-    def _cut(self, position: int, tallies: list[Tally], unmatched: int) -> list[Tallies]:
+    def _report(self, position: int, tallies: list[Tally], unmatched: int) -> list[Tallies]:
         late, outside_window = map(self._take_counts, UNCOUNTED)
         next_close_ms = self.next_close_ms
         if not (tallies or late or unmatched) and next_close_ms == self.header.reported_close_ms:
@@ -242,14 +227,14 @@ class Shard:
             slot = self._slots.get(epoch.experiment)
             if slot is None:
                 slot = self._add_experiment(epoch)
-            # By position, not by number: on another processor a zombie may have cut one epoch more.
+            # By position, not by number: on another processor a zombie may have made one epoch more.
             elif record.position <= self.header.epoch_positions[slot]:
                 continue
             self.header.epoch_positions[slot] = record.position
             self._adopt(slot, epoch)
             if epoch.state in FINAL_STATES:
                 tallies += self._report_entered()
-                self._free_units(slot)
+                self._keep_units(self._experiment_of_units() != slot)
         if len(self._slots) > known:
             self._index_salts()
         return tallies
@@ -273,20 +258,24 @@ class Shard:
 
     def _adopt(self, slot: int, epoch: Epoch) -> None:
         row, arms = self.experiments.store[slot], len(epoch.tickets)
+        _check_fit(epoch, self.header.configs[slot])
         if epoch.config:
             self.header.configs[slot] = epoch.config
-            row["grace"] = epoch.config.grace_ms
+            row["grace"], row["skew"] = epoch.config.grace_ms, epoch.config.skew_ms
         row["reason"], row["fixed_arm"] = REASON_OF_STATE[epoch.state], epoch.shipped_arm
         # An epoch that drew nobody here is overwritten, so epochs alone do not grow the state.
         if row["drawn"]:
-            row["first_variant"], row["drawn"] = self.variants.size, 0
-            self.variants.append(np.zeros(arms, tables.VARIANT))
-        variants = self.variants.store[row["first_variant"] :][:arms]
-        variants[:] = [(epoch.number, tickets, slot, arm) for arm, tickets in enumerate(epoch.tickets)]
+            row["first_arm"], row["drawn"] = self.epoch_arms.size, 0
+            self.epoch_arms.append(np.zeros(arms, tables.EPOCH_ARM))
+        epoch_arms = self.epoch_arms.store[row["first_arm"] :][:arms]
+        epoch_arms[:] = [(epoch.number, tickets, slot, arm) for arm, tickets in enumerate(epoch.tickets)]
 
-    def _free_units(self, slot: int) -> None:
+    def _experiment_of_units(self) -> Rows:
+        slots: Rows = self.epoch_arms.rows["experiment"][self.units.rows["epoch_arm"] & tables.EPOCH_ARM_BITS]
+        return slots
+
+    def _keep_units(self, keep: Rows) -> None:
         units, windows = self.units.rows, self.windows.rows
-        keep = self.variants.rows["experiment"][units["variant"] & tables.VARIANT_BITS] != slot
         open_windows = (windows["close_at"] != NEVER_MS) & keep[windows["unit"]]
         windows["unit"] = np.where(open_windows, (keep.cumsum(dtype=np.uint32) - 1)[windows["unit"]], 0)
         self._keep_windows(open_windows)
@@ -297,3 +286,14 @@ class Shard:
         salts = self.experiments.rows["salt"]
         self._by_salt = salts.argsort()
         self._salts = salts[self._by_salt]
+
+
+def _check_fit(epoch: Epoch, design: ExperimentConfig) -> None:
+    """The loop that writes decisions trusts an epoch to fit its experiment."""
+    config, tickets, arms = epoch.config or design, epoch.tickets, len(design.arms)
+    if config.name != epoch.experiment or frozen_field_changed(design, config):
+        raise FormatError(f"epoch {epoch.number} is of no earlier design of {design.name!r}")
+    if len(tickets) != arms or sum(tickets) != TICKETS or min(tickets) < 1:
+        raise FormatError(f"tickets {tickets[:MAX_ARMS]} are not a draw among {arms} arms")
+    if not 0 <= epoch.shipped_arm < arms:
+        raise FormatError(f"{design.name!r} has no arm {epoch.shipped_arm}")

@@ -4,15 +4,15 @@ Chunks are named by their contents, so a snapshot writes only those that the las
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-import msgspec
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from stream_app.engine.assign.shard import Output, Shard, ShardHeader
-from stream_app.engine.log.framing import pack, unpack
-from stream_app.engine.log.records import Block, ShardRecord, read_shard_record
+from stream_app.engine.assign.shard import Output, Shard
+from stream_app.engine.log.codec import decode, encode, pack, unpack
+from stream_app.engine.log.records import Block, read_shard_record
+from stream_app.engine.log.snapshots import Manifest, ShardHeader, StoredTable
+from stream_app.engine.writes import Round, Writes
 from stream_app.errors import FormatError
 
 CHUNK_BYTES = 512 * 1024
@@ -21,24 +21,6 @@ MANIFEST_PREFIX = b"manifest:"
 # Work is counted in rows. Replaying a record costs about as much as this many of them.
 RECORD_WORK = 200
 MIN_WORK_BETWEEN_SNAPSHOTS = 400_000
-
-
-class Manifest(msgspec.Struct):
-    chunks: dict[str, list[bytes]]  # the keys of each table's chunks, and of the header's
-
-
-@dataclass(slots=True)
-class Snapshot:
-    """Write `chunks`, then `manifest`, and only then remove `obsolete`."""
-
-    chunks: dict[bytes, bytes]
-    manifest: tuple[bytes, bytes]
-    obsolete: list[bytes]
-    keys: set[bytes]  # all that it consists of, old and new
-
-
-_MANIFEST = msgspec.msgpack.Decoder(Manifest)
-_HEADER = msgspec.msgpack.Decoder(ShardHeader)
 
 
 class DurableShard:
@@ -62,12 +44,13 @@ class DurableShard:
     def position(self) -> int:
         return self.shard.header.position
 
-    def apply(self, position: int, data: bytes, *, silent: bool = False) -> tuple[ShardRecord, Output]:
+    def apply(self, data: bytes, *, silent: bool = False) -> Output:
+        position = self.position
         record = read_shard_record(data, self.number, position)
         self._work += RECORD_WORK + (
             len(record.packed_rows) // record.row_dtype.itemsize if isinstance(record, Block) else 0
         )
-        return record, self.shard.apply(position, record, silent=silent)
+        return self.shard.apply(position, record, silent=silent)
 
     def snapshot_is_due(self) -> bool:
         # Waiting for as much work as there is state to rewrite keeps the cost per event constant.
@@ -75,38 +58,51 @@ class DurableShard:
         rewritten = shard.windows.size + shard.outcomes.size + shard.units.size // 8
         return self._work >= max(MIN_WORK_BETWEEN_SNAPSHOTS, rewritten)
 
-    def snapshot(self) -> Snapshot:
-        """Call only once all output so far is acknowledged."""
-        contents = {name: table.rows.view(np.uint8).data for name, table in self.shard.tables().items()}
-        contents["header"] = memoryview(msgspec.msgpack.encode(self.shard.header))
-        manifest, chunks = Manifest({name: [] for name in contents}), {}
-        for name, data in contents.items():
-            for start in range(0, len(data), CHUNK_BYTES):
-                chunk = data[start : start + CHUNK_BYTES]
-                key = CHUNK_PREFIX + xxh3_128_digest(chunk)
-                manifest.chunks[name].append(key)
-                if key not in self._sound_keys:
-                    chunks[key] = bytes(chunk)
+    def snapshot(self) -> Writes:
+        """The new chunks, then the manifest, and only then the removal of what it replaces."""
+        parts: dict[bytes, bytes | None] = {}
         manifest_key = MANIFEST_PREFIX + b"%020d" % self.position
-        needed = {key for keys in manifest.chunks.values() for key in keys} | {manifest_key}
-        obsolete = sorted(self._stored_keys - needed)
+        needed = {manifest_key}
+
+        def chunked(data: memoryview) -> list[bytes]:
+            chunks = [data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES)]
+            keys = [CHUNK_PREFIX + xxh3_128_digest(chunk) for chunk in chunks]
+            parts.update(
+                {k: bytes(c) for k, c in zip(keys, chunks, strict=True) if k not in self._sound_keys}
+            )
+            needed.update(keys)
+            return keys
+
+        def acknowledged() -> None:
+            self._stored_keys, self._sound_keys = set(needed), set(needed)
+
+        tables = {
+            name: StoredTable(table.columns(), chunked(table.rows.view(np.uint8).data))
+            for name, table in self.shard.tables().items()
+        }
+        header_chunks = chunked(memoryview(encode(self.shard.header)))
+        parts[manifest_key] = pack(Manifest(ShardHeader.version, header_chunks, tables))
+        parts |= dict.fromkeys(sorted(self._stored_keys - needed))
         self._stored_keys |= needed
         self._sound_keys &= needed
         self._work = 0
-        return Snapshot(chunks, (manifest_key, pack(manifest)), obsolete, needed)
-
-    def stored(self, snapshot: Snapshot) -> None:
-        """The snapshot is written in full, so the next one can refer to its chunks."""
-        self._stored_keys, self._sound_keys = set(snapshot.keys), set(snapshot.keys)
+        # A round each, so that a large snapshot is framed a chunk at a time, between other work.
+        rounds = [Round(snapshot_parts={self.number: [part]}) for part in parts.items()]
+        return Writes(rounds, on_acknowledged=acknowledged)
 
     def _restore(self, manifest_key: bytes, stored: Mapping[bytes, bytes]) -> None:
         what = f"snapshot {manifest_key.decode(errors='replace')} of shard {self.number}"
-        manifest = unpack(stored[manifest_key], _MANIFEST, what)
-        keys = {key for keys in manifest.chunks.values() for key in keys}
+        manifest = unpack(stored[manifest_key], (Manifest,), what)
+        keys = {*manifest.header_chunks, *(key for table in manifest.tables.values() for key in table.chunks)}
         if any(CHUNK_PREFIX + xxh3_128_digest(stored.get(key, b"")) != key for key in keys):
             raise FormatError(f"{what} has a missing or damaged chunk")
-        contents = {
-            name: bytearray().join(stored[key] for key in keys) for name, keys in manifest.chunks.items()
+        header = decode(
+            ShardHeader, manifest.header_version, b"".join(map(stored.__getitem__, manifest.header_chunks))
+        )
+        tables = {
+            name: np.frombuffer(
+                b"".join(map(stored.__getitem__, table.chunks)), np.dtype(table.columns).newbyteorder("<")
+            )
+            for name, table in manifest.tables.items()
         }
-        self.shard = Shard(_HEADER.decode(contents["header"]), contents)
-        self._sound_keys = keys
+        self.shard, self._sound_keys = Shard(header, tables), keys

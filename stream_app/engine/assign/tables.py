@@ -14,10 +14,11 @@ EXPERIMENT = np.dtype(
         ("salt", "<u8"),
         ("window", "<i8"),
         ("grace", "<i8"),
+        ("skew", "<i8"),
         ("closed", "<i8"),
-        ("late", "<i8"),  # outcomes since the last cut
+        ("late", "<i8"),  # outcomes since the last report
         ("outside_window", "<i8"),
-        ("first_variant", "<i8"),  # of the current epoch
+        ("first_arm", "<i8"),  # of the current epoch
         ("first_label", "<i8"),
         ("metrics", "<i8"),
         ("reason", "<i4"),  # what a new unit is told
@@ -31,11 +32,11 @@ EXPERIMENT = np.dtype(
     ]
 )
 # One arm of one epoch. An epoch's arms stand side by side.
-VARIANT = np.dtype([("epoch", "<u4"), ("tickets", "<u4"), ("experiment", "<u2"), ("arm", "<u2")])
-# One unit in one experiment. The top bit of `variant` says that its window has closed.
-UNIT = np.dtype([("key", "<u8"), ("variant", "<u4"), ("next", "<u4")])
+EPOCH_ARM = np.dtype([("epoch", "<u4"), ("tickets", "<u4"), ("experiment", "<u2"), ("arm", "<u2")])
+# One unit in one experiment. The top bit of `epoch_arm` says that its window has closed.
+UNIT = np.dtype([("key", "<u8"), ("epoch_arm", "<u4"), ("next", "<u4")])
 CLOSED_BIT = 1 << 31
-VARIANT_BITS = CLOSED_BIT - 1
+EPOCH_ARM_BITS = CLOSED_BIT - 1
 WINDOW = np.dtype([("close_at", "<i8"), ("ts", "<i8"), ("unit", "<u4"), ("grace", "<u4")])
 # `place` is the block's position in the log, shifted left by PLACE_BITS, plus the row.
 OUTCOME = np.dtype(
@@ -73,6 +74,18 @@ class Table:
 
     def replace(self, rows: Rows) -> None:
         self._move(rows, len(rows))
+
+    def columns(self) -> list[tuple[str, str]]:
+        """Each one's name and type, such as "i8", or "20f8" for twenty floats."""
+        described = self.store.dtype.descr
+        return [(name, "".join(map(str, *shape or [()])) + kind[1:]) for name, kind, *shape in described]
+
+    def load(self, stored: Rows) -> None:
+        """Columns are matched by name, and one that was not stored is 0."""
+        rows = stored if stored.dtype == self.store.dtype else np.zeros(len(stored), self.store.dtype)
+        for name in () if rows is stored else stored.dtype.names or ():
+            rows[name] = stored[name]
+        self.replace(rows)
 
     def append(self, rows: Rows) -> None:
         self.reserve(len(rows))

@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stream_app.engine.assign.attribution import Rewards
 from stream_app.engine.log import cells
 from stream_app.engine.log.records import Rows, Tally
+from stream_app.engine.texts import Integers
 from stream_app.model.config import ExperimentConfig
 
-Integers = NDArray[np.int64]
-
-MAX_RECORD_BYTES = 600_000
+MAX_RECORD_BYTES = 600_000  # by the estimate below, which replays of stored logs rest on
 # A tally's outcomes are compared with predictions from earlier tallies. So an experiment's first units
-# are cut into pieces that double in size, and a backlog is not judged against an empty prediction.
+# are split into pieces that double in size, and a backlog is not judged against an empty prediction.
 FIRST_PIECE_UNITS = 32
 PIECE_BITS = 6
 
@@ -28,16 +26,20 @@ def pieces_of(experiment: Integers, closed_before: Integers) -> Integers:
     return np.frexp(rank // FIRST_PIECE_UNITS)[1].astype(np.int64)
 
 
-def tally_entered(configs: Sequence[ExperimentConfig], variants: Rows, entered: Integers) -> list[Tally]:
-    """`entered` holds the variant of each new unit."""
-    return _Sheet(configs, variants, entered, 0, cells.ENTERED).tallies() if len(entered) else []
+def tally_entered(configs: Sequence[ExperimentConfig], epoch_arms: Rows, entered: Integers) -> list[Tally]:
+    """`entered` holds the epoch arm of each new unit."""
+    return _Sheet(configs, epoch_arms, entered, 0, cells.ENTERED).tallies() if len(entered) else []
 
 
 def tally_closed(
-    configs: Sequence[ExperimentConfig], variants: Rows, closed: Integers, pieces: Integers, rewards: Rewards
+    configs: Sequence[ExperimentConfig],
+    epoch_arms: Rows,
+    closed: Integers,
+    pieces: Integers,
+    rewards: Rewards,
 ) -> list[Tally]:
-    """`closed` holds the variant of each closing unit."""
-    sheet = _Sheet(configs, variants, closed, pieces, cells.CLOSED)
+    """`closed` holds the epoch arm of each closing unit."""
+    sheet = _Sheet(configs, epoch_arms, closed, pieces, cells.CLOSED)
     steps = np.rint(rewards.parts / cells.PARTS_OF_A_STEP).astype(np.int64)
     remainders = rewards.parts - steps * cells.PARTS_OF_A_STEP
     rest = remainders / cells.PARTS_OF_A_STEP
@@ -54,29 +56,31 @@ class _Sheet:
     def __init__(
         self,
         configs: Sequence[ExperimentConfig],
-        variants: Rows,
+        epoch_arms: Rows,
         of_unit: Integers,
         pieces: Integers | int,
         count_column: int,
     ) -> None:
-        arm = variants["arm"][of_unit]
+        arm = epoch_arms["arm"][of_unit]
         keys = (of_unit - arm) << PIECE_BITS | pieces
         ordered = np.sort(keys)
-        cuts = ordered[np.diff(ordered, prepend=-1) != 0]
-        self._variants, self._firsts = variants, cuts >> PIECE_BITS
-        self._owners = [configs[slot] for slot in variants["experiment"][self._firsts].tolist()]
+        distinct = ordered[np.diff(ordered, prepend=-1) != 0]
+        self._epoch_arms, self._firsts = epoch_arms, distinct >> PIECE_BITS
+        self._owners = [configs[slot] for slot in epoch_arms["experiment"][self._firsts].tolist()]
         self._bounds = np.cumsum([0, *(len(config.arms) for config in self._owners)])
-        self.row = self._bounds[cuts.searchsorted(keys)] + arm
+        self.row = self._bounds[distinct.searchsorted(keys)] + arm
         widest = cells.width(max(len(config.metrics) for config in self._owners))
         self.table = np.zeros((self._bounds[-1], widest), "<i8")
         self.table[:, count_column] = np.bincount(self.row, minlength=len(self.table))
 
     def tallies(self) -> list[Tally]:
-        tickets, epochs = self._variants["tickets"], self._variants["epoch"][self._firsts].tolist()
+        tickets, epochs = self._epoch_arms["tickets"], self._epoch_arms["epoch"][self._firsts].tolist()
         return [
             Tally(
                 config.name,
                 epoch,
+                list(range(len(config.arms))),
+                list(range(len(config.metrics))),
                 tickets[first : first + len(config.arms)].tolist(),
                 self.table[start : start + len(config.arms), : cells.width(len(config.metrics))].tobytes(),
             )

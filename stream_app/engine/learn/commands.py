@@ -1,18 +1,54 @@
-"""Which commands are allowed. learn and the command line both ask here."""
+"""The one path of a command: checked, logged whatever the answer, judged by learn and given a receipt."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator
 
-from stream_app.engine.log.records import Apply, Change, Command
-from stream_app.engine.log.rows import ExperimentRow
+from stream_app.engine.log.codec import pack
+from stream_app.engine.log.records import Apply, Change, Command, RemoveSource
+from stream_app.engine.log.rows import ExperimentRow, SourcesRow
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import MAX_EXPERIMENTS, ExperimentConfig, frozen_field_changed, suggestion
 from stream_app.model.reasons import FINAL_STATES
+from stream_app.model.sources import MAX_SOURCES
+
+MAX_SUMMARY_CHARS = 1_000
+_VERB_OF_STATE = {"running": "resume", "paused": "pause", "stopped": "stop", "shipped": "ship"}
 
 
-def find(experiments: Mapping[str, ExperimentRow], name: str) -> ExperimentRow:
-    if name not in experiments:
-        raise ArmstreamError(f"there is no experiment {name!r}{suggestion(name, experiments)}")
-    return experiments[name]
+def submit(command: Command, table: PolicyTable, append: Callable[[bytes], int]) -> int:
+    """Returns its position in the tally log. Its sender refuses what it can, as no worker may be running."""
+    command.refusal = refusal(command, table)
+    position = append(pack(command))
+    if command.refusal:
+        raise ArmstreamError(command.refusal)
+    return position
+
+
+def has_taken_effect(position: int, table: PolicyTable) -> bool:
+    """Raises if learn refused it, as it does when another command came in between."""
+    if (receipt := table.receipt(position)) and receipt.refusal:
+        raise ArmstreamError(receipt.refusal)
+    return table.checkpoint.position >= position
+
+
+def refusal(command: Command, table: PolicyTable) -> str | None:
+    """Why the whole of it is refused."""
+    return command.refusal or "\n".join(filter(None, _refusals(command, table))) or None
+
+
+def summary(command: Command) -> str:
+    match command:
+        case Apply():
+            names = [config.name for config in command.experiments] + [
+                f"source {s.name}" for s in command.sources
+            ]
+            return f"apply {', '.join(names)}"[:MAX_SUMMARY_CHARS]
+        case Change():
+            return f"{_VERB_OF_STATE[command.state]} {command.experiment} {command.arm or ''}".rstrip()
+        case _:
+            assert isinstance(command, RemoveSource)
+            return f"remove source {command.source}"
 
 
 def config_refusal(row: ExperimentRow, config: ExperimentConfig) -> str | None:
@@ -32,15 +68,32 @@ def change_refusal(row: ExperimentRow, change: Change) -> str | None:
     return None
 
 
-def check(command: Command, experiments: Mapping[str, ExperimentRow]) -> None:
-    """Raise if any part of the command is refused."""
-    if isinstance(command, Apply):
-        if len(experiments.keys() | {config.name for config in command.experiments}) > MAX_EXPERIMENTS:
-            raise ArmstreamError(f"a deployment holds at most {MAX_EXPERIMENTS} experiments")
-        refusals = [
-            config_refusal(experiments[c.name], c) for c in command.experiments if c.name in experiments
-        ]
-    else:
-        refusals = [change_refusal(find(experiments, command.experiment), command)]
-    if any(refusals):
-        raise ArmstreamError("\n".join(filter(None, refusals)))
+def _refusals(command: Command, table: PolicyTable) -> Iterator[str | None]:
+    experiments, sources = table.experiments, table.sources.sources
+    match command:
+        case Apply():
+            if len(experiments.keys() | {config.name for config in command.experiments}) > MAX_EXPERIMENTS:
+                yield f"a deployment holds at most {MAX_EXPERIMENTS} experiments"
+            yield from (
+                config_refusal(experiments[c.name], c) for c in command.experiments if c.name in experiments
+            )
+            yield from _source_refusals(command, table.sources)
+        case Change():
+            try:
+                yield change_refusal(table.find(command.experiment), command)
+            except ArmstreamError as error:
+                yield str(error)
+        case RemoveSource(source=name) if name not in sources:
+            yield f"there is no source {name!r}{suggestion(name, sources)}"
+
+
+def _source_refusals(command: Apply, row: SourcesRow) -> Iterator[str]:
+    after, before = row.sources | {source.name: source for source in command.sources}, row.by_topic()
+    if len(after) > MAX_SOURCES:
+        yield f"a deployment holds at most {MAX_SOURCES} sources"
+    for topic, count in Counter(source.topic for source in after.values() if source.topic).items():
+        if count > 1:
+            yield f"topic {topic} would have {count} sources; put all of its rules in one"
+    for source in command.sources:
+        if source.topic in before and source.start != before[source.topic].start:
+            yield f"source {source.name!r} already reads {source.topic}, so its start cannot change"

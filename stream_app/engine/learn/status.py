@@ -5,9 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.rows import ExperimentRow
-from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import ArmStatus, Effect, Regret, SampleRatio, Status
 from stream_app.stats.learner import Summary
 
@@ -15,13 +13,13 @@ from stream_app.stats.learner import Summary
 def status_of(row: ExperimentRow) -> Status:
     config, summary = row.config, row.learner().summary()
     names = [metric.name for metric in config.metrics]
-    final = row.state in FINAL_STATES
+    propensities = row.propensities()
     arms = [
         ArmStatus(
             arm=arm,
             units=row.units[a],
             closed=row.closed[a],
-            propensity=float(a == row.shipped_arm) if final else row.tickets[a] / TICKETS,
+            propensity=propensities[a],
             active=row.active[a],
             totals={name: row.total(m, a) for m, name in enumerate(names)},
             means=dict(zip(names, map(_finite, summary.means[:, a]), strict=True)),

@@ -1,43 +1,81 @@
-"""The envelope of everything stored: a mark, a format version, a compression flag, a checksum and a body."""
+"""The envelope of everything stored. docs/formats.md has its bytes."""
 
 import struct
-from typing import TypeVar
+from enum import IntEnum
 
 import cramjam
-import msgspec
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest
 
-from stream_app.errors import FormatError
+from stream_app.errors import FormatError, NewerFormatError
 
-FORMAT_VERSION = 1
-MARK = b"AS"
-HEADER = struct.Struct(">2sBBQ")
+MAGIC = b"AS"
+ENVELOPE_VERSION = 2
+_START = MAGIC + bytes([ENVELOPE_VERSION])
+_CHECKSUM_BYTES = 8
+_LABEL = struct.Struct(">BB?I")  # kind, the kind's version, compressed, the body's size
+_LABEL_AT = len(_START) + _CHECKSUM_BYTES
+_BODY_AT = _LABEL_AT + _LABEL.size
 
-T = TypeVar("T")
-_encode = msgspec.msgpack.Encoder().encode
+
+class Kind(IntEnum):
+    """A number is never given to another type."""
+
+    EXPOSURES = 1
+    OUTCOMES = 2
+    WATERMARK = 3
+    EPOCHS = 4
+    TALLIES = 5
+    TICK = 6
+    APPLY = 7
+    CHANGE = 8
+    REMOVE_SOURCE = 9
+    EXPERIMENT_ROW = 10
+    CHECKPOINT = 11
+    SOURCES_ROW = 12
+    MANIFEST = 13
+    SHARD_HEADER = 14
+    STORED_DECISIONS = 15
 
 
-def pack(record: msgspec.Struct) -> bytes:
-    body, compressed = _encode(record), getattr(record, "compressed", True)
-    if compressed:
+def seal(kind: Kind, version: int, body: bytes, compress: bool, tail: bytes = b"") -> bytes:
+    if compress:
         body = bytes(cramjam.snappy.compress_raw(body))
-    return HEADER.pack(MARK, FORMAT_VERSION, compressed, xxh3_64_intdigest(body, compressed)) + body
+    checked = _LABEL.pack(kind, version, compress, len(body)) + body
+    return b"".join([_START, xxh3_64_digest(checked), checked, tail and xxh3_64_digest(tail), tail])
 
 
-def unpack(data: bytes, decoder: "msgspec.msgpack.Decoder[T]", what: str) -> T:
-    """`what` names the record in errors."""
-    if len(data) < HEADER.size or not data.startswith(MARK):
-        raise FormatError(f"{what} is damaged, or armstream did not write it")
-    _, version, compressed, checksum = HEADER.unpack_from(data)
-    if version != FORMAT_VERSION:
-        raise FormatError(
-            f"{what} has format version {version}, and this release reads version {FORMAT_VERSION}; "
-            "upgrade armstream"
-        )
-    body = memoryview(data)[HEADER.size :]
-    if xxh3_64_intdigest(body, compressed) != checksum:
-        raise FormatError(f"{what} is damaged: its checksum does not match")
-    try:
-        return decoder.decode(memoryview(cramjam.snappy.decompress_raw(body)) if compressed else body)
-    except (msgspec.DecodeError, cramjam.DecompressionError, UnicodeDecodeError) as error:
-        raise FormatError(f"{what} is damaged: {error}") from None
+def unseal(data: bytes) -> tuple[int, int, memoryview, memoryview]:
+    """The kind, its version, the body and the tail."""
+    if (version := envelope_version(data)) > ENVELOPE_VERSION:
+        raise NewerFormatError.of(version, ENVELOPE_VERSION)
+    if version != ENVELOPE_VERSION or len(data) < _BODY_AT:
+        raise FormatError("is damaged, or armstream did not write it")
+    view = memoryview(data)
+    kind, version, compressed, size = _LABEL.unpack_from(data, _LABEL_AT)
+    end = _BODY_AT + size
+    checked = verified(view[len(_START) : end])
+    body = checked[_LABEL.size :]
+    return kind, version, inflated(body) if compressed else body, view[end:] and verified(view[end:])
+
+
+def envelope_version(data: bytes) -> int:
+    """0 for bytes that armstream did not write."""
+    return data[len(MAGIC)] if data.startswith(MAGIC) and len(data) > len(MAGIC) else 0
+
+
+def without_tail(data: bytes) -> bytes:
+    """The part of a record that a digest covers. The tail has users' ids, which they may have to erase."""
+    if not data.startswith(_START) or len(data) < _BODY_AT:
+        return data
+    return data[: _BODY_AT + _LABEL.unpack_from(data, _LABEL_AT)[-1]]
+
+
+def verified(checksummed: memoryview, seed: int = 0) -> memoryview:
+    rest = checksummed[_CHECKSUM_BYTES:]
+    if xxh3_64_digest(rest, seed) != checksummed[:_CHECKSUM_BYTES]:
+        raise FormatError("is damaged: its checksum does not match")
+    return rest
+
+
+def inflated(body: memoryview) -> memoryview:
+    return memoryview(cramjam.snappy.decompress_raw(body))

@@ -1,31 +1,40 @@
-"""The records of the shard log and the tally log. Their fields are a stored format."""
+"""The records of the shard log and the tally log.
+
+An arm's or a metric's id is its place in the experiment's stored list, which can only grow.
+"""
 
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.engine.log.framing import unpack
+from stream_app.engine.log.codec import Record, encode, unpack
+from stream_app.engine.log.framing import Kind
 from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import State
+from stream_app.model.sources import Source
 
 Rows = NDArray[Any]
 # A topic's id and a partition. A recreated topic has a new id, so its offsets are not taken for repeats.
-Source = tuple[str, int]
+InputId = tuple[str, int]
 # Rows that came over HTTP or from Python have no offset, and hold no watermark.
-DIRECT_SOURCE: Source = ("", 0)
+DIRECT_INPUT: InputId = ("", 0)
 NO_OFFSET = -1
 NEVER_MS = 2**62
 
-_PLACED = [("offset", "<i8"), ("arrival", "<i8"), ("ts", "<i8"), ("key", "<u8"), ("source", "<u4")]
+# `input`, `offset` and `index` name a row: the last counts the events of one kind that its record gave.
+_PLACED = [
+    ("offset", "<i8"),
+    ("arrival", "<i8"),
+    ("ts", "<i8"),
+    ("key", "<u8"),
+    ("input", "<u2"),
+    ("index", "<u2"),
+]
 EXPOSURE_ROW = np.dtype([*_PLACED, ("ticket", "<u4"), ("salt", "<u8")])
 OUTCOME_ROW = np.dtype([*_PLACED, ("metric", "<u8"), ("id", "<u8"), ("value", "<f8")])
-
-
-class Record(msgspec.Struct, array_like=True, tag=True, gc=False):
-    pass
 
 
 class PackedTexts(msgspec.Struct, array_like=True, gc=False):
@@ -40,19 +49,31 @@ class PackedTexts(msgspec.Struct, array_like=True, gc=False):
         return [self.joined[start:stop] for start, stop in pairwise([0, *self.lengths.cumsum().tolist()])]
 
 
+_decode_ids = msgspec.msgpack.Decoder(list[PackedTexts]).decode
+
+
 class Block(Record):
-    """Many events of one shard. A row's `source` is an index into `sources`."""
+    """Many events of one shard. A row's `input` is an index into `inputs`."""
 
     compressed: ClassVar[bool] = False  # ids hardly compress, and trying takes a tenth of a worker's time
     row_dtype: ClassVar[np.dtype[Any]]
-    sources: list[Source]
+    inputs: list[InputId]
     packed_rows: bytes
-    texts: list[PackedTexts]  # the units and, for outcomes, the metrics and ids
+    raw_ids: list[PackedTexts]  # the units and, for outcomes, their own ids. Rows hold the hashes of both
 
-    def __post_init__(self) -> None:
-        rows = len(self.packed_rows) / self.row_dtype.itemsize
-        if {len(column.packed_lengths) / 2 for column in self.texts} != {rows}:
+    def body_and_tail(self) -> tuple[bytes, bytes]:
+        return encode(msgspec.structs.replace(self, raw_ids=[])), encode(self.raw_ids)
+
+    def attach_tail(self, tail: memoryview | bytes) -> None:
+        self.raw_ids = _decode_ids(tail)
+        if {len(column.packed_lengths) / 2 for column in self.texts} != {
+            len(self.packed_rows) / self.row_dtype.itemsize
+        }:
             raise ValueError("a block's columns differ in length")
+
+    @property
+    def texts(self) -> list[PackedTexts]:
+        return self.raw_ids
 
     @property
     def rows(self) -> Rows:
@@ -60,24 +81,24 @@ class Block(Record):
 
     @property
     def units(self) -> list[bytes]:
-        return self.texts[0].split()
+        return self.raw_ids[0].split()
 
 
 class Exposures(Block):
+    kind = Kind.EXPOSURES
     row_dtype = EXPOSURE_ROW
-    reply_to: bytes = b""  # names the HTTP request that waits for these decisions
+    reply_to: bytes = b""  # names the request that waits for these decisions
 
 
 class Outcomes(Block):
+    kind = Kind.OUTCOMES
     row_dtype = OUTCOME_ROW
+    metrics: PackedTexts
 
     @property
-    def metrics(self) -> list[str]:
-        return [name.decode() for name in self.texts[1].split()]
-
-    @property
-    def ids(self) -> list[bytes]:
-        return self.texts[2].split()
+    def texts(self) -> list[PackedTexts]:
+        units, ids = self.raw_ids
+        return [units, ids, self.metrics]
 
 
 class InputTopic(msgspec.Struct, array_like=True):
@@ -87,8 +108,9 @@ class InputTopic(msgspec.Struct, array_like=True):
 
 
 class Watermark(Record):
-    """Declares every source as of `at_ms`, and how far the sender has read those that it owns."""
+    """Declares every input as of `at_ms`, and how far the sender has read those that it owns."""
 
+    kind = Kind.WATERMARK
     at_ms: int
     topics: list[InputTopic]
 
@@ -97,27 +119,31 @@ class Epoch(msgspec.Struct, array_like=True):
     experiment: str
     number: int
     state: State
-    tickets: list[int]
+    tickets: list[int]  # by arm id
     shipped_arm: int
-    config: ExperimentConfig | None  # present when a command made this epoch
+    config: ExperimentConfig | None  # present when a command made this epoch; it has the rules of counting
 
 
 class Epochs(Record):
+    kind = Kind.EPOCHS
     position: int  # the record of the tally log that made them
     algorithm: int
     epochs: list[Epoch]
 
 
 class Tally(msgspec.Struct, array_like=True):
-    """All arms of one cut of one epoch. `packed_cells` is laid out in cells.py."""
+    """All arms of some units of one epoch. `packed_cells` is laid out in cells.py."""
 
     experiment: str
     epoch: int
+    arms: list[int]  # the ids of the cells' rows
+    metrics: list[int]  # and of their groups of columns
     tickets: list[int]
     packed_cells: bytes
 
 
 class Tallies(Record):
+    kind = Kind.TALLIES
     shard: int
     position: int  # the record of the shard log that made them
     part: int
@@ -129,32 +155,60 @@ class Tallies(Record):
 
 
 class Tick(Record):
-    """Tells learn to fold what it holds, and to cut epochs."""
+    """Tells learn to fold what it holds, and to start the epochs that follow."""
 
+    kind = Kind.TICK
     at_ms: int
 
 
-class Apply(Tick):
+class Command(Tick, array_like=False, kw_only=True):
+    by: str = ""  # the interface that it came through
+    refusal: str | None = None  # its sender's, which learn upholds
+    has_receipt: bool = True  # without one, each part that is allowed applies, and the others are passed over
+
+
+class TopicStart(msgspec.Struct, frozen=True):
+    """Where a source's topic is read from."""
+
+    topic_id: str
+    offsets: list[int]  # by partition
+
+
+class Apply(Command):
+    kind = Kind.APPLY
     experiments: list[ExperimentConfig]
+    sources: list[Source] = []
+    starts: dict[str, TopicStart] = {}  # by topic, as its sender found them
 
 
-class Change(Tick):
+class Change(Command):
+    kind = Kind.CHANGE
     experiment: str
     state: State
     arm: str | None = None
 
 
-ShardRecord = Exposures | Outcomes | Watermark | Epochs
-TallyRecord = Tallies | Tick | Apply | Change
-Command = Apply | Change
+class RemoveSource(Command):
+    kind = Kind.REMOVE_SOURCE
+    source: str
 
-_SHARD_RECORDS: "msgspec.msgpack.Decoder[ShardRecord]" = msgspec.msgpack.Decoder(ShardRecord)
-_TALLY_RECORDS: "msgspec.msgpack.Decoder[TallyRecord]" = msgspec.msgpack.Decoder(TallyRecord)
+
+class StoredDecisions(Record):
+    """In a data folder: the decisions of the block at the same position of the shard log, as JSON lines."""
+
+    kind = Kind.STORED_DECISIONS
+    lines: bytes
+
+
+ShardRecord = Exposures | Outcomes | Watermark | Epochs
+TallyRecord = Tallies | Tick | Apply | Change | RemoveSource
+_SHARD_TYPES: tuple[type[ShardRecord], ...] = get_args(ShardRecord)
+_TALLY_TYPES: tuple[type[TallyRecord], ...] = get_args(TallyRecord)
 
 
 def read_shard_record(data: bytes, shard: int, position: int) -> ShardRecord:
-    return unpack(data, _SHARD_RECORDS, f"record {position} of shard {shard}")
+    return unpack(data, _SHARD_TYPES, f"record {position} of shard {shard}")
 
 
 def read_tally_record(data: bytes, position: int) -> TallyRecord:
-    return unpack(data, _TALLY_RECORDS, f"record {position} of the tally log")
+    return unpack(data, _TALLY_TYPES, f"record {position} of the tally log")

@@ -1,25 +1,31 @@
-"""The rows of the policy table: all that learn knows. Their fields are a stored format."""
+"""The rows of the policy table: all that learn knows. An experiment's has its name as its key."""
 
-from collections.abc import Mapping
 from fractions import Fraction
+from itertools import compress
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.cells import PARTS_OF_A_STEP
-from stream_app.engine.log.framing import pack, unpack
-from stream_app.engine.log.records import NEVER_MS
+from stream_app.engine.log.codec import Record, pack, unpack
+from stream_app.engine.log.framing import Kind
+from stream_app.engine.log.records import NEVER_MS, TopicStart
+from stream_app.errors import FormatError
 from stream_app.model.config import ExperimentConfig
-from stream_app.model.reasons import State
+from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy, Receipt
+from stream_app.model.reasons import FINAL_STATES, State
+from stream_app.model.sources import Source
 from stream_app.stats.learner import Learner, Scale
 
 # No experiment's name holds a slash.
 CHECKPOINT_KEY = "/checkpoint"
+SOURCES_KEY = "/sources"
 
 # For each shard, the position and part of the last record of tallies that was counted.
-Marks = dict[int, tuple[int, int]]
+CountedThrough = dict[int, tuple[int, int]]
 
 
 class PackedArray(msgspec.Struct, array_like=True):
@@ -47,9 +53,10 @@ class HistoryPoint(msgspec.Struct, array_like=True):
         return np.frombuffer(self.packed, "<f4").reshape(5, -1)
 
 
-class ExperimentRow(msgspec.Struct, tag="Standing"):
+class ExperimentRow(Record, array_like=False):
     """One experiment, as of the record at `position` of the tally log."""
 
+    kind = Kind.EXPERIMENT_ROW
     config: ExperimentConfig
     created_ms: int
     units: list[int]
@@ -60,7 +67,7 @@ class ExperimentRow(msgspec.Struct, tag="Standing"):
     late: int = 0
     outside_window: int = 0
     position: int = -1
-    marks: Marks = {}
+    counted_through: CountedThrough = {}
     state: State = "running"
     shipped_arm: int = 0
     epoch: int = -1
@@ -79,6 +86,18 @@ class ExperimentRow(msgspec.Struct, tag="Standing"):
         steps = self.sums[metric][arm] + Fraction(self.remainders[metric][arm], PARTS_OF_A_STEP)
         return float(steps / Fraction(str(self.config.metrics[metric].steps_per_unit)))
 
+    def propensities(self) -> list[float]:
+        if self.state in FINAL_STATES:
+            return [float(arm == self.shipped_arm) for arm in range(len(self.tickets))]
+        return [tickets / TICKETS for tickets in self.tickets]
+
+    def live_policy(self) -> LivePolicy:
+        name, arms = self.config.name, self.config.arms
+        propensities = dict(zip(arms, self.propensities(), strict=True))
+        return LivePolicy(
+            self.position, name, self.state, self.epoch, propensities, list(compress(arms, self.active))
+        )
+
     def learner(self) -> Learner:
         config = self.config
         learner = Learner(
@@ -94,12 +113,23 @@ class ExperimentRow(msgspec.Struct, tag="Standing"):
         return learner
 
 
-class Checkpoint(msgspec.Struct, tag=True):
+class SourcesRow(Record, array_like=False):
+    kind = Kind.SOURCES_ROW
+    position: int = -1
+    sources: dict[str, Source] = {}
+    starts: dict[str, TopicStart] = {}  # by topic
+
+    def by_topic(self) -> dict[str, Source]:
+        return {source.topic: source for source in self.sources.values() if source.topic in self.starts}
+
+
+class Checkpoint(Record, array_like=False):
     """Written after the rows that it lists, so a row that is older than its entry here is a zombie's."""
 
+    kind = Kind.CHECKPOINT
     position: int = -1
     rows: dict[str, int] = {}
-    marks: Marks = {}
+    counted_through: CountedThrough = {}
     unmatched: int = 0
     next_close_ms: dict[int, int] = {}  # by shard
 
@@ -108,31 +138,24 @@ class Checkpoint(msgspec.Struct, tag=True):
         return min(self.next_close_ms.values(), default=NEVER_MS)
 
 
-_ROWS: "msgspec.msgpack.Decoder[ExperimentRow | Checkpoint]" = msgspec.msgpack.Decoder(
-    ExperimentRow | Checkpoint
-)
+Row = ExperimentRow | SourcesRow | Checkpoint | LivePolicy | Receipt
+_TYPE_OF_KEY: dict[str, type[ExperimentRow | SourcesRow | Checkpoint]] = {
+    CHECKPOINT_KEY: Checkpoint,
+    SOURCES_KEY: SourcesRow,
+}
 
 
-class PolicyTable:
-    """The newest row of each key, whatever order the rows were written in."""
+def pack_row(row: Row) -> bytes:
+    return pack(row) if isinstance(row, Record) else msgspec.json.encode(row)
 
-    def __init__(self, stored: Mapping[str, bytes] | None = None) -> None:
-        self.experiments: dict[str, ExperimentRow] = {}
-        self.checkpoint = Checkpoint()
-        for key, data in (stored or {}).items():
-            self.offer(key, data)
 
-    def packed_row(self, key: str) -> bytes:
-        return pack(self.checkpoint if key == CHECKPOINT_KEY else self.experiments[key])
-
-    def offer(self, key: str, data: bytes) -> bool:
-        """Keep the row, unless a newer one is here already."""
-        row = unpack(data, _ROWS, f"row {key!r} of the policy table")
-        held = self.checkpoint if isinstance(row, Checkpoint) else self.experiments.get(key)
-        if held is not None and row.position < held.position:
-            return False
-        if isinstance(row, Checkpoint):
-            self.checkpoint = row
-        else:
-            self.experiments[key] = row
-        return True
+def read_row(key: str, data: bytes) -> Row:
+    what = f"row {key!r} of the policy table"
+    if not key.startswith((POLICY_PREFIX, RECEIPT_PREFIX)):
+        return unpack(data, (_TYPE_OF_KEY.get(key, ExperimentRow),), what)
+    try:
+        if key.startswith(POLICY_PREFIX):
+            return msgspec.json.decode(data, type=LivePolicy)
+        return msgspec.json.decode(data, type=Receipt)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise FormatError(f"{what} is damaged, or a newer release wrote it: {error}") from None

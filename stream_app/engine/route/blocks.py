@@ -1,4 +1,4 @@
-"""The route stage: checked events in, blocks for each shard out. It has no state."""
+"""Checked events in, blocks for each shard out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,15 +9,14 @@ from numpy.typing import NDArray
 
 from stream_app.engine import hashing
 from stream_app.engine.log.records import (
-    DIRECT_SOURCE,
     EXPOSURE_ROW,
     NO_OFFSET,
     OUTCOME_ROW,
     Exposures,
+    InputId,
     Outcomes,
     PackedTexts,
     Rows,
-    Source,
 )
 from stream_app.engine.route.decoding import Decoded
 from stream_app.engine.texts import Texts
@@ -31,8 +30,7 @@ MAX_BLOCK_BYTES = 800_000
 class Origins:
     """Where and when each input record arrived. `stamp_ms` stands in for an event's missing `ts`."""
 
-    sources: list[Source]
-    source: NDArray[np.int64]
+    input: NDArray[np.int64]
     offset: NDArray[np.int64]
     arrival_ms: NDArray[np.int64]
     stamp_ms: NDArray[np.int64]
@@ -40,7 +38,7 @@ class Origins:
     @classmethod
     def direct(cls, count: int, now_ms: int, stamp_ms: int | None = None) -> "Origins":
         columns = np.array([[0], [NO_OFFSET], [now_ms], [stamp_ms or now_ms]]).repeat(count, axis=1)
-        return cls([DIRECT_SOURCE], *columns)
+        return cls(*columns)
 
 
 @dataclass(slots=True)
@@ -52,20 +50,12 @@ class Routed:
 
 @dataclass(slots=True)
 class Columns:
-    """Events that are hashed, but not yet cut by shard."""
+    """Events that are hashed, but not yet split by shard."""
 
     kind: type[Exposures] | type[Outcomes]
     rows: Rows
     shard_of: NDArray[np.uint16]
     texts: list[Texts]
-
-
-def route_exposures(decoded: Decoded[Exposure], origins: Origins, shards: int) -> list[Routed]:
-    return cut_blocks([exposure_columns(decoded, origins, shards)], origins.sources)
-
-
-def route_outcomes(decoded: Decoded[Outcome], origins: Origins, shards: int) -> list[Routed]:
-    return cut_blocks([outcome_columns(decoded, origins, shards)], origins.sources)
 
 
 def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) -> Columns:
@@ -86,12 +76,15 @@ def outcome_columns(decoded: Decoded[Outcome], origins: Origins, shards: int) ->
     rows["id"] = hashing.id_keys(ids)
     rows["value"] = [event.value for event in events]
     return Columns(
-        Outcomes, rows, shard_of, [Texts.of(column) for column in (units, _as_bytes(metrics), ids)]
+        Outcomes, rows, shard_of, [Texts.of(column) for column in (units, ids, _as_bytes(metrics))]
     )
 
 
-def cut_blocks(parts: Sequence[Columns], sources: list[Source]) -> list[Routed]:
-    """Blocks that fit a Kafka record, with each shard's rows in the order that they came in."""
+def split_into_blocks(parts: Sequence[Columns], inputs: list[InputId]) -> list[Routed]:
+    """Blocks that fit a Kafka record, with each shard's rows in the order that they came in.
+
+    The rows that one input record gave a shard stay in one block.
+    """
     shard_of = np.concatenate([part.shard_of for part in parts])
     if not len(shard_of):
         return []
@@ -112,15 +105,29 @@ def cut_blocks(parts: Sequence[Columns], sources: list[Source]) -> list[Routed]:
     bounded = [(column.joined, column.lengths, column.bounds()) for column in texts]
     routed, end = [], 0
     for shard, count in enumerate(counts):
-        first, end = end, end + count
-        for start in range(first, end, step):
-            stop = min(start + step, end)
+        stop, end = end, end + count
+        while stop < end:
+            start, stop = stop, min(stop + step, end)
+            while stop < end and _same_record(rows[stop - 1], rows[stop]):
+                stop += 1
             packed = [
                 PackedTexts(joined[bounds[start] : bounds[stop]], lengths[start:stop].tobytes())
                 for joined, lengths, bounds in bounded
             ]
-            routed.append(Routed(shard, kind(sources, rows[start:stop].tobytes(), packed), order[start:stop]))
+            packed_rows = rows[start:stop].tobytes()
+            block = (
+                Exposures(inputs, packed_rows, packed)
+                if kind is Exposures
+                else Outcomes(inputs, packed_rows, packed[:2], packed[2])
+            )
+            routed.append(Routed(shard, block, order[start:stop]))
     return routed
+
+
+def _same_record(row: Any, following: Any) -> bool:
+    return bool(
+        following["index"] and (row["input"], row["offset"]) == (following["input"], following["offset"])
+    )
 
 
 def _as_bytes(ids: list[Any]) -> list[bytes]:
@@ -144,7 +151,7 @@ def _placed_rows(
 ) -> tuple[Rows, NDArray[np.uint16]]:
     kept = decoded.indices
     rows = np.empty(len(kept), dtype)
-    rows["source"] = origins.source[kept]
+    rows["input"], rows["index"] = origins.input[kept], decoded.index_in_record
     rows["offset"] = origins.offset[kept]
     rows["arrival"] = origins.arrival_ms[kept]
     rows["ts"] = np.where(np.isnan(decoded.ts_ms), origins.stamp_ms[kept], decoded.ts_ms)

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import lru_cache
-from itertools import compress, pairwise
-from typing import Generic, Literal, TypeVar
+from itertools import compress
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -25,6 +25,7 @@ from stream_app.model.events import (
 from stream_app.model.reasons import Fault
 
 REGISTRY_HEADER_BYTES = 5
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 @dataclass(slots=True)
@@ -34,19 +35,28 @@ class Lines:
     text: NDArray[np.uint8]
     ends: NDArray[np.int64]
 
+    @classmethod
+    def of(cls, events: list[Any]) -> "Lines":
+        text = np.frombuffer(_encode_lines(events), np.uint8)
+        return cls(text, np.flatnonzero(text == ord("\n")))
+
     def __len__(self) -> int:
         return len(self.ends)
 
-    def split(self) -> list[bytes]:
-        text = self.text.tobytes()
-        return [text[start + 1 : stop] for start, stop in pairwise([-1, *self.ends.tolist()])]
+    def sizes(self) -> NDArray[np.int64]:
+        return np.diff(self.ends, prepend=-1) - 1
 
-    def are_braced(self) -> bool:
+    def take(self, places: list[int] | slice) -> list[bytes]:
+        text, ends = self.text.data, self.ends[places]
+        bounds = zip((ends - self.sizes()[places]).tolist(), ends.tolist(), strict=True)
+        return [bytes(text[start:stop]) for start, stop in bounds]
+
+    def are_braced(self, max_bytes: int | None) -> bool:
         """If so, no JSON value can run from one event into the next: "}", a newline and "{" is valid
         neither inside a string nor inside an array or object."""
-        sizes = np.diff(self.ends, prepend=-1) - 1
+        sizes = self.sizes()
         return bool(
-            sizes.max(initial=0) <= MAX_EVENT_BYTES
+            (max_bytes is None or sizes.max(initial=0) <= max_bytes)
             and (self.text[self.ends - sizes] == ord("{")).all()
             and (self.text[self.ends - 1] == ord("}")).all()
         )
@@ -54,14 +64,16 @@ class Lines:
 
 Values = Sequence[bytes] | Lines
 E = TypeVar("E", Exposure, Outcome)
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
 class Decoded(Generic[E]):
     events: list[E]
     ts_ms: NDArray[np.float64]  # NaN where the event has none
-    indices: NDArray[np.intp]  # each event's place in the input
+    indices: NDArray[np.intp]  # the place of each event's record in the input
     problems: list[Problem]
+    index_in_record: NDArray[np.intp] | int = 0
 
     def refuse(self, problems: dict[int, tuple[Fault, str, str]]) -> None:
         """Move events, given by their place in `events`, to `problems`."""
@@ -82,9 +94,12 @@ def decode_outcomes(values: Values) -> Decoded[Outcome]:
     return _decode(_OUTCOMES, _OUTCOMES, values)
 
 
-def decode_exposures(values: Values, experiments: Collection[str]) -> Decoded[Exposure]:
-    in_bulk = isinstance(values, Lines) and experiments
-    decoded = _decode(_EXPOSURES, _exposures_of(tuple(experiments)) if in_bulk else _EXPOSURES, values)
+def decode_exposures(values: Values, experiments: Collection[str] | None) -> Decoded[Exposure]:
+    """With `experiments` None, any name will do."""
+    bulk = _exposures_of(tuple(experiments)) if isinstance(values, Lines) and experiments else _EXPOSURES
+    decoded = _decode(_EXPOSURES, bulk, values)
+    if experiments is None:
+        return decoded
     unknown = {name for name in {event.experiment for event in decoded.events} if name not in experiments}
     if unknown:
         decoded.refuse(
@@ -107,7 +122,7 @@ def _exposures_of(experiments: tuple[str, ...]) -> "msgspec.json.Decoder[Exposur
 def _decode(
     decoder: "msgspec.json.Decoder[E]", bulk: "msgspec.json.Decoder[E]", values: Values
 ) -> Decoded[E]:
-    events, problems = _decode_each(decoder, bulk, values)
+    events, problems = decode_each(decoder, bulk, values, MAX_EVENT_BYTES)
     indices = np.arange(len(values))
     if problems:
         indices = np.delete(indices, [problem.index for problem in problems])
@@ -124,19 +139,21 @@ def _decode(
     return decoded
 
 
-def _decode_each(
-    decoder: "msgspec.json.Decoder[E]", bulk: "msgspec.json.Decoder[E]", values: Values
-) -> tuple[list[E], list[Problem]]:
+def decode_each(
+    decoder: "msgspec.json.Decoder[T]", bulk: "msgspec.json.Decoder[T]", values: Values, max_bytes: int | None
+) -> tuple[list[T], list[Problem]]:
     if isinstance(values, Lines):
         with suppress(*_DECODE_ERRORS):
-            if values.are_braced() and len(events := bulk.decode_lines(values.text.data)) == len(values):
+            if values.are_braced(max_bytes) and len(events := bulk.decode_lines(values.text.data)) == len(
+                values
+            ):
                 return events, []
-        values = values.split()
+        values = values.take(slice(None))
     decode = decoder.decode
     events, problems = [], []
     for index, value in enumerate(values):
-        if len(value) > MAX_EVENT_BYTES:
-            cause = f"the event has {len(value):,} bytes; the limit is {MAX_EVENT_BYTES:,}"
+        if max_bytes and len(value) > max_bytes:
+            cause = f"the event has {len(value):,} bytes; the limit is {max_bytes:,}"
             problems.append(Problem(index, "oversized", None, cause))
             continue
         try:

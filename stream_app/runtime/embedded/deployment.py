@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from stream_app.engine.log.framing import pack
-from stream_app.engine.log.records import Command
-from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.runtime.deployment import Deployment
-from stream_app.runtime.embedded.store import FolderInUseError, Store
+from stream_app.runtime.embedded.store import STORE_VERSION, FolderInUseError, Store
 
 
 class EmbeddedDeployment(Deployment):
@@ -16,9 +14,11 @@ class EmbeddedDeployment(Deployment):
     def table(self) -> PolicyTable:
         return PolicyTable(self.store.policy_rows())
 
-    def append(self, command: Command) -> int:
+    def append(self, record: bytes) -> int:
+        if self.store.version < STORE_VERSION:
+            self.store.lock()  # which fails while an older worker runs, since that could not read the record
         with self.store.transaction():
-            return self.store.append_to_tally_log(pack(command))
+            return self.store.append_to_tally_log(record)
 
     def close(self) -> None:
         self.store.close()

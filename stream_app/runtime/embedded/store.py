@@ -2,17 +2,14 @@
 
 import fcntl
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Literal
+from typing import IO, Literal
 
-from stream_app.errors import ArmstreamError, FormatError, UnavailableError
+from stream_app.errors import ArmstreamError, FormatError, NewerFormatError, UnavailableError
 
-if TYPE_CHECKING:  # reading a status should not wait for numba to load
-    from stream_app.engine.assign.snapshots import Snapshot
-
-STORE_VERSION = 1
+STORE_VERSION = 2  # the tables are those of version 1; the records may be newer
 APPLICATION_ID = int.from_bytes(b"ARMS")
 FILE_NAME = "armstream.sqlite"
 BUSY_TIMEOUT_S = 30
@@ -20,7 +17,7 @@ BUSY_TIMEOUT_S = 30
 # A value that was edited by hand may have become text. As bytes it fails its checksum, by name.
 DATA = "CAST(data AS BLOB)"
 
-Log = Literal["shard", "tally", "decisions"]
+StoredLog = Literal["shard", "tally", "decisions"]
 SCHEMA = [
     "CREATE TABLE deployment (shards INTEGER NOT NULL)",
     "CREATE TABLE logs (log TEXT, part INTEGER, position INTEGER, data BLOB NOT NULL,"
@@ -54,6 +51,7 @@ class Store:
             self._db.execute("PRAGMA synchronous = FULL")
             if create and not self._value("SELECT count(*) FROM sqlite_schema"):
                 self._create(shards or 1)
+            self.version = self._value("PRAGMA user_version")
             self._check_version()
             self.shards = self._value("SELECT coalesce(max(shards), 0) FROM deployment")
         if self.shards < 1:
@@ -78,8 +76,13 @@ class Store:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             lock.close()
-            raise FolderInUseError(f"the data folder {self.folder} is in use by another process") from None
+            holder = "another process" if self.version == STORE_VERSION else "an older release; stop it first"
+            raise FolderInUseError(f"the data folder {self.folder} is in use by {holder}") from None
         self._lock = lock
+        if self.version < STORE_VERSION:  # so that an older release refuses the folder from now on
+            with self.transaction():
+                self._db.execute(f"PRAGMA user_version = {STORE_VERSION}")
+            self.version = STORE_VERSION
 
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[None]:
@@ -89,12 +92,12 @@ class Store:
             with self._db:
                 yield
 
-    def end(self, log: Log, part: int = 0) -> int:
+    def end(self, log: StoredLog, part: int = 0) -> int:
         """The position after the last record."""
         query = "SELECT coalesce(max(position), -1) + 1 FROM logs WHERE log = ? AND part = ?"
         return self._value(query, log, part)
 
-    def put(self, log: Log, part: int, position: int, data: bytes) -> None:
+    def put(self, log: StoredLog, part: int, position: int, data: bytes) -> None:
         self._db.execute("INSERT INTO logs VALUES (?, ?, ?, ?)", (log, part, position, data))
 
     def append_to_tally_log(self, data: bytes) -> int:
@@ -102,7 +105,7 @@ class Store:
         self.put("tally", 0, position, data)
         return position
 
-    def read(self, log: Log, part: int = 0, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    def read(self, log: StoredLog, part: int = 0, start: int = 0) -> Iterator[tuple[int, bytes]]:
         query = (
             f"SELECT position, {DATA} FROM logs"
             " WHERE log = ? AND part = ? AND position >= ? ORDER BY position"
@@ -114,18 +117,18 @@ class Store:
         with self._translating():
             return dict(self._db.execute(f"SELECT key, {DATA} FROM policies ORDER BY rowid"))
 
-    def put_policy_rows(self, rows: Mapping[str, bytes]) -> None:
+    def put_policy_rows(self, rows: Iterable[tuple[str, bytes]]) -> None:
         query = "INSERT INTO policies VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET data = excluded.data"
-        self._db.executemany(query, rows.items())
+        self._db.executemany(query, rows)
 
     def snapshot_parts(self, shard: int) -> dict[bytes, bytes]:
         return dict(self._db.execute(f"SELECT key, {DATA} FROM snapshots WHERE shard = ?", (shard,)))
 
-    def put_snapshot(self, shard: int, snapshot: "Snapshot") -> None:
-        parts = [(shard, key, data) for key, data in [*snapshot.chunks.items(), snapshot.manifest]]
-        self._db.executemany("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?)", parts)
-        obsolete = [(shard, key) for key in snapshot.obsolete]
-        self._db.executemany("DELETE FROM snapshots WHERE shard = ? AND key = ?", obsolete)
+    def put_snapshot_part(self, shard: int, key: bytes, data: bytes | None) -> None:
+        if data is None:
+            self._db.execute("DELETE FROM snapshots WHERE shard = ? AND key = ?", (shard, key))
+        else:
+            self._db.execute("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?)", (shard, key, data))
 
     def _create(self, shards: int) -> None:
         self._db.execute("PRAGMA journal_mode = WAL")
@@ -138,11 +141,8 @@ class Store:
     def _check_version(self) -> None:
         if self._value("PRAGMA application_id") != APPLICATION_ID:
             raise FormatError(f"{self.path} is not an armstream database")
-        if (version := self._value("PRAGMA user_version")) != STORE_VERSION:
-            raise FormatError(
-                f"{self.path} has format version {version}, and this release reads version {STORE_VERSION}; "
-                "upgrade armstream"
-            )
+        if self.version > STORE_VERSION:
+            raise NewerFormatError.of(self.version, STORE_VERSION, str(self.path))
 
     def _value(self, query: str, *parameters: object) -> int:
         return int(self._db.execute(query, parameters).fetchone()[0])

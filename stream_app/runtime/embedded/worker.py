@@ -6,9 +6,9 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 
-from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine import pacing
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import UnavailableError
-from stream_app.runtime import pacing
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.service.health import Health
@@ -39,7 +39,7 @@ class EmbeddedWorker:
         with self._watching_the_store():
             decisions = self._pipeline.assign(exposures, self._now_ms(), wall_ms())
         self.health.decision_latency.observe(time.perf_counter() - started)
-        self.health.events.labels("exposure").inc(len(exposures))
+        self.health.count({("events", "exposure"): len(exposures)})
         self._has_news = True
         return decisions
 
@@ -48,7 +48,7 @@ class EmbeddedWorker:
             raise UnavailableError("the data folder cannot be written; retry shortly")
         with self._watching_the_store():
             self._pipeline.record(outcomes, self._now_ms(), wall_ms())
-        self.health.events.labels("outcome").inc(len(outcomes))
+        self.health.count({("events", "outcome"): len(outcomes)})
         self._has_news = True
 
     async def run(self, stopping: asyncio.Event) -> None:

@@ -3,32 +3,42 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import closing
+from dataclasses import astuple
 from functools import cached_property
 
-from aiokafka.errors import KafkaError
 from kafka import KafkaProducer
 
-from stream_app.engine.log.framing import pack
-from stream_app.engine.log.records import Command
-from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.log.framing import ENVELOPE_VERSION, envelope_version
+from stream_app.engine.log.records import Apply, Command, TopicStart
+from stream_app.engine.log.rows import CHECKPOINT_KEY
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.engine.route.reading import TopicFacts
+from stream_app.engine.writes import Partition
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
+from stream_app.model.sources import Source
 from stream_app.runtime.deployment import Deployment
-from stream_app.runtime.kafka.admin import MAX_RECORD_BYTES, REQUEST_TIMEOUT_MS, Admin, Partition
+from stream_app.runtime.kafka.admin import REQUEST_TIMEOUT_MS, Admin
 from stream_app.runtime.kafka.settings import KafkaSettings
-from stream_app.runtime.kafka.wire.batches import Opened, RawRecord
+from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
+from stream_app.runtime.kafka.wire.batches import Opened
 from stream_app.runtime.kafka.wire.connection import MissingOffsetError, connect
+from stream_app.runtime.kafka.wire.records import KafkaRecord
 
 STALL_TIMEOUT_S = 30
+OLDER_WORKERS = (
+    "workers of an older release are running, and could not read what this one writes; stop them all"
+)
 
 
 class KafkaDeployment(Deployment):
     def __init__(self, settings: KafkaSettings) -> None:
         self.settings = settings
         self.admin = Admin(settings)
-        self._table, self._table_position = PolicyTable(), 0
+        self._table, self._is_upgraded = PolicyTable(), True
 
     @cached_property
-    def shards(self) -> int:
+    def shard_log(self) -> TopicFacts:
+        """Says so if there is no deployment."""
         topic = self.settings.topics.shards
         facts = self.admin.describe([topic])
         if topic not in facts:
@@ -36,23 +46,27 @@ class KafkaDeployment(Deployment):
                 f"there is no deployment at {','.join(self.settings.brokers)}: topic {topic} does not exist; "
                 "start a worker, or check --topic-prefix"
             )
-        return facts[topic].partitions
+        return facts[topic]
 
     def table(self) -> PolicyTable:
-        _ = self.shards  # says so if there is no deployment
-        partition = self.settings.topics.policies, 0
-        end = self.admin.offset_ranges([partition])[partition].stop
-        for records in self.read(partition, range(self._table_position, end)):
-            for record in records:
-                self._table.offer(record.key.decode(), record.value)
-        self._table_position = end
-        return self._table
+        _ = self.shard_log
+        partition, table = (self.settings.topics.policies, 0), self._table
+        for record in self.read(
+            partition, range(table.next_offset, self.admin.offset_ranges([partition])[partition].stop)
+        ):
+            key, row = (record.key or b"").decode(errors="replace"), record.value or b""
+            table.follow(record.offset, key, row)
+            if key == CHECKPOINT_KEY:
+                self._is_upgraded = envelope_version(row) == ENVELOPE_VERSION
+        return table
 
-    def read(self, partition: Partition, offsets: range) -> Iterator[list[RawRecord]]:
-        """Committed records, a fetch at a time. The last fetch may run past the end of `offsets`."""
-        return (opened.records for opened in self.read_batches(partition, offsets))
+    def read(self, partition: Partition, offsets: range) -> Iterator[KafkaRecord]:
+        """The committed records at these offsets."""
+        for opened in self.read_batches(partition, offsets):
+            yield from (record for record in opened.records() if record.offset < offsets.stop)
 
     def read_batches(self, partition: Partition, offsets: range) -> Iterator[Opened]:
+        """A fetch at a time. The last may run past the end of `offsets`."""
         if not offsets:
             return
         with asyncio.Runner() as runner:
@@ -62,8 +76,10 @@ class KafkaDeployment(Deployment):
                     opened := runner.run(asyncio.wait_for(anext(fetches, None), STALL_TIMEOUT_S))
                 ) is not None:
                     yield opened
-            except (KafkaError, TimeoutError) as error:
-                raise UnavailableError(f"cannot read topic {partition[0]}: {error!r}") from None
+            except (UnavailableError, TimeoutError) as error:
+                raise UnavailableError(
+                    f"cannot read topic {partition[0]}: {str(error) or 'no answer'}"
+                ) from None
             except MissingOffsetError as error:
                 raise FormatError(str(error)) from None
             finally:
@@ -71,16 +87,38 @@ class KafkaDeployment(Deployment):
 
     async def _fetches(self, partition: Partition, offsets: range) -> AsyncGenerator[Opened, None]:
         async with connect(self.settings, [partition[0]]) as connection:
-            async for opened in connection.follow_batches(partition, offsets):
+            async for opened in connection.follow(partition, offsets):
                 yield opened
 
-    def append(self, command: Command) -> int:
+    def submit(self, command: Command, table: PolicyTable) -> int:
+        if not self._is_upgraded and self.admin.older_workers():
+            raise ArmstreamError(OLDER_WORKERS)
+        if isinstance(command, Apply):
+            command.refusal = (
+                "\n".join(filter(None, (self._find_start(s, command) for s in command.sources if s.topic)))
+                or None
+            )
+        return super().submit(command, table)
+
+    def _find_start(self, source: Source, command: Apply) -> str | None:
+        """Or say why there is none."""
+        topic, what = source.topic, f"source {source.name!r}: topic {source.topic}"
+        if topic in astuple(self.settings.topics):
+            return f"{what} is one of this deployment's own"
+        if not (facts := self.admin.describe([topic], or_forbidden=True).get(topic)):
+            return f"{what} does not exist, or Kafka's ACLs hide it"
+        retained = self.admin.offset_ranges((topic, number) for number in range(facts.partitions)).values()
+        offsets = [each.start if source.start == "earliest" else each.stop for each in retained]
+        command.starts[topic] = TopicStart(facts.id, offsets)
+        return None
+
+    def append(self, record: bytes) -> int:
         with self.admin.translating("write a command to"):
             producer = KafkaProducer(
                 **self.settings.connection(), acks="all", max_request_size=MAX_RECORD_BYTES
             )
             with closing(producer):
-                sent = producer.send(self.settings.topics.tallies, pack(command), partition=0)
+                sent = producer.send(self.settings.topics.tallies, record, partition=0)
                 return int(sent.get(REQUEST_TIMEOUT_MS / 1000).offset)
 
     def close(self) -> None:

@@ -3,19 +3,14 @@
 import asyncio
 import itertools
 import secrets
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
-from aiokafka.errors import KafkaError
-
-from stream_app.engine.log.framing import pack
-from stream_app.engine.log.records import Exposures
-from stream_app.engine.route.blocks import Origins, route_exposures
+from stream_app.engine.route.blocks import Origins, exposure_columns
 from stream_app.engine.route.decoding import decode_exposures
+from stream_app.engine.route.direct import BLOCK_NUMBER_BYTES, Request
 from stream_app.errors import UnavailableError
-from stream_app.runtime.kafka.admin import Partition
-from stream_app.runtime.kafka.catalog import Catalog
-from stream_app.runtime.kafka.stage import Context, Stage
+from stream_app.runtime.kafka.loop import Context, Loop, wait_at_most
 from stream_app.runtime.kafka.wire.batches import batches_of_values
 from stream_app.runtime.kafka.wire.connection import ENDLESS, Connection, MissingOffsetError, connect
 
@@ -23,18 +18,14 @@ WRITE_TIMEOUT_S = 5.0
 REPLY_TIMEOUT_S = 2.0
 
 
-class Gateway(Stage):
-    def __init__(self, context: Context, catalog: Catalog) -> None:
+class Gateway(Loop):
+    _connection: Connection
+
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._catalog = catalog
-        self._connection: Connection | None = None
         self._worker_id = secrets.token_bytes(8)
         self._numbers = itertools.count()
-        self._waiting: dict[bytes, asyncio.Future[bytes]] = {}
-
-    @property
-    def ready(self) -> bool:
-        return self._connection is not None
+        self._waiting: dict[bytes, tuple[Request, asyncio.Event]] = {}
 
     async def run(self) -> None:
         topics, partition = self.topics, (self.topics.replies, 0)
@@ -42,66 +33,58 @@ class Gateway(Stage):
         async with connect(
             self.context.settings, [topics.replies, topics.shards, topics.outcomes]
         ) as connection:
-            self._connection = connection
+            self._connection, self.ready = connection, True
             try:
-                async for records in connection.follow(partition, range(end, ENDLESS)):
-                    for record in records:
-                        self.deliver(record.key, record.value)
+                async for opened in connection.follow(partition, range(end, ENDLESS)):
+                    for record in opened.records():
+                        self.deliver(record.key or b"", record.value or b"")
             except MissingOffsetError as error:  # replies expire, and nobody waits for old ones
                 raise UnavailableError(str(error)) from None
-            finally:
-                self._connection = None
 
     def deliver(self, reply_to: bytes, lines: bytes) -> bool:
         """Whether the reply was meant for this worker."""
-        if (future := self._waiting.get(reply_to)) and not future.done():
-            future.set_result(lines)
+        if waiting := self._waiting.get(reply_to[:-BLOCK_NUMBER_BYTES]):
+            request, answered = waiting
+            request.answer(reply_to, lines)
+            if not request.unanswered:
+                answered.set()
         return reply_to.startswith(self._worker_id)
 
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes | None]:
-        context = self.context
-        decoded = decode_exposures(exposures, self._catalog.table.experiments)
-        logged: dict[tuple[str, int | None], list[bytes]] = defaultdict(list)
-        asked = {}
-        for routed in route_exposures(
-            decoded, Origins.direct(len(exposures), context.clock.now_ms()), context.shards
-        ):
-            assert isinstance(routed.block, Exposures)
-            reply_to = routed.block.reply_to = self._worker_id + next(self._numbers).to_bytes(8)
-            asked[reply_to] = routed.picked.tolist()
-            self._waiting[reply_to] = asyncio.get_running_loop().create_future()
-            logged[self.topics.shards, routed.shard].append(pack(routed.block))
+        origins = Origins.direct(len(exposures), self.carrier.clock.now_ms())
+        id_, answered = self._worker_id + next(self._numbers).to_bytes(8), asyncio.Event()
+        request = Request(
+            exposure_columns(decode_exposures(exposures, None), origins, self.context.shards), id_
+        )
+        self._waiting[id_] = request, answered
         try:
-            await self._write(logged)
-            context.has_news = True
-            context.health.events.labels("exposure").inc(len(exposures))
-            if asked:
-                await asyncio.wait([self._waiting[reply_to] for reply_to in asked], timeout=REPLY_TIMEOUT_S)
+            async with self._writing() as connection:
+                await self.carrier.carry_out(connection, request.writes, retry=False)
+            self.context.health.count({("events", "exposure"): len(exposures)})
+            if request.unanswered:
+                await wait_at_most(answered, REPLY_TIMEOUT_S)
         finally:
-            replies = {reply_to: self._waiting.pop(reply_to) for reply_to in asked}
-        decisions: list[bytes | None] = [None] * len(exposures)
-        for reply_to, future in replies.items():
-            if future.done():
-                for place, line in zip(asked[reply_to], future.result().splitlines(), strict=True):
-                    decisions[place] = line
-        return decisions
+            del self._waiting[id_]
+        return request.decisions
 
     async def record(self, outcomes: Sequence[bytes]) -> None:
-        await self._write({(self.topics.outcomes, None): outcomes})
+        async with self._writing() as connection:
+            topic = self.topics.outcomes
+            partition = topic, next(self._numbers) % connection.partition_count(topic)
+            await connection.write(
+                {partition: batches_of_values(outcomes, self.carrier.clock.now_ms())}, retry=False
+            )
 
-    async def _write(self, values: Mapping[tuple[str, int | None], Sequence[bytes]]) -> None:
+    @asynccontextmanager
+    async def _writing(self) -> AsyncIterator[Connection]:
         """Never retried here: a repeat of an outcome with no id would count twice."""
-        if (connection := self._connection) is None:
+        if not self.ready:
             raise UnavailableError("the worker is not connected to Kafka; retry shortly")
         try:
-            batches: dict[Partition, list[bytes]] = {}
-            for (topic, number), some in values.items():
-                if number is None:
-                    number = next(self._numbers) % connection.partition_count(topic)
-                batches[topic, number] = batches_of_values(some, self.context.clock.now_ms())
-            await asyncio.wait_for(connection.write(batches, retry=False), WRITE_TIMEOUT_S)
-        except (KafkaError, TimeoutError) as error:
+            async with asyncio.timeout(WRITE_TIMEOUT_S):
+                yield self._connection
+        except (UnavailableError, TimeoutError) as error:
             raise UnavailableError(
-                f"Kafka did not acknowledge the events ({error!r}); a retry is safe for exposures, "
-                "and for outcomes that have an id"
+                f"Kafka did not acknowledge the events ({str(error) or 'no answer'}); "
+                "a retry is safe for exposures, and for outcomes that have an id"
             ) from None

@@ -1,28 +1,34 @@
-"""The Faust app: the consumer group, its rebalances and the policy table.
+"""The Faust app: the consumer group, its rebalances, and the global table that holds the policies.
 
-Faust decides who owns which partition and recovers the table. It never sees an event: the stages fetch
-whole batches of the partitions that it assigns. Every private name of Faust that we use is in this file.
+Faust decides who owns which partition. It never sees an event: the loops fetch whole batches of the
+partitions that it assigns. Every private name of Faust that we use is in this file.
 """
 
 import logging
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, Protocol, cast
 
 import faust
 from aiokafka import TopicPartition
+from aiokafka.errors import KafkaError
 from aiokafka.structs import OffsetAndMetadata
 from faust.app.base import BootStrategy as DefaultBootStrategy
 from faust.transport.drivers import aiokafka as driver
-from faust.types import TP, TransportT
+from faust.types import TP, EventT, TransportT
 from mode.threads import WorkerThread
 
-from stream_app.runtime.kafka.admin import MAX_RECORD_BYTES, Partition
+from stream_app.engine.log.rows import Row
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.engine.writes import Commit, Partition
+from stream_app.runtime.kafka.admin import MEMBER_ID
 from stream_app.runtime.kafka.settings import KafkaSettings
+from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
 
 # Subclasses would otherwise log Faust's routine lines as ours.
 FAUST_LOG = logging.getLogger("faust.subclassed")
 HEARTBEAT_S = 1.0
 METADATA_AGE_MS = 2_000
+_RAW: dict[str, Any] = {"key_type": bytes, "value_type": bytes}
 
 
 class Member(Protocol):
@@ -30,7 +36,11 @@ class Member(Protocol):
 
     async def on_assigned(self, partitions: list[Partition]) -> None: ...
 
-    async def on_table_recovered(self) -> None: ...
+
+class Follower(Protocol):
+    table: PolicyTable
+
+    def take(self, offset: int, key: bytes, value: bytes) -> None: ...
 
 
 class _DaemonThread(WorkerThread):
@@ -60,7 +70,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
     def verify_event_path(self, now: float, tp: TP) -> None:
         """Faust would take partitions that it does not fetch for stuck ones."""
 
-    async def commit_with_notes(self, offsets: Mapping[Partition, tuple[int, str]]) -> None:
+    async def commit_with_notes(self, offsets: Mapping[Partition, Commit]) -> None:
         consumer = self._ensure_consumer()
         owned = consumer.assignment()
         noted = {TopicPartition(*p): OffsetAndMetadata(*at) for p, at in offsets.items() if p in owned}
@@ -92,14 +102,33 @@ class FaustApp(faust.App):
         """A worker keeps nothing on disk."""
 
 
+class _PolicyChangelog(faust.GlobalTable):
+    """Rows reach its store through the engine's table, which keeps a zombie's from replacing a newer one."""
+
+    follower: Follower
+
+    def apply_changelog_batch(self, batch: Iterable[EventT[Any]]) -> None:
+        for event in batch:
+            self.follower.take(event.message.offset, event.message.key or b"", event.message.value or b"")
+
+    def persisted_offset(self, tp: TP) -> int | None:
+        return self.follower.table.next_offset - 1
+
+    def _changelog_topic_name(self) -> str:
+        """Faust's assignor forgets that a global table may be given its topic."""
+        return self.changelog_topic_name
+
+
 class Group:
     def __init__(self, settings: KafkaSettings, session_timeout_s: float, member: Member) -> None:
         topics = settings.topics
+        self._own_topics = [topics.exposures, topics.outcomes, topics.shards, topics.tallies]
+        self._changelog = topics.policies
         self._app = app = FaustApp(
             settings.group,
             broker=[f"kafka://{broker}" for broker in settings.brokers],
             broker_credentials=_credentials(settings),
-            broker_client_id="armstream",
+            broker_client_id=MEMBER_ID,
             broker_session_timeout=session_timeout_s,
             broker_request_timeout=max(30.0, session_timeout_s),
             broker_rebalance_timeout=max(20.0, session_timeout_s),
@@ -107,6 +136,7 @@ class Group:
             broker_max_poll_records=1_000,
             consumer_metadata_max_age_ms=METADATA_AGE_MS,
             consumer_max_fetch_size=MAX_RECORD_BYTES,
+            recovery_consistency_check=False,  # a new leader may be behind what was read from the last
             store="memory://",
             stream_recovery_delay=0.0,
             table_standby_replicas=0,
@@ -114,13 +144,20 @@ class Group:
             topic_disable_leader=True,
             web_enabled=False,
         )
-        raw: dict[str, Any] = {"key_type": bytes, "value_type": bytes}
-        app.topics.add(app.topic(topics.exposures, topics.outcomes, topics.shards, topics.tallies, **raw))
-        # With one partition each, Faust gives the tally log and this changelog to the same worker.
         changelog = app.topic(
-            topics.policies, acks=False, key_serializer="raw", value_serializer="raw", **raw
+            topics.policies, acks=False, key_serializer="raw", value_serializer="raw", **_RAW
         )
-        self._policies = app.Table("policies", partitions=1, changelog_topic=changelog, **raw)
+        # With a larger buffer, Faust would stop following the changelog once it had recovered.
+        self._policies = _PolicyChangelog(
+            app,
+            name="policies",
+            is_global=True,
+            partitions=1,
+            recovery_buffer_size=1,
+            changelog_topic=changelog,
+            **_RAW,
+        )
+        app.tables.add(self._policies)
 
         async def on_revoked(*_: Any, **__: Any) -> None:
             await member.on_revoked()
@@ -129,19 +166,17 @@ class Group:
             _app, assigned = arguments
             await member.on_assigned(sorted((tp.topic, tp.partition) for tp in assigned))
 
-        async def on_recovered(*_: Any, **__: Any) -> None:
-            await member.on_table_recovered()
-
         app.on_partitions_revoked.connect(on_revoked)
         app.on_partitions_assigned.connect(on_assigned)
-        app.on_rebalance_complete.connect(on_recovered)
 
     @property
-    def policy_rows(self) -> MutableMapping[bytes, bytes]:
-        return cast(MutableMapping[bytes, bytes], self._policies.data)
+    def policy_rows(self) -> MutableMapping[str, Row]:
+        return cast(MutableMapping[str, Row], self._policies.data)
 
-    async def run(self) -> None:
+    async def run(self, follower: Follower, source_topics: Iterable[str]) -> None:
         """Join the group. Returns when stopped, and raises if Faust crashes."""
+        self._policies.follower = follower
+        self._app.topics.add(self._app.topic(*self._own_topics, *source_topics, **_RAW))
         await self._app.start()
         await self._app.wait_until_stopped()
         if self._app.crash_reason:
@@ -150,9 +185,18 @@ class Group:
     async def stop(self) -> None:
         await self._app.stop()
 
-    async def commit(self, offsets: Mapping[Partition, tuple[int, str]]) -> None:
+    async def subscribe(self, source_topics: Iterable[str]) -> None:
+        """This starts a rebalance. Adding a topic to the app would too, but only after 45 seconds."""
+        await self._app.consumer.subscribe([*self._own_topics, self._changelog, *source_topics])
+
+    async def commit(self, offsets: Mapping[Partition, Commit]) -> bool:
+        """One that fails costs only repeats, which readers drop."""
         thread = cast(_ConsumerThread, cast(_Consumer, self._app.consumer)._thread)
-        await thread.call_thread(thread.commit_with_notes, offsets)
+        try:
+            await thread.call_thread(thread.commit_with_notes, offsets)
+        except KafkaError:
+            return False
+        return True
 
 
 def _credentials(settings: KafkaSettings) -> faust.SASLCredentials | faust.SSLCredentials | None:

@@ -1,18 +1,20 @@
 """Dead letters as lines that a person can correct, and corrected lines as events again."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import msgspec
 
 from stream_app.engine.log.rows import ExperimentRow
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.decoding import REGISTRY_HEADER_BYTES, Decoded, decode_exposures, decode_outcomes
+from stream_app.engine.route.mapping import Mappers
 from stream_app.errors import ArmstreamError, FormatError
 from stream_app.model.events import MAX_TS_MS, MIN_TS_MS
 from stream_app.runtime.kafka.dead_letters import DEAD_LETTER_VERSION, HEADER_PREFIX
 from stream_app.runtime.kafka.deployment import KafkaDeployment
 from stream_app.runtime.kafka.settings import Topics
-from stream_app.runtime.kafka.wire.batches import RawRecord
+from stream_app.runtime.kafka.wire.records import KafkaRecord
 
 MAX_PROBLEMS_SHOWN = 20
 
@@ -21,7 +23,7 @@ _DECODE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 _fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-class Source(msgspec.Struct, frozen=True):
+class Origin(msgspec.Struct, frozen=True):
     """Where and when the refused record was."""
 
     topic: str
@@ -38,24 +40,25 @@ class Letter(msgspec.Struct):
     reason: str
     error: str
     event: msgspec.Raw
-    source: Source
+    origin: Origin = msgspec.field(name="source")
 
 
 def read_letters(deployment: KafkaDeployment, start: int = 0) -> Iterator[Letter]:
-    _ = deployment.shards  # says so if there is no deployment
+    _ = deployment.shard_log
     partition = deployment.settings.topics.dead_letters, 0
     if not deployment.admin.describe([partition[0]]):
         raise ArmstreamError(f"topic {partition[0]} does not exist; see --dead-letters-topic")
     retained = deployment.admin.offset_ranges([partition])[partition]
-    seen: set[Source] = set()  # a worker that restarts may write a letter again
-    for records in deployment.read(partition, range(max(start, retained.start), retained.stop)):
-        for letter in map(_letter_of, records):
-            if letter.source not in seen:
-                seen.add(letter.source)
-                yield letter
+    seen: set[Origin] = set()  # a worker that restarts may write a letter again
+    for letter in map(
+        _letter_of, deployment.read(partition, range(max(start, retained.start), retained.stop))
+    ):
+        if letter.origin not in seen:
+            seen.add(letter.origin)
+            yield letter
 
 
-def _letter_of(record: RawRecord) -> Letter:
+def _letter_of(record: KafkaRecord) -> Letter:
     # The worker's headers come last, so they win over any of the same name that the event had.
     facts = {
         name.removeprefix(HEADER_PREFIX): (value or b"").decode(errors="replace")
@@ -69,9 +72,9 @@ def _letter_of(record: RawRecord) -> Letter:
         )
     stamp_ms = int(facts["timestamp"]) if facts["timestamp"].isdigit() else 0
     if not MIN_TS_MS <= stamp_ms < MAX_TS_MS:  # route would have used the time of reading too
-        stamp_ms = record.timestamp
-    source = Source(facts["topic"], int(facts["partition"]), int(facts["offset"]), stamp_ms)
-    return Letter(1, record.offset, facts["reason"], facts["error"], _shown(record.value or b""), source)
+        stamp_ms = record.timestamp_ms
+    origin = Origin(facts["topic"], int(facts["partition"]), int(facts["offset"]), stamp_ms)
+    return Letter(1, record.offset, facts["reason"], facts["error"], _shown(record.value or b""), origin)
 
 
 def _shown(value: bytes) -> msgspec.Raw:
@@ -84,14 +87,14 @@ def _shown(value: bytes) -> msgspec.Raw:
 
 
 def corrected_events(
-    lines: Iterable[bytes], topics: Topics, experiments: Mapping[str, ExperimentRow], now_ms: int
+    lines: Iterable[bytes], topics: Topics, table: PolicyTable, now_ms: int
 ) -> list[tuple[str, bytes]]:
-    """Each line's topic and event. Raises, naming the lines, unless all of them can be sent."""
-    events, problems = [], []
+    """The lines' events, each with its topic. Raises, naming the lines, unless all of them can be sent."""
+    events, problems, mappers = [], [], Mappers()
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                events.append(_corrected(line, topics, experiments, now_ms))
+                events += _corrected(line, topics, table, mappers, now_ms)
             except (ArmstreamError, *_DECODE_ERRORS) as error:
                 problems.append(f"line {number}: {error}")
                 if len(problems) == MAX_PROBLEMS_SHOWN:
@@ -103,33 +106,70 @@ def corrected_events(
 
 
 def _corrected(
-    line: bytes, topics: Topics, experiments: Mapping[str, ExperimentRow], now_ms: int
-) -> tuple[str, bytes]:
+    line: bytes, topics: Topics, table: PolicyTable, mappers: Mappers, now_ms: int
+) -> list[tuple[str, bytes]]:
+    """A source's record is sent as the events that it maps to, since its topic has other readers."""
     letter = msgspec.json.decode(line, type=Letter)
-    source, text = letter.source, bytes(letter.event)
-    if source.topic not in (topics.exposures, topics.outcomes):
-        raise ArmstreamError(f"topic {source.topic!r} is not an input of this deployment; see --topic-prefix")
+    origin, text, source = (
+        letter.origin,
+        bytes(letter.event),
+        table.sources.by_topic().get(letter.origin.topic),
+    )
+    if source is None and origin.topic not in (topics.exposures, topics.outcomes):
+        raise ArmstreamError(f"topic {origin.topic!r} is not an input of this deployment; see --topic-prefix")
     try:
-        fields: dict[str, Any] = _fields_of(msgspec.json.decode(text) if text.startswith(b'"') else text)
+        record = msgspec.json.encode(_fields_of(msgspec.json.decode(text) if text.startswith(b'"') else text))
     except _DECODE_ERRORS as error:
         raise ArmstreamError(f"the event is not a JSON object: {error}") from None
+    events = [(origin.topic, record)]
+    if source:
+        mapped = mappers.of(source).map([record], table.experiments)
+        if mapped.problems or mapped.skipped:
+            raise ArmstreamError(
+                mapped.problems[0].describe()
+                if mapped.problems
+                else f"it matches no rule of source {source.name!r}"
+            )
+        events = [
+            (topics.outcomes if "metric" in d.event else topics.exposures, msgspec.json.encode(d.event))
+            for d in mapped.drafts
+        ]
+    id_ = "dead-letter:" + ":".join(map(str, msgspec.structs.astuple(origin)))
+    return [
+        (
+            topic,
+            _completed(
+                event,
+                topic == topics.outcomes,
+                f"{id_}:{number}" if number else id_,
+                origin.timestamp,
+                table,
+                now_ms,
+            ),
+        )
+        for number, (topic, event) in enumerate(events)
+    ]
+
+
+def _completed(
+    event: bytes, is_outcome: bool, id_: str, ts_ms: int, table: PolicyTable, now_ms: int
+) -> bytes:
+    fields: dict[str, Any] = _fields_of(event)
     # Without a `ts` it happened when it was first written, and not now.
     if bytes(fields.get("ts", b"null")) == b"null":
-        fields["ts"] = source.timestamp
+        fields["ts"] = ts_ms
     # With an id, sending the file twice counts an outcome once.
-    if source.topic == topics.outcomes and bytes(fields.get("id", b"null")) in (b"null", b'""'):
-        fields["id"] = "dead-letter:" + ":".join(map(str, msgspec.structs.astuple(source)))
+    if is_outcome and bytes(fields.get("id", b"null")) in (b"null", b'""'):
+        fields["id"] = id_
     event = msgspec.json.encode(fields)
     decoded: Decoded[Any] = (
-        decode_outcomes([event])
-        if source.topic == topics.outcomes
-        else decode_exposures([event], experiments)
+        decode_outcomes([event]) if is_outcome else decode_exposures([event], table.experiments)
     )
     if decoded.problems:
         raise ArmstreamError(decoded.problems[0].describe())
-    if source.topic == topics.exposures:
-        _refuse_if_over(experiments[decoded.events[0].experiment], decoded.ts_ms[0], now_ms)
-    return source.topic, event
+    if not is_outcome:
+        _refuse_if_over(table.experiments[decoded.events[0].experiment], decoded.ts_ms[0], now_ms)
+    return event
 
 
 def _refuse_if_over(row: ExperimentRow, ts_ms: float, now_ms: int) -> None:

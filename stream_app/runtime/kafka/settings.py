@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from stream_app.errors import ArmstreamError
+from stream_app.model.sources import TOPIC_NAME
 
 DEFAULT_SHARDS = 8
 PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
@@ -32,7 +33,7 @@ class Topics:
             for role in cls.__dataclass_fields__
         }
         for name in names.values():
-            if not re.fullmatch(r"[\w.-]{1,249}", name, re.ASCII):
+            if not re.fullmatch(TOPIC_NAME, name):
                 raise ArmstreamError(f"topic name {name!r} may hold only letters, digits, '.', '_' and '-'")
             if list(names.values()).count(name) > 1:
                 raise ArmstreamError(f"topic {name!r} is named for two purposes")

@@ -1,27 +1,27 @@
-"""The Kafka worker: starts and stops the stages as Faust hands partitions over."""
+"""The Kafka worker: starts and stops the loops as Faust hands partitions over."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
-from aiokafka.errors import KafkaError
-
 from stream_app.engine.learn import commands
-from stream_app.engine.log.records import Apply
-from stream_app.engine.log.rows import PolicyTable
+from stream_app.engine.log.codec import pack
+from stream_app.engine.log.records import Apply, Tick
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.engine.writes import Commit, Partition
 from stream_app.errors import UnavailableError
-from stream_app.model.config import ExperimentConfig
 from stream_app.runtime.clock import wall_ms
-from stream_app.runtime.kafka.admin import Partition
-from stream_app.runtime.kafka.assign_stage import AssignStage
-from stream_app.runtime.kafka.catalog import Catalog
-from stream_app.runtime.kafka.deployment import KafkaDeployment
+from stream_app.runtime.kafka.assign_loop import AssignLoop
+from stream_app.runtime.kafka.carrier import Carrier
+from stream_app.runtime.kafka.deployment import OLDER_WORKERS, KafkaDeployment
 from stream_app.runtime.kafka.gateway import Gateway
 from stream_app.runtime.kafka.group import Group
-from stream_app.runtime.kafka.learn_stage import LearnStage
-from stream_app.runtime.kafka.route_stage import RouteStage
-from stream_app.runtime.kafka.stage import Context, Stage
+from stream_app.runtime.kafka.learn_loop import LearnLoop
+from stream_app.runtime.kafka.loop import Context, until_one_ends
+from stream_app.runtime.kafka.policies import Policies
+from stream_app.runtime.kafka.route_loop import RouteLoop
+from stream_app.runtime.kafka.wire import bulk
 from stream_app.service.health import Health
 
 log = logging.getLogger(__name__)
@@ -33,129 +33,164 @@ LEAVE_TIMEOUT_S = 5.0
 
 
 class KafkaWorker:
-    def __init__(
-        self, deployment: KafkaDeployment, experiments: list[ExperimentConfig], session_timeout_s: float
-    ) -> None:
-        deployment.admin.check_group()
-        self.health = Health()
-        self._deployment, self._experiments = deployment, experiments
-        self._session_timeout_s = session_timeout_s
-        self._topics = deployment.settings.topics
-        self._context = Context(
-            deployment.settings, deployment.admin, deployment.shards, self.health, self._fail
-        )
-        self._catalog = Catalog(self._context)
-        self._gateway = Gateway(self._context, self._catalog)
-        self._route = RouteStage(self._context, self._catalog)
-        self._assign = AssignStage(self._context, self._gateway)
-        self._learn: LearnStage | None = None
-        self._owns_tallies = self._stopping = False
-        self._committed: dict[Partition, tuple[int, str]] = {}
-        self._committing: asyncio.Task[None] | None = None
+    def __init__(self, deployment: KafkaDeployment, command: Apply | None, session_timeout_s: float) -> None:
+        bulk.warm_up()
+        settings, shard_log = deployment.settings, deployment.shard_log
+        self.health, self.learns = Health(), False
+        self._deployment, self._command, self._topics = deployment, command, settings.topics
+        self._group = Group(settings, session_timeout_s, self)
+        self.table = PolicyTable(rows=self._group.policy_rows)
         self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
-
-    @property
-    def table(self) -> PolicyTable:
-        return self._catalog.table
+        self._carrier = carrier = Carrier(settings.topics, shard_log.id)
+        context = Context(
+            settings, deployment.admin, shard_log.partitions, carrier, self.health, self._failures.put_nowait
+        )
+        self._policies, self._gateway, self._assign = (
+            Policies(context, self.table),
+            Gateway(context),
+            AssignLoop(context),
+        )
+        self._route, self._learn = RouteLoop(context, self._policies), LearnLoop(context, self._policies)
+        carrier.hand_over, carrier.deliver = self._assign.hand_over, self._deliver
+        self._has_joined = self._stopping = False
+        self._source_topics: set[str] = set()
+        self._hidden_topics: set[str] = set()
+        self._committed: dict[Partition, Commit] = {}
+        self._committing: asyncio.Task[None] | None = None
 
     @property
     def ready(self) -> bool:
         return self._route.ready and self._assign.ready and self._gateway.ready
 
-    @property
-    def learns(self) -> bool:
-        return self._owns_tallies
-
     async def refresh(self) -> None:
         try:
-            await asyncio.wait_for(self._catalog.reach_end(), REFRESH_TIMEOUT_S)
+            await asyncio.wait_for(self._policies.catch_up(), REFRESH_TIMEOUT_S)
         except TimeoutError:
             raise UnavailableError("cannot read the experiments from Kafka; retry shortly") from None
 
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes | None]:
-        return await self._gateway.assign(exposures)
+        decisions = await self._gateway.assign(exposures)
+        self._route.stage.has_news = True
+        return decisions
 
     async def record(self, outcomes: Sequence[bytes]) -> None:
         await self._gateway.record(outcomes)
 
     async def run(self, stopping: asyncio.Event) -> None:
-        self._group = Group(self._deployment.settings, self._session_timeout_s, self)
-        self._learn = LearnStage(self._context, self._catalog, self._group.policy_rows)
-        self._catalog.start()
+        self._policies.start()
         self._gateway.start()
-        tasks = [asyncio.create_task(job) for job in (stopping.wait(), self._raise_failure(), self._work())]
+        work = asyncio.create_task(self._work())
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+            # The work goes on meanwhile, since Faust has to run for the worker to leave its group.
+            await until_one_ends(
+                stopping.wait(), self._raise_failure(), asyncio.wait_for(asyncio.shield(work), None)
+            )
         finally:
             self._stopping = True
             await self.on_revoked()
-            await asyncio.gather(self._gateway.stop(), self._catalog.stop())
+            await asyncio.gather(self._gateway.stop(), self._policies.stop())
             await asyncio.wait([asyncio.create_task(self._group.stop())], timeout=LEAVE_TIMEOUT_S)
-            for task in tasks:
-                task.cancel()
+            work.cancel()
 
     async def on_revoked(self) -> None:
-        self._owns_tallies = False
-        if self._learn:
-            self._learn.table_recovered.clear()
-        stages: list[Stage | None] = [self._route, self._assign, self._learn]
-        await asyncio.gather(*(stage.stop() for stage in stages if stage))
+        self.learns = False
+        await asyncio.gather(self._route.stop(), self._assign.stop(), self._learn.stop())
         await self._commit()
-        self._context.finished.clear()
+        self._carrier.finished.clear()
         self.health.forget_partitions()
 
     async def on_assigned(self, partitions: list[Partition]) -> None:
         if self._stopping:
             return
-        topics = self._topics
-        self._route.partitions = [p for p in partitions if p[0] in (topics.exposures, topics.outcomes)]
+        topics, self._has_joined = self._topics, True
+        self._route.partitions = [
+            p for p in partitions if p[0] not in (topics.shards, topics.tallies, topics.policies)
+        ]
         self._assign.numbers = [number for topic, number in partitions if topic == topics.shards]
-        self._owns_tallies = (topics.tallies, 0) in partitions
-        log.info("assigned shards %s%s", self._assign.numbers, " and learn" if self._owns_tallies else "")
+        self._assign.is_alone = len(self._assign.numbers) == self._deployment.shard_log.partitions
+        self.learns = (topics.tallies, 0) in partitions
+        log.info("assigned shards %s%s", self._assign.numbers, " and learn" if self.learns else "")
         self._route.start()
         self._assign.start()
-        if self._learn and self._owns_tallies:
+        if self.learns:
             self._learn.start()
 
-    async def on_table_recovered(self) -> None:
-        if self._learn:
-            self._learn.table_recovered.set()
+    def _deliver(self, reply_to: bytes, lines: bytes) -> bool:
+        is_own = self._gateway.deliver(reply_to, lines)
+        self._assign.is_alone &= is_own  # a worker without a shard still takes requests
+        return is_own
 
     async def _work(self) -> None:
-        await self._catalog.reach_end()
-        command = Apply(wall_ms(), self._experiments)
-        commands.check(command, self.table.experiments)
-        self._route.start_position = await asyncio.to_thread(self._deployment.append, command)
-        member = asyncio.create_task(self._group.run())
+        deployment, command = self._deployment, self._command
+        await self._outlast_older_workers()
+        await self._policies.catch_up()
+        if command:
+            position = await asyncio.to_thread(deployment.submit, command, self.table)
+        else:
+            position = await asyncio.to_thread(deployment.append, pack(Tick(wall_ms())))
+        self._route.start_position = position
+        self._source_topics = await self._visible(
+            {*self.table.sources.starts, *(command.starts if command else ())}
+        )
+        member = asyncio.create_task(self._group.run(self._policies, self._source_topics))
         while not member.done():
             await asyncio.wait([member], timeout=COMMIT_INTERVAL_S)
             await self._commit()
-            if command.experiments and self.table.checkpoint.position >= self._route.start_position:
-                # A worker that started at the same time may have created these experiments otherwise.
-                commands.check(command, self.table.experiments)
-                command.experiments = []
+            if commands.has_taken_effect(position, self.table) and self._has_joined:
+                with suppress(UnavailableError):
+                    await self._subscribe_to_sources()
         member.result()
 
+    async def _outlast_older_workers(self) -> None:
+        """A new cluster, or one that has just started, may take a while to have the group's coordinator."""
+        said = None
+        while True:
+            try:
+                if not await asyncio.to_thread(self._deployment.admin.older_workers):
+                    return
+                why = OLDER_WORKERS
+            except UnavailableError as error:
+                why = str(error)
+            if why != said:
+                log.warning("waiting to start: %s", why)
+                said = why
+            await asyncio.sleep(COMMIT_INTERVAL_S)
+
+    async def _subscribe_to_sources(self) -> None:
+        wanted = set(self.table.sources.starts)
+        if wanted != self._source_topics and (visible := await self._visible(wanted)) != self._source_topics:
+            self._source_topics = visible
+            await self._group.subscribe(visible)
+
+    async def _visible(self, topics: set[str]) -> set[str]:
+        """Subscribing to another would end the worker, or have the broker make it up."""
+        visible = (
+            set(await asyncio.to_thread(self._deployment.admin.describe, topics, or_forbidden=True))
+            if topics
+            else set()
+        )
+        for topic in topics - visible - self._hidden_topics:
+            log.error(
+                "topic %s cannot be seen, and no window closes until it is back or its source is removed",
+                topic,
+            )
+        self._hidden_topics = topics - visible
+        return visible
+
     async def _commit(self) -> None:
-        """A commit that fails costs only repeats, which readers drop."""
         with suppress(TimeoutError):
             async with asyncio.timeout(COMMIT_TIMEOUT_S):
                 # One at a time, or they would pile up behind a silent coordinator.
                 while self._committing and not self._committing.done():
                     await asyncio.wait([self._committing])
-                finished = dict(self._context.finished)
+                finished = dict(self._carrier.finished)
                 if finished and finished != self._committed:
                     self._committing = asyncio.create_task(self._send_commit(finished))
                     await asyncio.shield(self._committing)
 
-    async def _send_commit(self, finished: dict[Partition, tuple[int, str]]) -> None:
-        with suppress(KafkaError):
-            await self._group.commit(finished)
+    async def _send_commit(self, finished: dict[Partition, Commit]) -> None:
+        if await self._group.commit(finished):
             self._committed = finished
-
-    def _fail(self, error: BaseException) -> None:
-        self._failures.put_nowait(error)
 
     async def _raise_failure(self) -> None:
         raise await self._failures.get()

@@ -5,20 +5,29 @@ aiokafka's own builder and reader checksum in software, which took a tenth of a 
 
 import gzip
 import struct
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import google_crc32c
 from aiokafka import codec
-from aiokafka.errors import CorruptRecordException
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.default_records import DefaultRecordBase as Format
-from aiokafka.record.default_records import DefaultRecordBatch
-from aiokafka.record.util import encode_varint
 
+from stream_app.errors import UnavailableError
 from stream_app.runtime.clock import wall_ms
+from stream_app.runtime.kafka.wire.records import (
+    MAX_FRAMING_BYTES,
+    KafkaRecord,
+    Message,
+    frame_record,
+    pack_headers,
+    part,
+    read_record,
+    size_of,
+)
 
 # Under the 1 MB that a topic takes by default.
 MAX_BATCH_BYTES = 900_000
@@ -33,41 +42,29 @@ DECOMPRESS = {
     Format.CODEC_ZSTD: codec.zstd_decode,
 }
 
-Headers = list[tuple[str, bytes | None]]
-Message = tuple[bytes | None, bytes | None, Headers]  # key, value, headers
-# aiokafka's compiled record: offset, timestamp, key, value and headers.
-RawRecord = Any
+_NO_HEADERS = pack_headers([])
 
 
 def batches_of(messages: Iterable[Message], now_ms: int | None = None) -> list[bytes]:
     batches, batch, count = [], bytearray(HEADER.size), 0
     for key, value, headers in messages:
-        record = bytearray()
-        _add_sized(record, key)
-        _add_sized(record, value)
-        encode_varint(len(headers), record.append)
-        for name, text in headers:
-            _add_sized(record, name.encode())
-            _add_sized(record, text)
-        if count and len(batch) + len(record) > MAX_BATCH_BYTES:
+        parts = key or b"", value or b"", pack_headers(headers) if headers else _NO_HEADERS
+        room = MAX_FRAMING_BYTES + sum(map(len, parts))
+        if count and len(batch) + room > MAX_BATCH_BYTES:
             batches.append(_seal_any_size(batch, count, now_ms))
             batch, count = bytearray(HEADER.size), 0
-        place = bytearray(2)  # no attributes, and the batch's own timestamp
-        encode_varint(count, place.append)
-        encode_varint(len(place) + len(record), batch.append)
-        batch += place
-        batch += record
+        start = len(batch)
+        batch += bytes(room)
+        places = frame_record(batch, start, count, size_of(key), size_of(value), len(parts[2]))
+        for at, data in zip(places, parts, strict=True):
+            batch[at : at + len(data)] = data
+        del batch[places[2] + len(parts[2]) :]
         count += 1
     return [*batches, _seal_any_size(batch, count, now_ms)] if count else batches
 
 
 def batches_of_values(values: Iterable[bytes], now_ms: int | None = None) -> list[bytes]:
     return batches_of(((None, value, []) for value in values), now_ms)
-
-
-def _add_sized(record: bytearray, data: bytes | None) -> None:
-    encode_varint(NONE if data is None else len(data), record.append)
-    record += data or b""
 
 
 def _seal_any_size(batch: bytearray, count: int, now_ms: int | None) -> bytes:
@@ -87,6 +84,10 @@ def seal(batch: memoryview, count: int, now_ms: int | None = None, attributes: i
     return bytes(batch)
 
 
+def record_count(batch: bytes) -> int:
+    return int(HEADER.unpack_from(batch)[-1])
+
+
 class Batch(NamedTuple):
     data: memoryview
     attributes: int
@@ -102,8 +103,14 @@ class Batch(NamedTuple):
         """The records' bytes, decompressed."""
         return DECOMPRESS[self.attributes & Format.CODEC_MASK](self.data[HEADER.size :])
 
-    def records(self) -> Iterable[RawRecord]:
-        return DefaultRecordBatch(self.data)  # type: ignore[no-any-return]
+    def records(self) -> Iterator[KafkaRecord]:
+        data, end = memoryview(self.payload()), 0
+        for _ in range(self.record_count):
+            end, delay_ms, step, key_at, key_size, value_at, value_size = read_record(data, end)
+            timestamp_ms = self.timestamp_ms + (0 if self.stamped_by_broker else delay_ms)
+            key, value = part(data, key_at, key_size), part(data, value_at, value_size)
+            headers = bytes(data[value_at + max(value_size, 0) : end])
+            yield KafkaRecord(self.first_offset + step, timestamp_ms, key, value, headers)
 
 
 @dataclass
@@ -114,11 +121,17 @@ class Opened:
     next_offset: int
     batches: list[Batch] = field(default_factory=list)
 
-    @cached_property
-    def records(self) -> list[RawRecord]:
-        return [
+    def records(self) -> Iterator[KafkaRecord]:
+        return (
             record for batch in self.batches for record in batch.records() if record.offset >= self.position
-        ]
+        )
+
+    def records_at(self, offsets: Set[int]) -> Iterator[KafkaRecord]:
+        """Opens only the batches that hold them."""
+        holding = {
+            bisect_right(self.batches, offset, key=attrgetter("first_offset")) - 1 for offset in offsets
+        }
+        return (record for n in holding for record in self.batches[n].records() if record.offset in offsets)
 
 
 def open_batches(data: bytes, position: int, aborted: Sequence[tuple[int, int]]) -> Opened:
@@ -134,7 +147,7 @@ def open_batches(data: bytes, position: int, aborted: Sequence[tuple[int, int]])
         if end > len(rest):  # a fetch may end in the middle of a batch
             break
         if google_crc32c.value(rest[Format.ATTRIBUTES_OFFSET : end]) != crc:
-            raise CorruptRecordException(f"the batch at offset {offset} fails its checksum")
+            raise UnavailableError(f"the batch at offset {offset} fails its checksum")
         timestamp_ms = last_ms if attributes & Format.TIMESTAMP_TYPE_MASK else first_ms
         batch, rest = Batch(rest[:end], attributes, count, offset, timestamp_ms), rest[end:]
         opened.next_offset = max(opened.next_offset, offset + span + 1)

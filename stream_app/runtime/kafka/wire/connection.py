@@ -1,4 +1,4 @@
-"""Whole fetches in and whole batches out, on aiokafka's client.
+"""fetch, write and ends, on aiokafka's client. An error that is not retried is an UnavailableError.
 
 aiokafka's consumer and producer build an object and a future for each record, and hide what a
 watermark needs: when a fetch was asked for, and where its partition ended.
@@ -23,16 +23,16 @@ from aiokafka.errors import (
     KafkaError,
     LeaderNotAvailableError,
     OffsetOutOfRangeError,
-    UnknownTopicOrPartitionError,
     for_code,
 )
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.protocol.produce import ProduceRequest
 
-from stream_app.runtime.kafka.admin import Partition
+from stream_app.engine.writes import Partition
+from stream_app.errors import UnavailableError
 from stream_app.runtime.kafka.settings import KafkaSettings
-from stream_app.runtime.kafka.wire.batches import Opened, RawRecord, open_batches
+from stream_app.runtime.kafka.wire.batches import Opened, open_batches, record_count
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +47,8 @@ READ_COMMITTED = 1
 ALL_REPLICAS = -1
 NO_LEADER = -1
 LATEST = -1
-# Kafka's DEBUGGING_REPLICA_ID. A consumer's id would be told the high watermark.
-ANY_REPLICA = -2
+# A consumer is told the high watermark, and Kafka's DEBUGGING_REPLICA_ID the log's end.
+CONSUMER, ANY_REPLICA = -1, -2
 WARNING_INTERVAL_S = 10
 # A socket of its own for fetches: a broker answers in order, so a write would wait behind a long poll.
 FETCH_SOCKET = ConnectionGroup.COORDINATION
@@ -69,7 +69,8 @@ class Fetched:
 
 @dataclass(slots=True)
 class Acknowledged:
-    offset: int
+    offset: int  # of the batch's first record
+    record_count: int
     timestamp_ms: int  # -1 unless the broker stamps this topic
 
 
@@ -118,6 +119,8 @@ async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterat
         await client.bootstrap()
         await client.set_topics(list(topics))
         yield connection
+    except KafkaError as error:
+        raise UnavailableError(str(error)) from None
     finally:
         connection.cancel_fetches()
         await client.close()
@@ -133,26 +136,26 @@ class Connection:
     def partition_count(self, topic: str) -> int:
         partitions = self._client.cluster.partitions_for_topic(topic)
         if not partitions:
-            raise UnknownTopicOrPartitionError(topic)
+            raise UnavailableError(f"topic {topic} does not exist")
         return len(partitions)
 
     async def write(
         self, batches: Mapping[Partition, Sequence[bytes]], *, retry: bool = True
-    ) -> dict[Partition, Acknowledged]:
-        """Append batches, and return the acknowledgement of each partition's last.
+    ) -> dict[Partition, list[Acknowledged]]:
+        """Append batches, and return each one's acknowledgement.
 
         A partition's next batch leaves only after the one before is acknowledged, so a retry can repeat a
         batch but never lets a later one pass it.
         """
         waiting = {partition: list(reversed(queue)) for partition, queue in batches.items() if queue}
-        acknowledged: dict[Partition, Acknowledged] = {}
+        acknowledged: dict[Partition, list[Acknowledged]] = defaultdict(list)
         while waiting:
             by_leader = self._by_leader({partition: queue[-1] for partition, queue in waiting.items()})
             failures = []
             for results in await asyncio.gather(*(self._produce(*each) for each in by_leader.items())):
                 for partition, result in results.items():
                     if isinstance(result, Acknowledged):
-                        acknowledged[partition] = result
+                        acknowledged[partition].append(result)
                         waiting[partition].pop()
                     else:
                         failures.append(result)
@@ -203,15 +206,16 @@ class Connection:
             await self._recover(failures, retry=True)
         return fetched
 
-    async def log_ends(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
-        """Where each leader's log ends, counting records that still wait for a slow replica.
+    async def ends(self, partitions: Iterable[Partition], *, readable: bool = False) -> dict[Partition, int]:
+        """Where each leader's log ends. Unless `readable`, that counts records that wait for a slow replica.
 
         A partition whose leader does not answer is left out.
         """
         asking = []
         for leader, some in self._by_leader(dict.fromkeys(sorted(partitions))).items():
             topics = _by_runs_of_topic((topic, (number, LATEST)) for topic, number in some)
-            asking.append(self._send(leader, OffsetRequest(ANY_REPLICA, 0, topics), ConnectionGroup.DEFAULT))
+            request = OffsetRequest(CONSUMER if readable else ANY_REPLICA, 0, topics)
+            asking.append(self._send(leader, request, ConnectionGroup.DEFAULT))
         return {
             (topic, number): offset
             for response in await asyncio.gather(*asking)
@@ -221,12 +225,8 @@ class Connection:
             if not code
         }
 
-    async def follow(self, partition: Partition, offsets: range) -> AsyncIterator[list[RawRecord]]:
-        """One partition's records, a fetch at a time, until the end of `offsets` is passed."""
-        async for opened in self.follow_batches(partition, offsets):
-            yield opened.records
-
-    async def follow_batches(self, partition: Partition, offsets: range) -> AsyncIterator[Opened]:
+    async def follow(self, partition: Partition, offsets: range) -> AsyncIterator[Opened]:
+        """One partition, a fetch at a time, until the end of `offsets` is passed."""
         position = offsets.start
         while position < offsets.stop:
             for fetched in await self.fetch({partition: position}, LONG_WAIT_MS, BULK_BYTES, BULK_BYTES):
@@ -255,7 +255,9 @@ class Connection:
         if isinstance(response, KafkaError):
             return dict.fromkeys(batches, response)
         return {
-            (topic, number): for_code(code)(topic) if code else Acknowledged(offset, timestamp_ms)
+            (topic, number): for_code(code)(topic)
+            if code
+            else Acknowledged(offset, record_count(batches[topic, number]), timestamp_ms)
             for topic, answers in response.topics
             for number, code, offset, timestamp_ms, *_ in answers
         }
@@ -275,7 +277,7 @@ class Connection:
         refreshed = self._client.force_metadata_update()
         for failure in failures:
             if not (retry and failure.retriable):
-                raise failure
+                raise UnavailableError(str(failure))
         if time.monotonic() > self._quiet_until_s:
             self._quiet_until_s = time.monotonic() + WARNING_INTERVAL_S
             log.warning("retrying after a Kafka error: %s", failures[0])

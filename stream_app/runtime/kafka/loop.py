@@ -1,17 +1,16 @@
-"""What the stages of a Kafka worker share, and how one is kept running."""
+"""What the loops of a Kafka worker share, and how one is kept running."""
 
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, field
-
-from aiokafka.errors import KafkaError
+from dataclasses import dataclass
+from typing import Any
 
 from stream_app.errors import FormatError, UnavailableError
-from stream_app.runtime.kafka.admin import Admin, Partition
-from stream_app.runtime.kafka.broker_clock import BrokerClock
+from stream_app.runtime.kafka.admin import Admin
+from stream_app.runtime.kafka.carrier import Carrier
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire.connection import MissingOffsetError
 from stream_app.service.health import Health
@@ -27,21 +26,17 @@ class Context:
     settings: KafkaSettings
     admin: Admin
     shards: int
+    carrier: Carrier
     health: Health
     fail: Callable[[BaseException], None]  # ends the worker
-    clock: BrokerClock = field(default_factory=BrokerClock)
-    # By partition: the offset before which all output is acknowledged, and the id of its topic.
-    finished: dict[Partition, tuple[int, str]] = field(default_factory=dict)
-    # Whether this worker has logged events since its last watermark.
-    has_news: bool = False
 
 
-class Stage(ABC):
-    """A loop that starts again from acknowledged positions after any error from Kafka."""
+class Loop(ABC):
+    """It starts again from acknowledged positions after any error from Kafka."""
 
     def __init__(self, context: Context) -> None:
-        self.context = context
-        self.topics = context.settings.topics
+        self.context, self.carrier, self.topics = context, context.carrier, context.settings.topics
+        self.ready = False
         # Held from taking input until its output is acknowledged, so that a handover repeats nothing.
         self.busy = asyncio.Lock()
         self._task: asyncio.Task[None] | None = None
@@ -67,10 +62,30 @@ class Stage(ABC):
         while True:
             try:
                 await self.run()
-            except (KafkaError, UnavailableError) as error:
+            except UnavailableError as error:
                 log.error("%s starts again after an error: %s", type(self).__name__, error)
-                await asyncio.sleep(RESTART_PAUSE_S)
             except MissingOffsetError as error:
                 return self.context.fail(FormatError(f"{error}, so results cannot be rebuilt from the log"))
             except Exception as error:
                 return self.context.fail(error)
+            finally:
+                self.ready = False
+            await asyncio.sleep(RESTART_PAUSE_S)
+
+
+async def until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def wait_at_most(event: asyncio.Event, timeout_s: float) -> None:
+    """And clear it."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    event.clear()

@@ -11,13 +11,11 @@ import urllib.request
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stream_app.cli.options import Target
 from stream_app.demo.shop import CONFIG
 from stream_app.errors import ArmstreamError
-
-if TYPE_CHECKING:
-    from stream_app.cli.options import Target
 
 START_TIMEOUT_S = 120
 STOP_TIMEOUT_S = 8
@@ -27,7 +25,7 @@ SHARDS_ON_KAFKA = 2
 class OwnWorker:
     """`cleanup` stops it and removes what it made."""
 
-    def __init__(self, given: "Target", cleanup: ExitStack) -> None:
+    def __init__(self, given: Target, cleanup: ExitStack) -> None:
         self.started_s = time.monotonic()
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="armstream-demo-")))
         self.target = _apart_from(given, folder)
@@ -76,7 +74,7 @@ class OwnWorker:
         self._process.wait()
 
 
-def _apart_from(given: "Target", folder: Path) -> "Target":
+def _apart_from(given: Target, folder: Path) -> Target:
     """The same broker and credentials, but never the topics or data of a real deployment."""
     if given.broker:
         named: dict[str, Any] = {field.name: None for field in fields(given) if field.name.endswith("_topic")}
@@ -88,7 +86,7 @@ def _apart_from(given: "Target", folder: Path) -> "Target":
     return replace(given, data_dir=given.data_dir or folder / "data")
 
 
-def _environment(target: "Target") -> dict[str, str]:
+def _environment(target: Target) -> dict[str, str]:
     """Settings go by variable, so that no password shows in the list of processes."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("ARMSTREAM_")}
     for field in fields(target):
@@ -98,11 +96,12 @@ def _environment(target: "Target") -> dict[str, str]:
     return environment
 
 
-def _delete_from_kafka_later(target: "Target", cleanup: ExitStack) -> None:
+def _delete_from_kafka_later(target: Target, cleanup: ExitStack) -> None:
     from kafka import KafkaAdminClient
     from kafka.errors import KafkaError
 
-    from stream_app.runtime.kafka.admin import CONNECT_TIMEOUT_MS, Admin
+    from stream_app.runtime.kafka.admin import Admin
+    from stream_app.runtime.kafka.wire.probe import CONNECT_TIMEOUT_MS
 
     settings = target.kafka()
     Admin(settings).close()  # says so now if the broker cannot be reached

@@ -1,0 +1,137 @@
+"""A shard that also says, in typed columns, what it did with each unit and outcome. This is all that an
+audit sees of it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stream_app.engine.assign import tables
+from stream_app.engine.assign.attribution import Attribution, Fate, Rewards
+from stream_app.engine.assign.decisions import STOPPED
+from stream_app.engine.assign.shard import Output, Shard
+from stream_app.engine.compiled import compiled
+from stream_app.engine.log.records import NEVER_MS, Exposures, Outcomes, Rows, ShardRecord
+from stream_app.engine.log.snapshots import ShardHeader
+from stream_app.engine.texts import Integers
+from stream_app.model.config import ExperimentConfig
+
+# `experiment` is an index into the shard's `configs`; `arm` and `metric` are ids.
+DRAW = np.dtype([("epoch", "<u4"), ("tickets", "<u4"), ("experiment", "<u2"), ("arm", "<u2")])
+# `serial` numbers a shard's units in their order of enrolment.
+UNIT = np.dtype([("serial", "<i8"), ("key", "<u8"), ("ts", "<i8"), ("close_at", "<i8"), *DRAW.descr])
+# An outcome is named by its block's position and its row.
+OUTCOME = np.dtype(
+    [("position", "<i8"), ("row", "<i8"), ("arrival", "<i8"), ("fate", "<i8"), ("unit", "<i8")]
+)
+REWARD = np.dtype([("unit", "<i8"), ("metric", "<i8"), ("value", "<f8"), ("capped", "?")])
+FATES: dict[int, Any] = {fate: fate.name.lower() for fate in Fate}
+_NOTHING = np.zeros(0, UNIT)
+
+
+@dataclass(slots=True)
+class Closed:
+    """The `unit` of an outcome or a reward is an index into `units`. A unit with no reward scored 0."""
+
+    units: Rows
+    outcomes: Rows
+    rewards: Rows
+
+
+@dataclass(slots=True)
+class Trace:
+    """What one record did."""
+
+    draws: Rows = field(default_factory=_NOTHING.view)  # by row of its decisions
+    enrolled: Rows = field(default_factory=_NOTHING.view)
+    held: Rows = field(
+        default_factory=_NOTHING.view
+    )  # its outcomes that were no repeats, as yet without a fate or a unit
+    closed: list[Closed] = field(default_factory=list)
+    dropped: list[Rows] = field(default_factory=list)  # units that were open when their experiment ended
+
+
+class TracedShard(Shard):
+    def __init__(self, number: int) -> None:
+        super().__init__(ShardHeader(number))
+        self.number = number
+        self._serials = tables.Table(np.dtype(np.int64))  # by row of `units`, which are renumbered
+        self._enrolled = 0
+        self._trace = Trace()
+
+    @property
+    def configs(self) -> list[ExperimentConfig]:
+        return self.header.configs
+
+    @property
+    def watermark_ms(self) -> int:
+        return self.header.watermark_ms
+
+    def trace(self, position: int, record: ShardRecord, *, silent: bool = False) -> tuple[Output, Trace]:
+        self._trace = trace = Trace()
+        windows_before, outcomes_before = self.windows.size, self.outcomes.size
+        output = self.apply(position, record, silent=silent)
+        if isinstance(record, Exposures):
+            opened = self.windows.rows[windows_before:]
+            self._serials.append(np.arange(self._enrolled, self._enrolled + len(opened)))
+            self._enrolled += len(opened)
+            trace.enrolled = self._units_of(opened)
+            if output.decisions:
+                trace.draws = self.epoch_arms.store.take(output.decisions.epoch_arms).astype(DRAW, copy=False)
+        elif isinstance(record, Outcomes):
+            trace.held = _outcomes_of(self.outcomes.rows[outcomes_before:])
+        return output, trace
+
+    def open_units(self) -> Rows:
+        return self._units_of(self._open_windows())
+
+    def has_ended(self, experiment: int) -> bool:
+        return bool(self.experiments.rows["reason"][experiment] >= STOPPED)
+
+    def tickets(self, experiment: int) -> list[int]:
+        """Of the current epoch."""
+        first = self.experiments.rows["first_arm"][experiment]
+        return list(map(int, self.epoch_arms.rows["tickets"][first:][: len(self.configs[experiment].arms)]))
+
+    def _attribute(self, due: Rows) -> tuple[Integers, Attribution, Rewards]:
+        _, attribution, earned = attributed = super()._attribute(due)
+        outcomes = _outcomes_of(attribution.outcomes)
+        outcomes["fate"], outcomes["unit"] = attribution.fate, attribution.unit
+        rewards = np.empty(len(earned.unit), REWARD)
+        rewards["unit"], rewards["metric"] = earned.unit, earned.metric
+        rewards["value"], rewards["capped"] = earned.values, earned.capped
+        self._trace.closed.append(Closed(self._units_of(due), outcomes, rewards))
+        return attributed
+
+    def _keep_units(self, keep: Rows) -> None:
+        windows = self._open_windows()
+        self._trace.dropped.append(self._units_of(windows.compress(~keep[windows["unit"]])))
+        self._serials.replace(self._serials.rows[keep])
+        super()._keep_units(keep)
+
+    def _open_windows(self) -> Rows:
+        return self.windows.rows.compress(self.windows.rows["close_at"] != NEVER_MS)
+
+    def _units_of(self, windows: Rows) -> Rows:
+        described = np.empty(len(windows), UNIT)
+        _describe(windows, self.units.store, self.epoch_arms.store, self._serials.store, described)
+        return described
+
+
+def _outcomes_of(held: Rows) -> Rows:
+    outcomes = np.zeros(len(held), OUTCOME)
+    outcomes["position"], outcomes["row"] = np.divmod(held["place"], 1 << tables.PLACE_BITS)
+    outcomes["arrival"] = held["arrival"]
+    return outcomes
+
+
+@compiled
+def _describe(windows: Rows, units: Rows, epoch_arms: Rows, serials: Integers, described: Rows) -> None:
+    for number in range(len(windows)):
+        window, out = windows[number], described[number]
+        unit = units[window["unit"]]
+        draw = epoch_arms[unit["epoch_arm"] & tables.EPOCH_ARM_BITS]
+        out["serial"], out["key"] = serials[window["unit"]], unit["key"]
+        out["ts"], out["close_at"] = window["ts"], window["close_at"]
+        out["epoch"], out["tickets"] = draw["epoch"], draw["tickets"]
+        out["experiment"], out["arm"] = draw["experiment"], draw["arm"]

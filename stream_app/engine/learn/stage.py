@@ -1,0 +1,52 @@
+"""The learn stage: records of the tally log in; epochs, then rows of the policy table, then a tick out."""
+
+from collections.abc import Iterable
+
+from stream_app.engine.learn.learning import Learn
+from stream_app.engine.log.codec import pack
+from stream_app.engine.log.records import Tick, read_tally_record
+from stream_app.engine.log.rows import CHECKPOINT_KEY, pack_row
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.engine.writes import Round, Writes
+from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy
+
+
+class LearnStage:
+    def __init__(self, shards: int, table: PolicyTable) -> None:
+        """Starts from the table as it is now. The table goes on following what this writes."""
+        self._shards, self._table, self._learn = shards, table, Learn(table)
+        # Live policies that an older release never wrote, or that compaction has left a zombie's of.
+        self._unpublished = {
+            POLICY_PREFIX + name: pack_row(row.live_policy())
+            for name, row in table.experiments.items()
+            if not (
+                isinstance(live := table.rows.get(POLICY_PREFIX + name), LivePolicy)
+                and live.epoch >= row.epoch
+            )
+        }
+
+    @property
+    def position(self) -> int:
+        """Of the next record."""
+        return self._learn.position
+
+    @property
+    def needs_tick(self) -> bool:
+        return self._learn.needs_tick
+
+    def step(self, records: Iterable[tuple[int, bytes]], tick_at_ms: int | None = None) -> Writes:
+        """Given a time, it asks to be told to fold any tallies that it then holds."""
+        table, epochs = self._table, list[bytes]()
+        rows = self._unpublished | {key: pack_row(table.rows[key]) for key in sorted(table.overwritten)}
+        self._unpublished, table.overwritten = {}, set()
+        for position, data in records:
+            learned = self._learn.apply(position, read_tally_record(data, position))
+            epochs += map(pack, learned.epochs)
+            rows |= learned.rows
+        # A receipt comes before any row that its command changed, and the checkpoint after all that it lists.
+        ordered = sorted(
+            rows.items(), key=lambda row: (not row[0].startswith(RECEIPT_PREFIX), row[0] == CHECKPOINT_KEY)
+        )
+        ticks = [pack(Tick(tick_at_ms))] if tick_at_ms is not None and self.needs_tick else []
+        shard_records = dict.fromkeys(range(self._shards), epochs) if epochs else {}
+        return Writes([Round(shard_records=shard_records), Round(policy_rows=ordered, tally_records=ticks)])

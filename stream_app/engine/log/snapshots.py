@@ -1,0 +1,40 @@
+"""The stored parts of a snapshot, other than the bytes of its tables."""
+
+import msgspec
+
+from stream_app.engine.log.codec import Record
+from stream_app.engine.log.framing import Kind
+from stream_app.engine.log.records import NEVER_MS, InputId
+from stream_app.model.config import ExperimentConfig
+
+
+class ShardHeader(Record, array_like=False):
+    """The part of a shard's state that is not in its tables."""
+
+    kind = Kind.SHARD_HEADER
+    shard: int
+    position: int = 0  # of the next record
+    watermark_ms: int = 0
+    declared_at_ms: int = 0
+    partitions: dict[str, int] = {}  # by topic id: the inputs that hold the watermark
+    input_slots: dict[InputId, int] = {}
+    packed_progress: bytearray = msgspec.field(default_factory=bytearray)  # by slot
+    configs: list[ExperimentConfig] = []
+    epoch_positions: list[int] = []
+    reported_units: int = 0
+    reported_close_ms: int = NEVER_MS
+    closed_windows: int = 0
+    swept_at_ms: int = 0
+    swept_rows: int = 0
+
+
+class StoredTable(msgspec.Struct, array_like=True):
+    columns: list[tuple[str, str]]  # each one's name and numpy type, little-endian
+    chunks: list[bytes]  # their keys
+
+
+class Manifest(Record):
+    kind = Kind.MANIFEST
+    header_version: int
+    header_chunks: list[bytes]
+    tables: dict[str, StoredTable]

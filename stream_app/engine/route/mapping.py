@@ -1,0 +1,208 @@
+"""Turns a source's records into exposures and outcomes. These then pass the same decoder as any other."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from itertools import compress, repeat
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_app.engine.route.decoding import Decoded, Lines, Values, decode_exposures, decode_outcomes
+from stream_app.engine.route.paths import PathReader
+from stream_app.model.events import Exposure, Outcome, Problem
+from stream_app.model.reasons import Fault
+from stream_app.model.sources import ExposureRule, OutcomeRule, Scalar, Source, rule_name
+
+Fields = dict[str | None, Any]  # one record's values, by path
+_ARM_REFUSAL = "armstream draws this experiment's arms, so an exposure cannot bring its own"
+
+
+class Draft(NamedTuple):
+    """An event that is not checked yet."""
+
+    record: int
+    rule: int  # an index into the source's rules
+    unit_path: str
+    event: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Mapped:
+    """A record with a problem gives no event at all, so that it can be corrected and sent again whole."""
+
+    exposures: Decoded[Exposure]
+    outcomes: Decoded[Outcome]
+    drafts: list[Draft]  # of the same events
+    problems: list[Problem]
+    matched: int
+    skipped: int
+
+    def counts(self, source: str) -> dict[tuple[str, ...], int]:
+        by_fate = {"matched": self.matched, "skipped": self.skipped, "refused": len(self.problems)}
+        return {("source_records", source, fate): count for fate, count in by_fate.items()}
+
+
+class _LackingError(Exception):
+    pass
+
+
+class Mapper:
+    def __init__(self, source: Source) -> None:
+        self.source, self._rules = source, source.rules
+        # Each value that a rule asks for has a code from 1. A column is coded once for all rules.
+        self._codes: dict[str, dict[Scalar, int]] = {}
+        for path, wanted in (condition for rule in self._rules for condition in rule.where.items()):
+            codes = self._codes.setdefault(path, {})
+            for value in wanted:
+                codes.setdefault(value, len(codes) + 1)
+        self._conditions = [
+            [
+                (path, np.array([False, *(value in wanted for value in self._codes[path])]))
+                for path, wanted in rule.where.items()
+            ]
+            for rule in self._rules
+        ]
+        self._where, self._values = PathReader(self._codes), PathReader(source.value_paths())
+        self._first_value = {rule.metric: rule.value for rule in reversed(source.outcomes)}
+
+    def map(self, records: Values, experiments: Collection[str] | None) -> Mapped:
+        """With `experiments` None, an exposure may be of any."""
+        places, hits, problems = self._match(records)
+        texts = records.take(places) if isinstance(records, Lines) else [records[place] for place in places]
+        columns, unreadable = self._values.read(texts)
+        for problem in reversed(unreadable):
+            problems.append(msgspec.structs.replace(problem, index=places.pop(problem.index)))
+            del hits[problem.index]
+        drafts: list[Draft] = []
+        for place, rules, values in zip(places, hits, zip(*columns.values(), strict=True), strict=True):
+            try:
+                drafts += list(self._drafts(place, rules, dict(zip(columns, values, strict=True))))
+            except _LackingError as lacking:
+                rule, path = lacking.args
+                problems.append(self._problem(place, "invalid", rule, path, "this field is missing"))
+        exposures, outcomes, invalid = self._decode(drafts, experiments)
+        if invalid:
+            problems += invalid.values()
+            drafts = [draft for draft in drafts if draft.record not in invalid]
+            exposures, outcomes, _ = self._decode(drafts, experiments)
+        matched = len({draft.record for draft in drafts})
+        problems.sort(key=lambda problem: problem.index)
+        return Mapped(exposures, outcomes, drafts, problems, matched, len(records) - matched - len(problems))
+
+    def rule_name(self, rule: int) -> str:
+        exposures = len(self.source.exposures)
+        return (
+            rule_name("exposures", rule + 1)
+            if rule < exposures
+            else rule_name("outcomes", rule - exposures + 1)
+        )
+
+    def _match(self, records: Values) -> tuple[list[int], list[list[bool]], list[Problem]]:
+        """The places of the records that match, whether each matches each rule, and the unreadable ones."""
+        columns, problems = self._where.read(records)
+        places = np.delete(np.arange(len(records)), [problem.index for problem in problems])
+        coded = {path: _coded(column, self._codes[path]) for path, column in columns.items()}
+        hits = np.ones((len(self._rules), len(places)), bool)
+        for hit, conditions in zip(hits, self._conditions, strict=True):
+            for path, is_wanted in conditions:
+                hit &= is_wanted[coded[path]]
+        matching = hits.any(axis=0)
+        if problems:  # a record without a value only marks a deletion in a compacted topic
+            sizes = records.sizes() if isinstance(records, Lines) else list(map(len, records))
+            problems = [problem for problem in problems if sizes[problem.index]]
+        return places[matching].tolist(), hits.T[matching].tolist(), problems
+
+    def _drafts(self, record: int, hits: list[bool], fields: Fields) -> Iterator[Draft]:
+        seen = set()
+        for number, rule in compress(enumerate(self._rules), hits):
+            units = [path for path in rule.unit if fields[path] not in (None, "")]
+            if not units:
+                raise _LackingError(number, " or ".join(rule.unit))
+            event = {}
+            for name, path in self._paths(rule).items():
+                if path is not None:
+                    event[name] = fields[path]
+                    if event[name] is None:
+                        raise _LackingError(number, path)
+            if isinstance(rule, ExposureRule):
+                del units[1:]  # one person gets one draw
+                identity: tuple[Any, ...] = (str(event.setdefault("experiment", rule.experiment_name)),)
+                if rule.attributes:
+                    event["attributes"] = {
+                        name: fields[path]
+                        for name, path in rule.attributes.items()
+                        if fields[path] is not None
+                    }
+            else:
+                event["metric"], identity = rule.metric, (rule.metric, rule.value)
+                if "id" in event and rule.value != self._first_value[rule.metric]:
+                    event["id"] = (
+                        f"{event['id']}#{rule.value}"  # or the one value would pass for a repeat of the other
+                    )
+            for path in units:
+                if (key := (str(fields[path]), *identity)) not in seen:
+                    seen.add(key)
+                    yield Draft(record, number, path, {"unit": fields[path], **event})
+
+    def _paths(self, rule: ExposureRule | OutcomeRule) -> dict[str, str | None]:
+        """By the field of the event that each fills."""
+        if isinstance(rule, ExposureRule):
+            return {"experiment": rule.experiment, "arm": rule.arm, "ts": self.source.ts}
+        return {"value": rule.value, "id": self.source.id, "ts": self.source.ts}
+
+    def _decode(
+        self, drafts: list[Draft], experiments: Collection[str] | None
+    ) -> tuple[Decoded[Exposure], Decoded[Outcome], dict[int, Problem]]:
+        """The last is the first problem of each record that has any."""
+        invalid: dict[int, Problem] = {}
+
+        def decoded(some: list[Draft], decode: Callable[[Lines], Decoded[Any]]) -> Decoded[Any]:
+            events = decode(Lines.of([draft.event for draft in some]))
+            for problem in events.problems:
+                record, rule, unit_path, _ = some[problem.index]
+                path = {"unit": unit_path, **self._paths(self._rules[rule])}.get(problem.field or "")
+                invalid.setdefault(record, self._problem(record, problem.reason, rule, path, problem.cause))
+            events.indices = np.array([draft.record for draft in some], np.intp)[events.indices]
+            events.index_in_record = np.arange(len(events.indices)) - events.indices.searchsorted(
+                events.indices
+            )
+            return events
+
+        exposed = [draft for draft in drafts if "metric" not in draft.event]
+        exposures = decoded(exposed, lambda lines: decode_exposures(lines, experiments))
+        for record, rule, _, event in exposed if experiments is not None else ():
+            if "arm" in event:
+                path = self._paths(self._rules[rule])["arm"]
+                invalid.setdefault(record, self._problem(record, "invalid", rule, path, _ARM_REFUSAL))
+        return (
+            exposures,
+            decoded([draft for draft in drafts if "metric" in draft.event], decode_outcomes),
+            invalid,
+        )
+
+    def _problem(self, record: int, reason: Fault, rule: int, path: str | None, cause: str) -> Problem:
+        return Problem(
+            record, reason, path, f"{cause} ({self.rule_name(rule)} of source {self.source.name!r})"
+        )
+
+
+def _coded(column: list[Any], codes: dict[Scalar, int]) -> NDArray[np.intp]:
+    try:
+        return np.fromiter(map(codes.get, column, repeat(0)), np.intp, len(column))
+    except TypeError:  # an object or an array, which no rule asks for
+        return _coded([value if isinstance(value, Scalar) else None for value in column], codes)
+
+
+class Mappers:
+    """Building a mapper takes longer than mapping a request, so each is kept until its source changes."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Mapper] = {}
+
+    def of(self, source: Source) -> Mapper:
+        mapper = self._by_name.get(source.name)
+        if mapper is None or mapper.source is not source:
+            mapper = self._by_name[source.name] = Mapper(source)
+        return mapper

@@ -1,0 +1,55 @@
+"""Reads the values at a few paths of many JSON records, and skips the rest of each unparsed."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from stream_app.engine.route.decoding import Values, decode_each
+from stream_app.model.events import Problem
+from stream_app.model.sources import keys_of
+
+Keys = tuple[str, ...]
+# Records of other kinds may have anything where a path expects an object.
+_NO_OBJECT = list[msgspec.Raw] | str | float | bool | None
+
+
+class PathReader:
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._keys = {path: tuple(keys_of(path)) for path in paths}
+        self._attributes: dict[Keys, str] = {}
+        self._decoder = msgspec.json.Decoder(self._struct(self._keys.values(), 0))
+
+    def read(self, values: Values) -> tuple[dict[str, list[Any]], list[Problem]]:
+        """By path, its value or None in each JSON object; and what is wrong with the other records."""
+        records, problems = decode_each(self._decoder, self._decoder, values, max_bytes=None)
+        return {path: self._column(records, keys) for path, keys in self._keys.items()}, problems
+
+    def _struct(self, paths: Iterable[Keys], depth: int) -> Any:
+        by_start: dict[Keys, list[Keys]] = defaultdict(list)
+        for keys in paths:
+            by_start[keys[: depth + 1]].append(keys)
+        fields, names = [], {}
+        for number, (start, below) in enumerate(by_start.items()):
+            attribute = self._attributes[start] = f"field_{number}"
+            is_parsed_whole = any(keys == start or keys[depth + 1].isdecimal() for keys in below)
+            fields.append(
+                (attribute, Any if is_parsed_whole else self._struct(below, depth + 1) | _NO_OBJECT, None)
+            )
+            names[attribute] = start[-1]
+        return msgspec.defstruct("Record", fields, rename=names, gc=False)
+
+    def _column(self, column: list[Any], keys: Keys) -> list[Any]:
+        for depth, key in enumerate(keys, 1):
+            if attribute := self._attributes.get(keys[:depth]):
+                column = [getattr(value, attribute, None) for value in column]
+            else:
+                column = [_item(value, key) for value in column]
+        return column
+
+
+def _item(container: Any, key: str) -> Any:
+    if isinstance(container, list) and key.isdecimal() and int(key) < len(container):
+        return container[int(key)]
+    return container.get(key) if isinstance(container, dict) else None

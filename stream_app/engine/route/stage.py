@@ -1,0 +1,225 @@
+"""The route stage: fetches of input topics in; dead letters, blocks and watermarks out."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stream_app.engine import pacing
+from stream_app.engine.log.codec import pack
+from stream_app.engine.log.records import InputTopic, Watermark
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.engine.route.blocks import (
+    Columns,
+    Origins,
+    exposure_columns,
+    outcome_columns,
+    split_into_blocks,
+)
+from stream_app.engine.route.decoding import Decoded, Lines, decode_exposures, decode_outcomes
+from stream_app.engine.route.mapping import Mappers
+from stream_app.engine.route.progress import InputProgress
+from stream_app.engine.route.reading import Chunk, Fetch, Survey, TopicFacts
+from stream_app.engine.writes import Commit, DeadLetter, Partition, Round, Writes
+from stream_app.errors import ArmstreamError, UnavailableError
+from stream_app.model.events import MAX_TS_MS, MIN_TS_MS, Problem
+
+log = logging.getLogger(__name__)
+
+# Records are mapped only by a table that was complete this recently, so all workers change rules within it.
+MAX_TABLE_AGE_MS = 1_000
+
+Counts = Counter[tuple[str, ...]]  # by a metric's name and its labels
+
+
+@dataclass(slots=True)
+class _Routed:
+    blocks: dict[int, list[bytes]] = field(default_factory=lambda: defaultdict(list))
+    dead_letters: list[DeadLetter] = field(default_factory=list)
+    counts: Counts = field(default_factory=Counter)
+
+
+class RouteStage:
+    def __init__(self, shards: int, exposures_topic: str, outcomes_topic: str, table: PolicyTable) -> None:
+        self.has_news = True  # whether this worker has logged events since its last watermark
+        self.counts: Counts = Counter()
+        self._shards, self._table = shards, table
+        self._exposures_topic, self._outcomes_topic = self._own_topics = exposures_topic, outcomes_topic
+        self._mappers = Mappers()
+        self._assigned: list[Partition] = []
+        self._facts: dict[str, TopicFacts] = {}
+        self._inputs: dict[Partition, InputProgress] = {}
+        # A source is an input once its row is in the table. So the changelog holds back every mark.
+        self._changelog = InputProgress(0)
+        self._watermark_at_ms = self._surveyed_at_ms = 0
+
+    def topics(self) -> list[str]:
+        return list(dict.fromkeys([*self._own_topics, *self._table.sources.starts]))
+
+    def start(
+        self,
+        assigned: list[Partition],
+        topics: Mapping[str, TopicFacts],
+        retained: Mapping[Partition, range],
+        committed: Mapping[Partition, Commit],
+    ) -> Writes:
+        """`retained` has the offsets of each assigned partition that exists."""
+        self._assigned, self._facts = assigned, dict(topics)
+        for partition, offsets in retained.items():
+            self._inputs[partition] = InputProgress(self._first_offset(partition, offsets, committed))
+        self._check(topics)
+        return Writes([Round(shard_records={shard: [self._watermark()] for shard in range(self._shards)})])
+
+    def positions(self) -> dict[Partition, int]:
+        """Inputs that are furthest behind in time go first, so that none runs far ahead in a backlog."""
+        by_time = sorted(self._inputs.items(), key=lambda item: item[1].mark_ms)
+        return {partition: progress.position for partition, progress in by_time}
+
+    def watermark_is_due(self, now_ms: int) -> bool:
+        next_close_ms = self._table.checkpoint.earliest_close_ms
+        return pacing.watermark_is_due(now_ms, self._watermark_at_ms, self.has_news, next_close_ms)
+
+    def needs_survey(self, fetches: Iterable[Fetch], now_ms: int, *, after_failure: bool = False) -> bool:
+        """Fetches go by a topic's name, so records may be those of a topic that replaced it."""
+        in_doubt = after_failure or now_ms - self._surveyed_at_ms > pacing.BUSY_WATERMARK_MS
+        return self.watermark_is_due(now_ms) or (in_doubt and any(fetch.reads for fetch in fetches))
+
+    def step(self, fetches: list[Fetch], survey: Survey | None, now_ms: int) -> Writes | None:
+        """None asks for the same fetches again, with a survey whose `changelog_end` the table has reached."""
+        table_is_complete = False
+        if survey:
+            self._check(survey.topics)
+            if survey.changelog_end is not None:
+                self._changelog.position = self._table.next_offset
+                self._changelog.advance(survey.changelog_end, survey.at_ms)
+                table_is_complete = self._changelog.position >= survey.changelog_end
+            if not table_is_complete and survey.at_ms - self._changelog.mark_ms > MAX_TABLE_AGE_MS:
+                return None
+        fetches = [fetch for fetch in fetches if fetch.topic in self._facts]
+        routed = _Routed()
+        if not all(self._route(fetch, now_ms, table_is_complete, routed) for fetch in fetches if fetch.reads):
+            return None
+        self.counts += routed.counts
+        self.has_news |= bool(routed.blocks)
+        commits = {}
+        for fetch in fetches:
+            for read in (*fetch.reads, *fetch.empty_reads):
+                progress = self._inputs[fetch.topic, read.number]
+                progress.fetched(
+                    read.next_offset, read.high_watermark, read.asked_at_ms, read.broker_stamp_ms
+                )
+                commits[fetch.topic, read.number] = read.next_offset, self._facts[fetch.topic].id
+        if survey:
+            self._surveyed_at_ms = survey.at_ms
+            for partition in survey.log_ends.keys() & self._inputs.keys():
+                self._inputs[partition].advance(survey.log_ends[partition], survey.at_ms)
+            if self.watermark_is_due(now_ms):
+                watermark, self._watermark_at_ms, self.has_news = self._watermark(), now_ms, False
+                for shard in range(self._shards):
+                    routed.blocks[shard].append(watermark)
+        # Dead letters go first: once a later row is in a shard, a retry of theirs is dropped as a repeat.
+        return Writes([Round(dead_letters=routed.dead_letters), Round(shard_records=routed.blocks)], commits)
+
+    def _route(self, fetch: Fetch, now_ms: int, table_is_complete: bool, routed: _Routed) -> bool:
+        """False if an experiment is unknown, and may only just have been created."""
+        topic, counts = fetch.topic, routed.counts
+        source = None if topic in self._own_topics else self._table.sources.by_topic().get(topic)
+        if source is None and topic not in self._own_topics:  # just removed
+            return True
+        inputs = [(self._facts[topic].id, read.number) for read in fetch.reads]
+        earliest_ms = np.array([self._inputs[topic, read.number].earliest_arrival_ms for read in fetch.reads])
+        columns: dict[str, list[Columns]] = {"exposure": [], "outcome": []}
+        for chunk in fetch.chunks():
+            by_kind: dict[str, Decoded[Any]]
+            if source:
+                mapped = self._mappers.of(source).map(chunk.values, self._table.experiments)
+                by_kind, problems = (
+                    {"exposure": mapped.exposures, "outcome": mapped.outcomes},
+                    mapped.problems,
+                )
+                counts.update(mapped.counts(source.name))
+            else:
+                by_kind, problems = self._decode(topic, chunk.values)
+            if not table_is_complete and any(problem.reason == "unknown_experiment" for problem in problems):
+                return False
+            origins = _origins(chunk, earliest_ms, now_ms)
+            for kind, decoded in by_kind.items():
+                make_columns = exposure_columns if kind == "exposure" else outcome_columns
+                columns[kind].append(make_columns(decoded, origins, self._shards))
+                counts["events", kind] += len(decoded.events)
+            for problem in problems:
+                partition, offset = (
+                    (topic, inputs[chunk.read[problem.index]][1]),
+                    int(chunk.offset[problem.index]),
+                )
+                routed.dead_letters.append(
+                    DeadLetter(partition, offset, problem, source.name if source else None)
+                )
+                counts["dead_letters", problem.reason] += 1
+        for parts in filter(None, columns.values()):
+            for each in split_into_blocks(parts, inputs):
+                routed.blocks[each.shard].append(pack(each.block))
+        return True
+
+    def _decode(self, topic: str, values: Lines) -> tuple[dict[str, Decoded[Any]], list[Problem]]:
+        if topic == self._exposures_topic:
+            exposures = decode_exposures(values, self._table.experiments)
+            return {"exposure": exposures}, exposures.problems
+        outcomes = decode_outcomes(values)
+        return {"outcome": outcomes}, outcomes.problems
+
+    def _watermark(self) -> bytes:
+        """It declares every input that there was at its time, and no mark is past that time."""
+        at_ms = self._changelog.mark_ms
+        # A source's topic that cannot be seen holds every window open, until the source is removed.
+        topics = {
+            name: InputTopic(s.topic_id, len(s.offsets), {}) for name, s in self._table.sources.starts.items()
+        }
+        topics |= {name: InputTopic(facts.id, facts.partitions, {}) for name, facts in self._facts.items()}
+        for (name, number), progress in self._inputs.items():
+            if mark_ms := min(progress.mark_ms, at_ms):
+                topics[name].marks_ms[number] = mark_ms
+        return pack(Watermark(at_ms, list(topics.values())))
+
+    def _check(self, described: Mapping[str, TopicFacts]) -> None:
+        """A partition that is not described was created after every mark so far."""
+        wanted = self.topics()
+        facts = {name: described[name] for name in wanted if name in described}
+        if missing := [name for name in self._own_topics if name not in facts]:
+            raise UnavailableError(f"topic {missing[0]} does not exist")
+        self._inputs = {partition: each for partition, each in self._inputs.items() if partition[0] in wanted}
+        for name, _ in self._inputs:
+            if name not in facts or facts[name].id != self._facts[name].id:
+                raise UnavailableError(f"topic {name} was deleted")
+        for name, number in self._assigned:
+            if name in facts and number < facts[name].partitions and (name, number) not in self._inputs:
+                raise UnavailableError(f"partition {number} of {name} was assigned before it could be seen")
+        self._facts = facts
+
+    def _first_offset(
+        self, partition: Partition, retained: range, committed: Mapping[Partition, Commit]
+    ) -> int:
+        (name, number), topic_id = partition, self._facts[partition[0]].id
+        known = [committed.get(partition, (0, ""))]
+        if (start := self._table.sources.starts.get(name)) and number < len(start.offsets):
+            known.append((start.offsets[number], start.topic_id))
+        position = max((offset for offset, id_ in known if id_ == topic_id), default=retained.start)
+        if position > retained.stop:
+            raise ArmstreamError(
+                f"partition {number} of {name} ends at {retained.stop}, but was read up to {position}; "
+                "the broker lost records and would reuse their offsets, so recreate the topic"
+            )
+        if position < retained.start:
+            log.error("%s[%d] lost offsets %d to %d unread", name, number, position, retained.start - 1)
+            self.counts["expired_records",] += retained.start - position
+        return max(position, retained.start)
+
+
+def _origins(chunk: Chunk, earliest_of_read_ms: Any, now_ms: int) -> Origins:
+    """A producer's stamp is believed only within the span in which the record can have arrived."""
+    stamp_ms = np.where((chunk.stamp_ms < MIN_TS_MS) | (chunk.stamp_ms >= MAX_TS_MS), now_ms, chunk.stamp_ms)
+    held_ms = np.maximum(np.minimum(stamp_ms, now_ms), earliest_of_read_ms[chunk.read])
+    return Origins(chunk.read, chunk.offset, np.where(chunk.stamped_by_broker, stamp_ms, held_ms), stamp_ms)

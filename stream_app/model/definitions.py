@@ -1,0 +1,47 @@
+"""The experiments file."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from typing import Any
+
+from stream_app.errors import ArmstreamError
+from stream_app.model.config import (
+    MAX_EXPERIMENTS,
+    MAX_NAME_CHARS,
+    ExperimentConfig,
+    build_experiment,
+    refuse_unknown_keys,
+)
+from stream_app.model.sources import MAX_SOURCES, Source, build_source
+
+
+@dataclass(frozen=True)
+class Definitions:
+    experiments: list[ExperimentConfig]
+    sources: list[Source]
+
+
+def parse_definitions(text: str) -> Definitions:
+    try:
+        document = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        # Quoting the line shows a pasted character that an editor hides, such as a no-break space.
+        place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        line = text.split("\n")[int(place[1]) - 1][:MAX_NAME_CHARS] if place else None
+        raise ArmstreamError(f"not valid TOML: {error}" + (f": {line!r}" if line else "")) from None
+    refuse_unknown_keys(document, ["experiments", "sources"])
+    experiments = [build_experiment(*each) for each in _tables(document, "experiments", MAX_EXPERIMENTS)]
+    sources = [build_source(*each) for each in _tables(document, "sources", MAX_SOURCES)]
+    if not (experiments or sources):
+        raise ArmstreamError("there is no [experiments.NAME] table, and no [sources.NAME] table")
+    return Definitions(experiments, sources)
+
+
+def _tables(document: dict[str, Any], section: str, limit: int) -> list[tuple[str, Any]]:
+    tables = document.get(section, {})
+    if not isinstance(tables, dict):
+        raise ArmstreamError(f"there is no [{section}.NAME] table")
+    if len(tables) > limit:
+        raise ArmstreamError(f"there are {len(tables)} {section}; the limit is {limit}")
+    return list(tables.items())

@@ -1,0 +1,41 @@
+"""Runs learn, on the worker that owns the tally log."""
+
+import time
+
+from stream_app.engine import pacing
+from stream_app.engine.learn.stage import LearnStage
+from stream_app.runtime.clock import wall_ms
+from stream_app.runtime.kafka.loop import Context, Loop
+from stream_app.runtime.kafka.policies import Policies
+from stream_app.runtime.kafka.wire.connection import BULK_BYTES, Connection, connect
+
+IDLE_WAIT_MS = 2_000
+
+
+class LearnLoop(Loop):
+    def __init__(self, context: Context, policies: Policies) -> None:
+        super().__init__(context)
+        self._policies = policies
+        self._next_tick_s = 0.0
+
+    async def run(self) -> None:
+        context, topics = self.context, self.topics
+        await self._policies.catch_up()
+        stage = LearnStage(context.shards, self._policies.table)
+        async with connect(context.settings, [topics.tallies, topics.shards, topics.policies]) as connection:
+            while True:
+                await self._step(connection, stage)
+
+    async def _step(self, connection: Connection, stage: LearnStage) -> None:
+        partition = self.topics.tallies, 0
+        until_tick_ms = max(1, int((self._next_tick_s - time.monotonic()) * 1000))
+        wait_ms = until_tick_ms if stage.needs_tick else IDLE_WAIT_MS
+        for part in await connection.fetch({partition: stage.position}, wait_ms, BULK_BYTES, BULK_BYTES):
+            async with self.busy:
+                now_s, started_s = time.monotonic(), time.thread_time()
+                records = [(record.offset, record.value or b"") for record in part.opened.records()]
+                writes = stage.step(records, wall_ms() if now_s >= self._next_tick_s else None)
+                if any(each.policy_rows or each.tally_records for each in writes.rounds):
+                    self._next_tick_s = now_s + pacing.tick_interval_s(time.thread_time() - started_s)
+                await self.carrier.carry_out(connection, writes)
+            self.context.health.lag[partition] = max(0, part.end_offset - stage.position)

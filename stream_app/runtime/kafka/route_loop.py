@@ -1,0 +1,128 @@
+"""Runs route on this worker's input partitions."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from functools import partial
+
+from stream_app.engine import pacing
+from stream_app.engine.route.reading import Fetch, Read, Survey
+from stream_app.engine.route.stage import RouteStage
+from stream_app.engine.writes import DeadLetter, Partition, Writes
+from stream_app.errors import UnavailableError
+from stream_app.runtime.kafka.dead_letters import letter_for
+from stream_app.runtime.kafka.loop import Context, Loop
+from stream_app.runtime.kafka.policies import Policies
+from stream_app.runtime.kafka.wire.batches import Opened
+from stream_app.runtime.kafka.wire.bulk import chunks
+from stream_app.runtime.kafka.wire.connection import Connection, Fetched, MissingOffsetError, connect
+from stream_app.runtime.kafka.wire.records import Message
+
+log = logging.getLogger(__name__)
+
+FETCH_BYTES = 3 * 1024 * 1024
+PARTITION_BYTES = 768 * 1024
+IDLE_WAIT_MS = 500
+# Under a steady trickle, fetching no more often than this makes batches worth their fixed cost.
+MIN_FETCH_INTERVAL_S = 0.004
+
+
+class RouteLoop(Loop):
+    stage: RouteStage
+
+    def __init__(self, context: Context, policies: Policies) -> None:
+        super().__init__(context)
+        self.partitions: list[Partition] = []
+        self.start_position = 0  # routing waits for this record of the tally log, and so for earlier commands
+        self._policies = policies
+        self._failures_surveyed = self._letter_bytes = 0
+
+    async def run(self) -> None:
+        context, topics = self.context, self.topics
+        await self._policies.reach_command(self.start_position)
+        self.stage = RouteStage(context.shards, topics.exposures, topics.outcomes, self._policies.table)
+        opening = await asyncio.to_thread(self._start, self.stage.topics())
+        inputs = {topic for topic, _ in self.stage.positions()}
+        async with connect(
+            context.settings, [topics.shards, topics.dead_letters, topics.policies, *inputs]
+        ) as connection:
+            await self.carrier.carry_out(connection, opening)  # its acknowledgement sets the clock
+            self.ready = True
+            while True:
+                started_s = time.monotonic()
+                await self._step(connection)
+                await asyncio.sleep(started_s + MIN_FETCH_INTERVAL_S - time.monotonic())
+
+    def _start(self, names: list[str]) -> Writes:
+        admin = self.context.admin
+        self._letter_bytes = int(
+            admin.configs([self.topics.dead_letters])[self.topics.dead_letters]["max.message.bytes"]
+        )
+        facts = admin.describe(names, or_forbidden=True)
+        existing = [(name, n) for name, n in self.partitions if name in facts and n < facts[name].partitions]
+        committed = admin.committed() | self.carrier.finished
+        return self.stage.start(self.partitions, facts, admin.offset_ranges(existing), committed)
+
+    async def _step(self, connection: Connection) -> None:
+        stage, now_ms = self.stage, self.carrier.clock.now_ms
+        wait_ms = (
+            pacing.BUSY_WATERMARK_MS if stage.watermark_is_due(now_ms() + IDLE_WAIT_MS) else IDLE_WAIT_MS
+        )
+        try:
+            fetched = await connection.fetch(stage.positions(), wait_ms, FETCH_BYTES, PARTITION_BYTES)
+        except MissingOffsetError as error:
+            raise UnavailableError(str(error)) from None
+        fetches, survey = self._by_topic(fetched), None
+        if stage.needs_survey(
+            fetches, now_ms(), after_failure=connection.failures != self._failures_surveyed
+        ):
+            survey = await self._survey(connection)
+        while (writes := stage.step(fetches, survey, now_ms())) is None:
+            survey = await self._survey(connection)
+            await self._policies.catch_up()
+        async with self.busy:
+            await self.carrier.carry_out(connection, writes, partial(self._letters, fetched))
+        self.context.health.count(stage.counts)
+        stage.counts.clear()
+        for part in fetched:
+            self.context.health.lag[part.partition] = max(0, part.end_offset - part.opened.next_offset)
+
+    def _by_topic(self, fetched: list[Fetched]) -> list[Fetch]:
+        reads: dict[str, tuple[list[Read], list[Read]]] = defaultdict(lambda: ([], []))
+        opened: dict[str, list[Opened]] = defaultdict(list)
+        for part in fetched:
+            (topic, number), batches = part.partition, part.opened.batches
+            stamp_ms = batches[-1].timestamp_ms if batches and batches[-1].stamped_by_broker else 0
+            asked_at_ms = self.carrier.clock.at_ms(part.asked_at_s)
+            reads[topic][not batches].append(
+                Read(number, part.opened.next_offset, part.end_offset, asked_at_ms, stamp_ms)
+            )
+            opened[topic] += [part.opened] if batches else []
+        return [
+            Fetch(topic, full, partial(chunks, opened[topic]), empty)
+            for topic, (full, empty) in reads.items()
+        ]
+
+    async def _survey(self, connection: Connection) -> Survey:
+        self._failures_surveyed = connection.failures
+        at_ms, changelog = self.carrier.clock.now_ms(), (self.topics.policies, 0)
+        ends, facts = await asyncio.gather(
+            connection.ends([*self.stage.positions(), changelog]),
+            asyncio.to_thread(self.context.admin.describe, self.stage.topics(), or_forbidden=True),
+        )
+        return Survey(at_ms, facts, ends, ends.get(changelog))
+
+    def _letters(self, fetched: list[Fetched], letters: list[DeadLetter]) -> list[Message]:
+        offsets = defaultdict(set)
+        for letter in letters:
+            offsets[letter.partition].add(letter.offset)
+        records = {
+            (part.partition, record.offset): record
+            for part in fetched
+            if part.partition in offsets
+            for record in part.opened.records_at(offsets[part.partition])
+        }
+        return [
+            letter_for(each, records[each.partition, each.offset], self._letter_bytes) for each in letters
+        ]

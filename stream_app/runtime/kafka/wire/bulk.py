@@ -1,0 +1,123 @@
+"""Events out of batches and decisions into them, in compiled loops, with no object for each record."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from stream_app.engine.assign.decisions import Decisions
+from stream_app.engine.compiled import allow_in_compiled, compiled, compiled_unchecked
+from stream_app.engine.route.decoding import Lines
+from stream_app.engine.route.reading import Chunk
+from stream_app.engine.texts import Bytes, Integers, copy_bytes
+from stream_app.runtime.kafka.wire import records
+from stream_app.runtime.kafka.wire.batches import (
+    HEADER,
+    MAX_BATCH_BYTES,
+    Batch,
+    Opened,
+    batches_of_values,
+    open_batches,
+    seal,
+)
+from stream_app.runtime.kafka.wire.records import MAX_FRAMING_BYTES, frame_record, read_record
+
+# Few enough that a chunk's objects stay in the processor's cache from decoding to hashing.
+CHUNK_RECORDS = 2_000
+NEWLINE = ord("\n")
+
+allow_in_compiled(read_record, frame_record, records.read_varint, records.write_varint, records.varint_bytes)
+
+
+def chunks(parts: Sequence[Opened]) -> Iterator[Chunk]:
+    """A chunk's `read` is an index into `parts`."""
+    gathered: list[tuple[int, Batch]] = []
+    count = 0
+    for number, part in enumerate(parts):
+        for batch in part.batches:
+            gathered.append((number, batch))
+            count += batch.record_count
+            if count >= CHUNK_RECORDS:
+                yield _chunk(parts, gathered)
+                gathered, count = [], 0
+    if gathered:
+        yield _chunk(parts, gathered)
+
+
+def decision_batches(blocks: Iterable[Decisions]) -> list[bytes]:
+    """Keyed by unit."""
+    batches, out, at, count = [], np.empty(MAX_BATCH_BYTES, np.uint8), HEADER.size, 0
+    for each in blocks:
+        row = 0
+        while row < len(each.line_ends):
+            row, at, count = _frame(
+                out, at, count, row, each.lines, each.line_ends, each.units, each.unit_ends
+            )
+            if row < len(each.line_ends):
+                batches.append(seal(out[:at].data, count))
+                at, count = HEADER.size, 0
+    return [*batches, seal(out[:at].data, count)] if count else batches
+
+
+def _chunk(parts: Sequence[Opened], gathered: list[tuple[int, Batch]]) -> Chunk:
+    payload = b"".join([batch.payload() for _, batch in gathered])
+    batches = [
+        (n, parts[n].position, b.record_count, b.first_offset, b.timestamp_ms, b.stamped_by_broker)
+        for n, b in gathered
+    ]
+    text, (ends, *columns) = _split(np.frombuffer(payload, np.uint8), np.array(batches, np.int64))
+    return Chunk(Lines(text, ends), *columns)
+
+
+@compiled
+def _split(payload: Bytes, batches: Integers) -> tuple[Bytes, Integers]:
+    """The values, a line each, and by record: the end of its line, and then the columns of a chunk."""
+    text = np.empty(len(payload), np.uint8)
+    columns = np.empty((5, batches[:, 2].sum()), np.int64)
+    at = used = kept = 0
+    for number in range(len(batches)):
+        read, position, count, first_offset, timestamp_ms, stamped = batches[number]
+        for _ in range(count):
+            at, delay_ms, step, _, _, value_at, value_size = read_record(payload, at)
+            if first_offset + step >= position:
+                used = copy_bytes(text, used, payload, value_at, value_at + max(value_size, 0))
+                text[used] = NEWLINE
+                columns[0, kept], columns[1, kept], columns[2, kept] = used, read, first_offset + step
+                columns[3, kept], columns[4, kept] = timestamp_ms + (0 if stamped else delay_ms), stamped
+                used, kept = used + 1, kept + 1
+    return text[:used], columns[:, :kept].copy()
+
+
+@compiled_unchecked
+def _frame(
+    out: Bytes,
+    at: int,
+    count: int,
+    first: int,
+    lines: Bytes,
+    line_ends: Integers,
+    keys: Bytes,
+    key_ends: Integers,
+) -> tuple[int, int, int]:
+    """Add rows from `first` until `out` is full. Returns the next row, the bytes used and the records."""
+    for row in range(first, len(line_ends)):
+        line_start, key_start = (line_ends[row - 1], key_ends[row - 1]) if row else (0, 0)
+        value_size, key_size = line_ends[row] - line_start - 1, key_ends[row] - key_start
+        if value_size < 0:
+            continue
+        if at + key_size + value_size + MAX_FRAMING_BYTES > len(out):
+            return row, at, count
+        key_at, value_at, headers_at = frame_record(out, at, count, key_size, value_size, 1)
+        copy_bytes(out, key_at, keys, key_start, key_start + key_size)
+        copy_bytes(out, value_at, lines, line_start, line_start + value_size)
+        out[headers_at] = 0  # their number
+        at, count = headers_at + 1, count + 1
+    return len(line_ends), at, count
+
+
+def warm_up() -> None:
+    """Compiles both loops, or loads them from numba's cache, before any event waits for them."""
+    list(chunks([open_batches(batches_of_values([b"{}"])[0], 0, [])]))
+    nothing = np.empty(0, np.int64)
+    _frame(
+        np.empty(0, np.uint8), 0, 0, 0, np.empty(0, np.uint8), nothing, np.frombuffer(b"", np.uint8), nothing
+    )

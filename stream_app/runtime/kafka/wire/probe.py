@@ -1,0 +1,87 @@
+"""Finds a broker that lets us in, or says why none does."""
+
+import asyncio
+import errno
+import os
+import socket
+import ssl
+from collections.abc import Sequence
+
+from aiokafka import errors
+from aiokafka.conn import create_conn, get_ip_port_afi
+from aiokafka.protocol.metadata import MetadataRequest
+
+from stream_app.errors import UnavailableError
+from stream_app.runtime.kafka.settings import KafkaSettings, Security
+
+CONNECT_TIMEOUT_MS = 6_000
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+async def find_broker(settings: KafkaSettings) -> str:
+    """The libraries' own bootstraps drop the reason for a refusal."""
+    given = ",".join(settings.brokers)
+    try:
+        answered, advertised = await _first_to_answer(settings, settings.brokers)
+    except UnavailableError as error:
+        raise UnavailableError(f"cannot connect to Kafka at {given}: {error}") from None
+    try:
+        if advertised and answered not in advertised:
+            await _first_to_answer(settings, advertised)
+    except UnavailableError as error:
+        raise UnavailableError(
+            f"Kafka at {given} sends clients on to {','.join(advertised)} (its advertised.listeners): {error}"
+        ) from None
+    return answered
+
+
+async def _first_to_answer(settings: KafkaSettings, brokers: Sequence[str]) -> tuple[str, list[str]]:
+    causes = set()
+    for attempt in asyncio.as_completed([_ask_for_brokers(settings, broker) for broker in brokers]):
+        try:
+            return await attempt
+        except (OSError, errors.KafkaError) as error:
+            causes.add(_cause(error, settings.security))
+    raise UnavailableError("; ".join(sorted(causes)))
+
+
+async def _ask_for_brokers(settings: KafkaSettings, broker: str) -> tuple[str, list[str]]:
+    host, port, _ = get_ip_port_afi(broker)
+    options = settings.connection()
+    del options["bootstrap_servers"]
+    async with asyncio.timeout(CONNECT_TIMEOUT_MS / 1000):
+        connection = await create_conn(host, port, **options)
+        try:
+            metadata = await connection.send(MetadataRequest([]))
+        finally:
+            connection.close()
+    return broker, [address(host, port) for _, host, port, *_ in metadata.brokers]
+
+
+def _cause(error: BaseException, security: Security) -> str:
+    if isinstance(error, errors.KafkaConnectionError):
+        error = error.__cause__ or error
+    match error:
+        case TimeoutError():
+            return f"no answer in {CONNECT_TIMEOUT_MS // 1000} s"
+        case ssl.SSLCertVerificationError() as refusal:
+            return f"its certificate is not trusted ({refusal.verify_message.rstrip('.')}); see --tls-ca-file"
+        case ssl.SSLError() as alert if "ALERT" in (alert.reason or ""):
+            return f"it refused our side of TLS ({alert.reason}); see --tls-cert-file"
+        case socket.gaierror() as lookup:
+            return f"the host's name was not found ({lookup.strerror})"
+        case OSError(errno=errno.ECONNREFUSED | errno.EHOSTUNREACH | errno.ENETUNREACH as number):
+            return os.strerror(number).lower()
+        case errors.SaslAuthenticationFailed():
+            return f"it refused the username or password ({security.sasl_mechanism})"
+        case errors.UnsupportedSaslMechanismError():
+            return f"it does not offer {security.sasl_mechanism}; see --sasl-mechanism"
+        case errors.IllegalSaslStateError():
+            return "it does not use SASL; see --security-protocol"
+        case OSError() if str(error).startswith("Multiple exceptions"):  # one for each address of a name
+            return "none of the host's addresses takes a connection"
+    also = ", and does it trust the client's certificate (--tls-cert-file)" if security.uses_tls else ""
+    return f"it closed the connection; is it a {security.protocol} listener (--security-protocol){also}?"

@@ -1,0 +1,134 @@
+"""What route writes, and in what order, for the fetches that it is given."""
+
+import numpy as np
+import pytest
+
+from stream_app.engine.assign.decisions import REPEAT
+from stream_app.engine.assign.inputs import admit
+from stream_app.engine.learn.learning import Learn
+from stream_app.engine.log.records import Apply, Block, TopicStart, read_shard_record
+from stream_app.engine.log.snapshots import ShardHeader
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.engine.route.decoding import Lines
+from stream_app.engine.route.progress import REPLICATION_MARGIN_MS
+from stream_app.engine.route.reading import Chunk, Fetch, Read, Survey, TopicFacts
+from stream_app.engine.route.stage import RouteStage
+from stream_app.errors import UnavailableError
+from stream_app.model.definitions import parse_definitions
+from tools.support.rig import T0, design
+
+TOPICS = {name: TopicFacts(f"id of {name}", 1) for name in ("exposures", "outcomes", "web")}
+RULE = '[[sources.web.outcomes]]\nwhere = { event = "paid" }\nunit = "user"\nmetric = "%s"\n'
+
+
+class Routing:
+    def __init__(self, *metrics):
+        self.table, self._learn = PolicyTable(), Learn(PolicyTable())
+        self.command([design()], metrics)
+        self.stage = RouteStage(1, "exposures", "outcomes", self.table)
+        owned = [(name, 0) for name in self.stage.topics()]
+        self.stage.start(owned, TOPICS, dict.fromkeys(owned, range(0)), {})
+
+    def command(self, experiments, metrics=()):
+        sources = (
+            parse_definitions('[sources.web]\ntopic = "web"\n' + "".join(RULE % m for m in metrics)).sources
+            if metrics
+            else []
+        )
+        command = Apply(T0, experiments, sources, {"web": TopicStart("id of web", [0])})
+        for row in self._learn.apply(self._learn.position, command).rows.items():
+            self.table.follow(self.table.next_offset, *row)
+
+    def survey(self, at_ms, rows_behind=0, topics=TOPICS):
+        return Survey(at_ms, topics, self.stage.positions(), self.table.next_offset + rows_behind)
+
+
+def fetch(topic, records, stamps_ms=T0):
+    count = len(records)
+    zeros = np.zeros(count, np.int64)
+    chunk = Chunk(Lines.of(records), zeros, np.arange(count), zeros + stamps_ms, zeros)
+    return [Fetch(topic, [Read(0, count, count, T0, 0)], lambda: [chunk], [])]
+
+
+def logged(writes):
+    return [read_shard_record(data, 0, 0) for data in writes.rounds[-1].shard_records[0]]
+
+
+def test_dead_letters_come_before_blocks_and_a_watermark_after_them():
+    routing = Routing()
+    writes = routing.stage.step(
+        fetch("outcomes", [{"unit": 1}, {"unit": 1, "metric": "m"}]), routing.survey(T0), T0
+    )
+    letters, blocks = writes.rounds
+    assert ([each.offset for each in letters.dead_letters], letters.shard_records, blocks.dead_letters) == (
+        [0],
+        {},
+        [],
+    )
+    assert [type(record).__name__ for record in logged(writes)] == ["Outcomes", "Watermark"]
+    assert writes.input_commits == {("outcomes", 0): (2, "id of outcomes")}
+
+
+def test_a_producers_stamp_is_held_between_the_mark_and_now_and_moves_nothing():
+    routing = Routing()
+    routing.stage.step([], routing.survey(T0), T0)
+    records, mark_ms = [{"unit": 1, "metric": "m"}] * 3, T0 - REPLICATION_MARGIN_MS
+    (block,) = logged(
+        routing.stage.step(fetch("outcomes", records, [T0 - 9_000, T0 + 50, T0 + 9_000]), None, T0 + 100)
+    )
+    assert block.rows["arrival"].tolist() == [mark_ms, T0 + 50, T0 + 100]
+
+
+def test_an_experiment_is_unknown_only_to_a_table_that_is_complete():
+    routing, fetches = Routing(), fetch("exposures", [{"experiment": "new", "unit": 1}])
+    assert routing.stage.step(fetches, None, T0) is None
+    assert routing.stage.step(fetches, routing.survey(T0, rows_behind=1), T0) is None
+    routing.command([design("new")])
+    assert not routing.stage.step(fetches, routing.survey(T0), T0).rounds[0].dead_letters
+
+
+def test_time_does_not_pass_a_row_of_the_table_that_may_add_a_source():
+    routing = Routing()
+    routing.stage.step([], routing.survey(T0), T0)
+    routing.stage.has_news = True
+    (watermark,) = logged(routing.stage.step([], routing.survey(T0 + 500, rows_behind=1), T0 + 500))
+    assert {watermark.at_ms, *(topic.marks_ms[0] for topic in watermark.topics)} == {
+        T0 - REPLICATION_MARGIN_MS
+    }
+    routing.command([], ["purchase"])
+    routing.stage.has_news = True
+    (watermark,) = logged(routing.stage.step([], routing.survey(T0 + 900), T0 + 900))
+    assert [topic.id for topic in watermark.topics if not topic.marks_ms] == ["id of web"]
+
+
+def test_records_that_match_nothing_write_nothing_and_are_committed():
+    routing = Routing("purchase")
+    routing.stage.step([], routing.survey(T0), T0)
+    writes = routing.stage.step(
+        fetch("web", [{"event": "scrolled"}] * 5), routing.survey(T0 + 5_000), T0 + 5_000
+    )
+    assert not any(each.shard_records or each.dead_letters for each in writes.rounds)
+    assert (writes.input_commits["web", 0][0], routing.stage.counts["source_records", "web", "skipped"]) == (
+        5,
+        5,
+    )
+
+
+def test_a_record_that_is_read_again_under_other_rules_does_not_count_twice():
+    header, fetches, admitted = ShardHeader(0), fetch("web", [{"event": "paid", "user": "u"}]), []
+    for metrics in (["purchase", "revenue"], ["tip", "revenue", "purchase"]):
+        routing = Routing(*metrics)
+        for block in (
+            each
+            for each in logged(routing.stage.step(fetches, routing.survey(T0), T0))
+            if isinstance(each, Block)
+        ):
+            admitted += np.array(block.metrics.split())[admit(header, block) != REPEAT].tolist()
+    assert admitted == [b"purchase", b"revenue"]
+
+
+def test_records_of_a_topic_that_was_replaced_are_not_logged_under_the_old_id():
+    routing = Routing()
+    replaced = routing.survey(T0, topics=TOPICS | {"outcomes": TopicFacts("another", 1)})
+    with pytest.raises(UnavailableError, match="topic outcomes was deleted"):
+        routing.stage.step(fetch("outcomes", [{"unit": 1, "metric": "m"}]), replaced, T0)
