@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t armstream:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t armstream:0.2.0 .
 
 # The full image has a compiler, for platforms that lack a wheel.
 FROM python:3.11.14-bookworm AS build

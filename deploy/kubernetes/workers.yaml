@@ -32,7 +32,7 @@ spec:
             matchLabels: *labels
       containers:
         - name: worker
-          image: armstream:0.1.0 # build deploy/Dockerfile, push it, and name it here
+          image: armstream:0.2.0 # build deploy/Dockerfile, push it, and name it here
           args: [worker]
           envFrom:
             - configMapRef: { name: armstream }

@@ -52,8 +52,8 @@ def _show(target: Target, seconds: float | None, seed: int | None, as_json: bool
         typer.echo(f"Starting a worker {where}. A first start takes longer.", err=True)
         # These take a while, so they load as the worker starts.
         from stream_app.cli import demo_view
+        from stream_app.cli.demo_showcase import watch
         from stream_app.demo.shop import Shop
-        from stream_app.demo.showcase import watch
 
         worker.wait_until_ready()
         typer.echo(f"Shoppers buy at rates that it is not told: {demo_view.RATES}.\n", err=True)

@@ -27,7 +27,7 @@ FAMILIES = {
     "metric_info": "An experiment's metric, whether it is optimised or watched, and which way is better.",
     "pair_info": "A pair of arms that has effect series.",
     "epoch": "The number of the policy's latest epoch.",
-    "last_epoch_timestamp_seconds": "When the latest epoch was cut.",
+    "last_epoch_timestamp_seconds": "When the latest epoch started.",
     "units_total": "Units drawn into the arm.",
     "closed_units_total": "Units of the arm whose window has closed.",
     "propensity": "The chance that a new unit is drawn into the arm.",

@@ -137,6 +137,7 @@ def test_promtool_finds_no_fault(shop):
 def test_the_reference_lists_every_metric_with_its_labels(shop):
     backend = shop.backend()
     backend.health.lag["topic", 0] = backend.health.watermarks_ms[0] = 1
+    backend.health.count({("source_records", "web", "skipped"): 1})
     backend.health.request_latency.labels("/", 200).observe(1)
     exported = {}
     for family in registry_of(backend).collect():

@@ -125,10 +125,10 @@ class Backlog:
         timed = []
         for partition, rows in self._cut(exposures.unit):
             events = self._exposure_records(exposures.unit[rows], exposures.ts[rows])
-            timed.append((exposures.ts[rows[0]], _batch("exposures", partition, events)))
+            timed.append((exposures.ts[rows[0]], pack_batch("exposures", partition, events)))
         for partition, rows in self._cut(self.outcomes.unit):
             events = self._outcome_records(rows)
-            timed.append((self.outcomes.ts[rows[-1]], _batch("outcomes", partition, events)))
+            timed.append((self.outcomes.ts[rows[-1]], pack_batch("outcomes", partition, events)))
         return [batch for _, batch in sorted(timed, key=lambda pair: pair[0])]
 
     def _pack_ticks(self, rng: np.random.Generator, ticks: Exposures) -> list[Batch]:
@@ -138,7 +138,10 @@ class Backlog:
         for partition, exposure in enumerate(self._exposure_records(*ticks)):
             unit = by_partition[partition]
             outcome = unit, OUTCOME % (unit, b"purchase", 1, b"0", ticks.ts[partition])
-            batches += [_batch("exposures", partition, [exposure]), _batch("outcomes", partition, [outcome])]
+            batches += [
+                pack_batch("exposures", partition, [exposure]),
+                pack_batch("outcomes", partition, [outcome]),
+            ]
         return batches
 
     def _cut(self, units: Integers) -> Iterator[tuple[int, Integers]]:
@@ -176,7 +179,7 @@ def _partitions(keys: list[bytes]) -> Integers:
     return np.array([int(key[-1:], 16) % PARTITIONS for key in keys])
 
 
-def _batch(stream: str, partition: int, records: Iterable[tuple[bytes, bytes]]) -> Batch:
+def pack_batch(stream: str, partition: int, records: Iterable[tuple[bytes, bytes]]) -> Batch:
     builder = DefaultRecordBatchBuilder(
         2, LZ4, is_transactional=0, producer_id=-1, producer_epoch=-1, base_sequence=-1, batch_size=2**30
     )
