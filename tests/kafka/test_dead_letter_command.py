@@ -1,7 +1,6 @@
 import json
 import time
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 from kafka import KafkaConsumer, KafkaProducer
@@ -11,6 +10,7 @@ from stream_app.errors import ArmstreamError
 from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.kafka.resending import corrected_events
 from stream_app.runtime.kafka.settings import Topics
+from tools.support.rig import Rig
 from tools.support.workers import Worker, armstream, eventually, new_prefix
 
 NOW_MS = 1767225600000
@@ -90,8 +90,8 @@ def test_letters_are_listed_corrected_and_sent_again(kafka, tmp_path):
 def corrected(role, event, offset=0, **changes):
     source = {"topic": f"armstream.{role}", "partition": 0, "offset": offset, "timestamp": NOW_MS - 1000}
     letter = {"version": 1, "offset": 0, "reason": "invalid", "error": "", "event": event, "source": source}
-    rows = {"checkout": SimpleNamespace(config=parse_definitions(CONFIG).experiments[0])}
-    [(_, sent)] = corrected_events([json.dumps(letter | changes).encode()], Topics.named(), rows, NOW_MS)
+    table = Rig(*parse_definitions(CONFIG).experiments).pipeline.table
+    [(_, sent)] = corrected_events([json.dumps(letter | changes).encode()], Topics.named(), table, NOW_MS)
     return json.loads(sent)
 
 

@@ -12,7 +12,7 @@ from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from stream_app.runtime.kafka.wire.batches import batches_of, seal
 from tools.benchmarks.backlog import Batch, load
 from tools.kafka import end_to_end
-from tools.kafka.local import free_ports
+from tools.kafka.local import REPO, free_ports
 from tools.kafka.verifier import read_all
 from tools.support.workers import Worker, armstream, eventually, new_prefix
 
@@ -228,3 +228,21 @@ def test_a_log_that_lost_records_stops_the_worker_instead_of_being_skipped(clust
     cluster.admin.create_partitions({f"{cluster.prefix}.shards": 3})
     failed = armstream("worker", *cluster.target, "--port", *free_ports(1))
     assert "partitions of armstream's own topics cannot change" in failed.stderr
+
+
+@pytest.mark.parametrize(
+    "without",
+    ["policies.CHECK_INTERVAL_S = 1e6", "policies.Policies.take = lambda *_: None"],
+    ids=["checks", "Faust"],
+)
+def test_faust_keeps_the_table_current_and_so_does_the_worker_when_faust_brings_nothing(
+    cluster, tmp_path, without
+):
+    (tmp_path / "sitecustomize.py").write_text(f"from stream_app.runtime.kafka import policies\n{without}\n")
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(REPO)])}
+    with Worker(*cluster.target, "--config", cluster.config, "--shards", 1, env=env) as worker:
+        for command, state in (("pause", "paused"), ("resume", "running")):
+            assert armstream("experiment", command, "shop", *cluster.target).returncode == 0
+            worker.wait_status(
+                "shop", timeout_s=15, state=state
+            )  # sooner than an idle worker's next watermark

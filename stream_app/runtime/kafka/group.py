@@ -105,6 +105,7 @@ class FaustApp(faust.App):
 class _PolicyChangelog(faust.GlobalTable):
     """Rows reach its store through the engine's table, which keeps a zombie's from replacing a newer one."""
 
+    logger = FAUST_LOG
     follower: Follower
 
     def apply_changelog_batch(self, batch: Iterable[EventT[Any]]) -> None:

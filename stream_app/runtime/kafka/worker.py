@@ -157,8 +157,7 @@ class KafkaWorker:
             await asyncio.sleep(COMMIT_INTERVAL_S)
 
     async def _subscribe_to_sources(self) -> None:
-        wanted = set(self.table.sources.starts)
-        if wanted != self._source_topics and (visible := await self._visible(wanted)) != self._source_topics:
+        if (visible := await self._visible(set(self.table.sources.starts))) != self._source_topics:
             self._source_topics = visible
             await self._group.subscribe(visible)
 
