@@ -10,10 +10,10 @@ import pyarrow as pa
 from stream_app.audit.blocks import strings
 from stream_app.engine.assign.decisions import NEW, REPEAT, STICKY, Decisions
 from stream_app.engine.assign.trace import DRAW, REWARD, UNIT, Trace, TracedShard
-from stream_app.engine.compiled import compiled, compiled_unchecked
+from stream_app.engine.compiled import compiled_unchecked
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.records import Rows
-from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes
+from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes, gather
 from stream_app.model.reasons import Reason
 
 BATCH_ROWS = 32_768
@@ -45,13 +45,13 @@ class _UnitIds:
         self._text, self._bounds = bytearray(), bytearray(8)
 
     def extend(self, text: Bytes, bounds: Integers, indices: Integers) -> None:
-        ends, chosen = _gather(text, bounds, indices)
+        ends, chosen = gather(text, bounds, indices)
         self._bounds += (ends[1:] + len(self._text)).data
         self._text += chosen.data
 
     def take(self, serials: Integers) -> pa.Array:
         return strings(
-            *_gather(np.frombuffer(self._text, np.uint8), np.frombuffer(self._bounds, np.int64), serials)
+            *gather(np.frombuffer(self._text, np.uint8), np.frombuffer(self._bounds, np.int64), serials)
         )
 
 
@@ -175,18 +175,6 @@ def _draw(draws: Rows, ts: Rows, undrawn: Rows | None = None) -> list[Any]:
 
 def _coded(codes: Rows, names: pa.Array) -> pa.Array:
     return pa.DictionaryArray.from_arrays(codes.astype(np.int32, copy=False), names, safe=False)
-
-
-@compiled
-def _gather(text: Bytes, bounds: Integers, indices: Integers) -> tuple[Integers, Bytes]:
-    """The bounds and the bytes of the chosen texts."""
-    ends = np.zeros(len(indices) + 1, np.int64)
-    for row, index in enumerate(indices):
-        ends[row + 1] = ends[row] + bounds[index + 1] - bounds[index]
-    out = np.empty(ends[-1], np.uint8)
-    for row, index in enumerate(indices):
-        copy_bytes(out, ends[row], text, bounds[index], bounds[index + 1])
-    return ends, out
 
 
 @compiled_unchecked

@@ -49,6 +49,8 @@ def apply(
     from stream_app.runtime.clock import wall_ms
 
     defined = read_definitions(file)
+    for caution in (each for source in defined.sources for each in source.cautions()):
+        typer.echo(f"Warning: {caution}", err=True)
     if target.is_undecided:
         typer.echo(
             f"Creating a new deployment in {target.folder}; to reach another, give --data-dir or --broker.",

@@ -22,7 +22,7 @@ def compiled_unchecked(function: F) -> F:
 def allow_in_compiled(*functions: Callable[..., Any]) -> None:
     """They stay plain Python for other callers."""
     for function in functions:
-        register_jitable(inline="always")(function)
+        register_jitable(forceinline=True)(function)
 
 
 def _compile(function: F, **options: Any) -> F:

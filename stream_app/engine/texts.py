@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.engine.compiled import compiled_unchecked
+from stream_app.engine.compiled import compiled, compiled_unchecked
 
 Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int64]
@@ -38,8 +38,7 @@ class Texts:
         return bounds
 
     def reordered(self, order: NDArray[np.intp]) -> "Texts":
-        """`order` is a permutation."""
-        return Texts(_gather(self.array, self.bounds(), order).tobytes(), self.lengths[order])
+        return Texts(gather(self.array, self.bounds(), order)[1].tobytes(), self.lengths[order])
 
 
 @compiled_unchecked
@@ -50,9 +49,13 @@ def copy_bytes(out: Bytes, at: int, text: Bytes, start: int, stop: int) -> int:
     return at + stop - start
 
 
-@compiled_unchecked
-def _gather(text: Bytes, bounds: Integers, order: NDArray[np.intp]) -> Bytes:
-    out, at = np.empty(len(text), np.uint8), 0
-    for number in order:
-        at = copy_bytes(out, at, text, bounds[number], bounds[number + 1])
-    return out
+@compiled
+def gather(text: Bytes, bounds: Integers, indices: Integers) -> tuple[Integers, Bytes]:
+    """The bounds and the bytes of the chosen texts."""
+    ends = np.zeros(len(indices) + 1, np.int64)
+    for row, index in enumerate(indices):
+        ends[row + 1] = ends[row] + bounds[index + 1] - bounds[index]
+    out = np.empty(ends[-1], np.uint8)
+    for row, index in enumerate(indices):
+        copy_bytes(out, ends[row], text, bounds[index], bounds[index + 1])
+    return ends, out

@@ -59,6 +59,12 @@ class Source(msgspec.Struct, frozen=True):
     def rules(self) -> list[ExposureRule | OutcomeRule]:
         return [*self.exposures, *self.outcomes]
 
+    def cautions(self) -> Iterator[str]:
+        if any(rule.arm for rule in self.exposures):
+            yield f"source {self.name!r}: exposures with an arm are refused, since armstream draws the arms"
+        if self.exposures and self.topic and self.start == "earliest":
+            yield f"source {self.name!r}: past exposures are drawn now, and count for arms that nobody saw"
+
     def value_paths(self) -> list[str]:
         """Those that are read only from records that match."""
         paths = [self.ts, self.id, *(path for rule in self.rules for path in rule.paths())]
@@ -135,6 +141,8 @@ def _rule(table: dict[str, Any], kind: type[R]) -> R:
             keys_of(path)
     if isinstance(rule, OutcomeRule):
         check_names("metric", [rule.metric])
+    elif len(rule.unit) > 1:
+        raise ArmstreamError("unit is a list; give one path, or a person with two ids could be drawn twice")
     elif (rule.experiment is None) == (rule.experiment_name is None):
         raise ArmstreamError("give either experiment, which is a path, or experiment_name")
     elif rule.experiment_name is not None:

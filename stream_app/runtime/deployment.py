@@ -8,12 +8,15 @@ from typing import Self
 from stream_app.engine.learn import commands
 from stream_app.engine.log.records import Command
 from stream_app.engine.policy_table import PolicyTable
+from stream_app.errors import ArmstreamError
 
 COMMAND_TIMEOUT_S = 15.0
 POLL_S = 0.1
 
 
 class Deployment(ABC):
+    is_upgraded = True  # false while only an older release has written to it
+
     @abstractmethod
     def table(self) -> PolicyTable:
         """The policy table as it is now."""
@@ -32,6 +35,9 @@ class Deployment(ABC):
         self.close()
 
     def submit(self, command: Command, table: PolicyTable) -> int:
+        # A typing mistake should not be what shuts the older release out.
+        if not self.is_upgraded and (refusal := commands.refusal(command, table)):
+            raise ArmstreamError(refusal)
         return commands.submit(command, table, self.append)
 
     def execute(self, command: Command) -> bool:

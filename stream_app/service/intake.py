@@ -7,7 +7,7 @@ from stream_app.engine.route.decoding import Decoded, decode_exposures, decode_o
 from stream_app.engine.route.mapping import Mapped, Mappers
 from stream_app.errors import UnavailableError
 from stream_app.model.config import suggestion
-from stream_app.model.events import Exposure, encode, refuse_any
+from stream_app.model.events import BadEventError, Exposure, encode, refuse_any
 from stream_app.service.backend import Backend
 from stream_app.service.batcher import Batcher
 from stream_app.service.replies import RequestError
@@ -47,7 +47,11 @@ class Intake:
         if not all(records):
             raise RequestError(400, "the body is empty")
         mapper = self._mappers.of(sources[name])
-        mapped = await self._checked(lambda: mapper.map(records, backend.table.experiments))
+        try:
+            mapped = await self._checked(lambda: mapper.map(records, backend.table.experiments))
+        except BadEventError:  # counted, since a webhook's sender may show nobody the answer
+            backend.health.count({("source_records", name, "refused"): len(records)})
+            raise
         if mapped.exposures.events:
             await self._decide(list(map(encode, mapped.exposures.events)))
         if mapped.outcomes.events:

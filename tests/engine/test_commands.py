@@ -40,14 +40,14 @@ def learned(*log, stored=()):
         (Change(T0, "shoe", "paused"), "there is no experiment 'shoe'; did you mean 'shop'?"),
         (Change(T0, "shop", "shipped", "red"), "has no arm 'red'"),
         (adding(source("other")), "topic tracks would have 2 sources"),
-        (adding(source(start="earliest")), "its start cannot change"),
+        (adding(source(start="earliest")), "cannot go back to the earliest"),
         (adding(*(source(f"s{n}", f"t{n}") for n in range(100))), "at most 100 sources"),
         (RemoveSource(T0, "wbe"), "there is no source 'wbe'; did you mean 'web'?"),
         (Change(T0, "shop", "paused", refusal="its sender said no"), "its sender said no"),
     ],
 )
 def test_learn_refuses_the_whole_of_a_command_and_says_why(command, refusal):
-    before = Apply(T0, [design()]), adding(source())
+    before = Apply(T0, [design()]), adding(source(), offset=5)
     rows, earlier = dict(learned(*before, command)), dict(learned(*before))
     with pytest.raises(ArmstreamError) as refused:
         commands.has_taken_effect(2, PolicyTable(rows))
@@ -77,6 +77,16 @@ def test_a_source_keeps_its_start_while_it_keeps_its_topic():
     assert PolicyTable(dict(learned(*log))).sources.starts["tracks"].offsets == [5]
     log += [RemoveSource(T0, "web"), adding(source(), offset=12)]
     assert PolicyTable(dict(learned(*log))).sources.starts["tracks"].offsets == [12]
+
+
+def test_a_topic_that_was_begun_late_cannot_be_read_from_its_start_even_by_a_new_source():
+    log = adding(source(), offset=5), RemoveSource(T0, "web"), adding(source("again", start="earliest"))
+    assert "cannot go back" in PolicyTable(dict(learned(*log))).receipt(2).refusal
+
+
+def test_a_name_that_is_no_text_is_refused_like_any_other():
+    with pytest.raises(ArmstreamError, match="there is no experiment"):
+        Rig().pipeline.execute(Change(T0, "\udcff", "paused"))
 
 
 def test_a_live_policy_is_plain_json_and_is_written_for_a_table_that_lacks_it():

@@ -23,7 +23,7 @@ id = "message"
 
 [[sources.web.exposures]]
 where = { event = "seen" }
-unit = ["device", "user"]
+unit = "user"
 experiment = "about.test"
 
 [[sources.web.outcomes]]
@@ -53,7 +53,7 @@ def mapped(text, *records, experiments=("shop",)):
     return other
 
 
-def test_an_outcome_counts_for_each_id_that_is_there_and_an_exposure_for_the_first():
+def test_an_outcome_counts_for_each_id_that_is_there():
     records = [
         PAID | {"device": 7},
         PAID | {"user": None, "device": "d"},
@@ -65,7 +65,7 @@ def test_an_outcome_counts_for_each_id_that_is_there_and_an_exposure_for_the_fir
     assert result.outcomes.indices.tolist() == [0, 0, 1, 2, 3]
     assert result.outcomes.index_in_record.tolist() == [0, 1, 0, 0, 0]
     assert [(each.experiment, each.unit, each.ts) for each in result.exposures.events] == [
-        ("shop", "d", T0),
+        ("shop", "u", T0),
         ("shop", "u", T0),
     ]
 
@@ -74,6 +74,14 @@ def test_rules_that_overlap_count_a_value_once_and_two_values_both():
     text = '[sources.web]\nid = "id"\n' + 2 * (RULE + 'value = "goods"\n') + RULE + 'value = "shipping"\n'
     events = mapped(text, {"event": "paid", "user": "u", "id": 1, "goods": 5, "shipping": 2}).outcomes.events
     assert [(each.value, each.id) for each in events] == [(5, 1), (2, "1#shipping")]
+    events = mapped(text, {"event": "paid", "user": "u", "id": "", "goods": 5, "shipping": 2}).outcomes.events
+    assert [each.id for each in events] == ["", ""]
+
+
+def test_half_an_emoji_costs_no_purchase_and_changes_no_other_text():
+    cut = {"title": "Mugs \ud83d", "tail": "\ude00"}
+    result = mapped(SOURCE, cut, PAID | cut | {"user": "😀 \\ud83d"})
+    assert (result.skipped, [each.unit for each in result.outcomes.events]) == (1, ["😀 \\ud83d"])
 
 
 @pytest.mark.parametrize(
@@ -199,6 +207,7 @@ def test_conditions_agree_with_a_plain_look_up(records, asked):
         (RULE.replace('"paid"', f'"{"x" * 70_000}"'), "the size of its definition"),
         ('[sources.web]\nformat = "avro"\n' + RULE, 'the only format is "json"'),
         ('[sources.web]\nstart = "now"\n' + RULE, "Invalid enum value 'now' - at `start`"),
+        ('[[sources.web.exposures]]\nunit = ["a", "b"]', "could be drawn twice"),
         ('[sources.web]\ntopic = "a b"\n' + RULE, "topic is 'a b'"),
         (
             '[[sources.web.exposures]]\nunit = "u"',

@@ -11,7 +11,7 @@ from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.decoding import Lines
 from stream_app.engine.route.progress import REPLICATION_MARGIN_MS
-from stream_app.engine.route.reading import Chunk, Fetch, Read, Survey, TopicFacts
+from stream_app.engine.route.reading import Chunk, Fetch, Read, Share, Survey, TopicFacts
 from stream_app.engine.route.stage import RouteStage
 from stream_app.errors import UnavailableError
 from stream_app.model.definitions import parse_definitions
@@ -25,9 +25,13 @@ class Routing:
     def __init__(self, *metrics):
         self.table, self._learn = PolicyTable(), Learn(PolicyTable())
         self.command([design()], metrics)
-        self.stage = RouteStage(1, "exposures", "outcomes", self.table)
-        owned = [(name, 0) for name in self.stage.topics()]
-        self.stage.start(owned, TOPICS, dict.fromkeys(owned, range(0)), {})
+        self.start()
+
+    def start(self):
+        share = Share([("exposures", 0), ("outcomes", 0)], [0])
+        self.stage = RouteStage(1, ("exposures", "outcomes"), self.table, share)
+        self._topics = {name: TOPICS[name] for name in self.stage.topics}
+        self.stage.start(self._topics, dict.fromkeys(self.stage.owned(self._topics), range(0)), {})
 
     def command(self, experiments, metrics=()):
         sources = (
@@ -39,8 +43,10 @@ class Routing:
         for row in self._learn.apply(self._learn.position, command).rows.items():
             self.table.follow(self.table.next_offset, *row)
 
-    def survey(self, at_ms, rows_behind=0, topics=TOPICS):
-        return Survey(at_ms, topics, self.stage.positions(), self.table.next_offset + rows_behind)
+    def survey(self, at_ms, rows_behind=0, **changed):
+        return Survey(
+            at_ms, self._topics | changed, self.stage.positions(), self.table.next_offset + rows_behind
+        )
 
 
 def fetch(topic, records, stamps_ms=T0):
@@ -96,9 +102,11 @@ def test_time_does_not_pass_a_row_of_the_table_that_may_add_a_source():
         T0 - REPLICATION_MARGIN_MS
     }
     routing.command([], ["purchase"])
-    routing.stage.has_news = True
+    with pytest.raises(UnavailableError, match="a source was added"):
+        routing.stage.step([], routing.survey(T0 + 900), T0 + 900)
+    routing.start()
     (watermark,) = logged(routing.stage.step([], routing.survey(T0 + 900), T0 + 900))
-    assert [topic.id for topic in watermark.topics if not topic.marks_ms] == ["id of web"]
+    assert "id of web" in [topic.id for topic in watermark.topics]
 
 
 def test_records_that_match_nothing_write_nothing_and_are_committed():
@@ -129,6 +137,6 @@ def test_a_record_that_is_read_again_under_other_rules_does_not_count_twice():
 
 def test_records_of_a_topic_that_was_replaced_are_not_logged_under_the_old_id():
     routing = Routing()
-    replaced = routing.survey(T0, topics=TOPICS | {"outcomes": TopicFacts("another", 1)})
+    replaced = routing.survey(T0, outcomes=TopicFacts("another", 1))
     with pytest.raises(UnavailableError, match="topic outcomes was deleted"):
         routing.stage.step(fetch("outcomes", [{"unit": 1, "metric": "m"}]), replaced, T0)

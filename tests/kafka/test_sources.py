@@ -2,12 +2,13 @@
 
 import json
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer
 
 from tools.kafka import segment
+from tools.kafka.local import LocalKafka
 from tools.kafka.verifier import read_all
 from tools.support.workers import Worker, armstream, eventually, new_prefix
 
@@ -38,7 +39,7 @@ class Team:
 
     def __init__(self, kafka, folder, admin, producer):
         self.broker, self.prefix, self.topic = kafka.address, new_prefix(), new_prefix()
-        self.admin, self._producer, self._file = admin, producer, folder / "experiments.toml"
+        self.admin, self.producer, self._file = admin, producer, folder / "experiments.toml"
         self.target = "--broker", self.broker, "--topic-prefix", self.prefix
         admin.create_topics({self.topic: {"num_partitions": 4}}, wait_for_metadata=True)
 
@@ -55,10 +56,10 @@ class Team:
 
     def send(self, records, **how):
         for record in records:
-            self._producer.send(
+            self.producer.send(
                 self.topic, json.dumps(record).encode() if isinstance(record, dict) else record, **how
             )
-        self._producer.flush()
+        self.producer.flush()
 
     def visit(self, users, **how):
         for user in users:
@@ -71,9 +72,15 @@ class Team:
 
 @pytest.fixture
 def team(kafka, tmp_path):
+    with team_on(kafka, tmp_path) as team:
+        yield team
+
+
+@contextmanager
+def team_on(kafka, tmp_path):
     with (
         KafkaAdminClient(bootstrap_servers=kafka.address) as admin,
-        closing(KafkaProducer(bootstrap_servers=kafka.address)) as producer,
+        closing(KafkaProducer(bootstrap_servers=kafka.address, metadata_max_age_ms=500)) as producer,
     ):
         yield Team(kafka, tmp_path, admin, producer)
 
@@ -95,9 +102,10 @@ def test_a_source_is_added_changed_and_removed_while_two_workers_run(team):
         assert total(second.wait_status("shop", closed=20), "spend") == 40
         eventually(lambda: all(team.topic in worker.request("/metrics")[1] for worker in (first, second)))
 
+        team.admin.create_partitions({team.topic: 7})
         team.apply(SOURCE % (team.topic, "latest") + TIP_RULE)
         time.sleep(2)  # the documented bound
-        team.visit(range(20, 50))
+        team.visit(range(20, 50), partition=6)
         status = first.wait_status("shop", closed=50)
         assert (total(status, "spend"), total(status, "tip")) == (100, 30)
 
@@ -142,18 +150,38 @@ def test_a_record_that_lacks_a_field_is_a_dead_letter_that_can_be_corrected(team
     assert len(read_all(team.broker, team.topic)) == 3, "nothing is written to the team's topic"
 
 
-def test_a_deleted_topic_holds_windows_open_but_not_decisions_until_its_source_is_removed(team):
-    with Worker(
-        *team.target, "--config", team.file(EXPERIMENT % "0s" + SOURCE % (team.topic, "latest"))
-    ) as worker:
-        team.admin.delete_topics([team.topic])
-        eventually(lambda: f"topic {team.topic} cannot be seen" in worker.log(), what=worker.log)
-        eventually(lambda: worker.request("/v1/assign", {"experiment": "shop", "unit": 1})[0] == 200)
-        worker.wait_status("shop", units=1)
-        time.sleep(4)
-        assert worker.status("shop")["closed"] == 0
-        assert team.command("sources", "remove", "web").returncode == 0
-        worker.wait_status("shop", closed=1)
+def test_a_deleted_topic_holds_windows_open_but_not_decisions_until_it_is_back(kafka, tmp_path):
+    """On a broker that makes up topics, as Kafka does by default. `kafka` only skips without Java."""
+
+    def assigns(worker, unit):
+        return worker.request("/v1/assign", {"experiment": "shop", "unit": unit})[0] == 200
+
+    with LocalKafka(properties={"auto.create.topics.enable": "true"}) as own, team_on(own, tmp_path) as team:
+        arguments = (
+            *team.target,
+            "--shards",
+            2,
+            "--config",
+            team.file(EXPERIMENT % "1s" + SOURCE % (team.topic, "latest")),
+        )
+        with Worker(*arguments) as first, Worker(*arguments) as second:
+            team.visit(range(20))
+            first.wait_status("shop", closed=20)
+            team.producer.close()  # or it would have the topic made anew
+            team.admin.delete_topics([team.topic])
+            eventually(lambda: f"topic {team.topic} cannot be seen" in first.log(), what=first.log)
+            eventually(lambda: assigns(first, "a") and assigns(second, "b"))
+            assert second.stop() == 0
+            with Worker(*arguments) as third:
+                eventually(lambda: assigns(third, "c"))
+                time.sleep(6)  # longer than a window, and than the age of anyone's metadata
+                assert (first.status("shop")["closed"], team.topic in team.admin.list_topics()) == (20, False)
+                team.admin.create_topics({team.topic: {"num_partitions": 1}}, wait_for_metadata=True)
+                third.wait_status("shop", closed=23)
+                team.admin.delete_topics([team.topic])
+                eventually(lambda: assigns(third, "d"))
+                assert team.command("sources", "remove", "web").returncode == 0
+                third.wait_status("shop", closed=24)
 
 
 @pytest.mark.parametrize(

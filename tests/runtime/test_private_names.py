@@ -7,7 +7,7 @@ from importlib.metadata import requires, version
 
 import faust
 import pytest
-from aiokafka import AIOKafkaClient
+from aiokafka import AIOKafkaClient, AIOKafkaConsumer
 from aiokafka.conn import AIOKafkaConnection
 from aiokafka.protocol.produce import ProduceRequest
 from faust.tables.recovery import Recovery
@@ -53,6 +53,8 @@ def test_each_method_that_we_replace_is_still_there_and_takes_the_same_arguments
         (ServiceThread, "Worker"),
         (faust.App, "_new_transport"),
         (Recovery, "persisted_offset"),
+        (AIOKafkaConsumer, "_coordinator"),
+        (AIOKafkaConsumer, "commit_offsets"),
         (AIOKafkaClient, "_conns"),
         (AIOKafkaConnection, "_writer"),
     ],

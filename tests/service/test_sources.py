@@ -36,6 +36,7 @@ def test_a_request_with_a_bad_record_is_refused_whole_by_its_rule_and_path(worke
     assert (code, refusal["index"], refusal["field"]) == (400, 3, "total")
     assert refusal["cause"] == "this field is missing (outcomes rule 1 of source 'web')"
     assert reason(worker, user) == "new"
+    assert 'records_total{fate="refused",source="web"} 4.0' in worker.request("/metrics")[1]
 
 
 def test_what_is_no_record_and_what_is_no_source_are_named(worker):

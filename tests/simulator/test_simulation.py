@@ -136,7 +136,7 @@ def trust_a_table_that_is_behind(patch):
         (forget_arms_on_recovery, "decisions differ|repeated with other bytes"),
         (take_any_fetch_for_the_end, "wrong arrival"),
         (believe_every_stamp, "wrong arrival"),
-        (trust_a_zombies_row, "results for|an epoch was repeated|not what the log gives"),
+        (trust_a_zombies_row, "differ|an epoch was repeated|not what the log gives"),
         (keep_shards_whose_output_was_lost, "decisions differ|tallies of"),
         (
             reverse_the_writes_of(learn_stage.LearnStage),

@@ -101,6 +101,9 @@ def test_a_deployment_that_was_killed_with_windows_open_carries_on(runtime, old,
         assert worker.request("/v1/outcomes", spend(UNITS[::3], 2.02))[0] == 202
         assert worker.status("slow")["closed"] == 0
         worker.kill()
+    if not broker:  # a broker takes a while to miss the worker
+        assert armstream("experiment", "pause", "typo", *target).returncode == 2
+        succeeds("status", *target, **old)
 
     config.write_text(config.read_text() + SOURCE)
     with Worker(*arguments) as worker:

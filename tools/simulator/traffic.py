@@ -30,7 +30,7 @@ topic = "tracks"
 start = "%s"
 ts = "at"
 id = "message"
-exposures = [{ where = { event = ["seen", "both"] }, unit = ["anon", "user"], experiment = "about.test" }]
+exposures = [{ where = { event = ["seen", "both"] }, unit = "anon", experiment = "about.test" }]
 outcomes = [
   { where = { event = ["order", "both"] }, unit = ["user", "anon"], metric = "click" },
   { where = { event = ["order", "both"] }, unit = ["user", "anon"], metric = "revenue", value = "about.sum" },

@@ -13,7 +13,7 @@ from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.blocks import Origins, exposure_columns
 from stream_app.engine.route.decoding import Lines, decode_exposures
 from stream_app.engine.route.direct import Request
-from stream_app.engine.route.reading import Chunk, Fetch, Read, Survey, TopicFacts
+from stream_app.engine.route.reading import Chunk, Fetch, Read, Share, Survey, TopicFacts
 from stream_app.engine.route.stage import RouteStage
 from stream_app.errors import UnavailableError
 from tools.simulator.cluster import Asked, compacted
@@ -48,16 +48,18 @@ def route(cluster, rng, worker, workers):
     table = cluster.follow(PolicyTable())
     while cluster.follow(table).checkpoint.position < 0:
         yield IDLE
-    stage, topics = RouteStage(len(cluster.shard_logs), "exposures", "outcomes", table), dict(cluster.inputs)
+    shards, topics = len(cluster.shard_logs), dict(cluster.inputs)
     places = [(name, n) for name, topic in topics.items() for n in range(len(topic.partitions))]
-    assigned = places[worker::workers]
-    retained = {
-        (name, n): range(len(topics[name].partitions[n])) for name, n in assigned if name in stage.topics()
-    }
+    stage = RouteStage(
+        shards,
+        ("exposures", "outcomes"),
+        table,
+        Share(places[worker::workers], range(shards)[worker::workers]),
+    )
+    facts = _describe(cluster, stage)
+    retained = {(name, n): range(len(topics[name].partitions[n])) for name, n in stage.owned(facts)}
     try:
-        yield from carry_out(
-            cluster, rng, stage.start(assigned, _describe(cluster, stage), retained, cluster.committed)
-        )
+        yield from carry_out(cluster, rng, stage.start(facts, retained, cluster.committed))
         while True:
             yield from _route_step(cluster, rng, stage, table, topics)
     except UnavailableError:
@@ -129,7 +131,7 @@ def _survey(cluster, rng, stage):
 def _describe(cluster, stage):
     return {
         name: TopicFacts(cluster.inputs[name].id, len(cluster.inputs[name].partitions))
-        for name in stage.topics()
+        for name in stage.topics
     }
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Apply, Change, Command, RemoveSource
@@ -19,10 +20,11 @@ _VERB_OF_STATE = {"running": "resume", "paused": "pause", "stopped": "stop", "sh
 def submit(command: Command, table: PolicyTable, append: Callable[[bytes], int]) -> int:
     """Returns its position in the tally log. Its sender refuses what it can, as no worker may be running."""
     command.refusal = refusal(command, table)
-    position = append(pack(command))
-    if command.refusal:
-        raise ArmstreamError(command.refusal)
-    return position
+    if not command.refusal:
+        return append(pack(command))
+    with suppress(UnicodeEncodeError):  # a name from a shell may be no text at all
+        append(pack(command))
+    raise ArmstreamError(command.refusal)
 
 
 def has_taken_effect(position: int, table: PolicyTable) -> bool:
@@ -88,12 +90,16 @@ def _refusals(command: Command, table: PolicyTable) -> Iterator[str | None]:
 
 
 def _source_refusals(command: Apply, row: SourcesRow) -> Iterator[str]:
-    after, before = row.sources | {source.name: source for source in command.sources}, row.by_topic()
+    after = row.sources | {source.name: source for source in command.sources}
     if len(after) > MAX_SOURCES:
         yield f"a deployment holds at most {MAX_SOURCES} sources"
     for topic, count in Counter(source.topic for source in after.values() if source.topic).items():
         if count > 1:
             yield f"topic {topic} would have {count} sources; put all of its rules in one"
     for source in command.sources:
-        if source.topic in before and source.start != before[source.topic].start:
-            yield f"source {source.name!r} already reads {source.topic}, so its start cannot change"
+        start = command.starts.get(source.topic)
+        if start and source.start == "earliest" and start.topic_id in row.begun_late:
+            yield (
+                f"source {source.name!r}: this deployment has read {source.topic} from a later record, "
+                "and cannot go back to the earliest"
+            )

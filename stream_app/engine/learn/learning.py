@@ -116,6 +116,10 @@ class Learn:
             row.starts = {
                 source.topic: starts[source.topic] for source in sources.values() if source.topic in starts
             }
+            late = (row.starts[topic] for topic, source in row.by_topic().items() if source.start == "latest")
+            row.begun_late = sorted(
+                {*row.begun_late, *(start.topic_id for start in late if any(start.offsets))}
+            )
             learned.rows[SOURCES_KEY] = pack_row(row)
 
     def _configure(self, position: int, config: ExperimentConfig, at_ms: int) -> None:

@@ -118,6 +118,9 @@ class SourcesRow(Record, array_like=False):
     position: int = -1
     sources: dict[str, Source] = {}
     starts: dict[str, TopicStart] = {}  # by topic
+    begun_late: list[
+        str
+    ] = []  # the ids of topics whose first records were passed over. Shards take no older one
 
     def by_topic(self) -> dict[str, Source]:
         return {source.topic: source for source in self.sources.values() if source.topic in self.starts}

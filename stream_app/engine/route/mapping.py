@@ -127,7 +127,6 @@ class Mapper:
                     if event[name] is None:
                         raise _LackingError(number, path)
             if isinstance(rule, ExposureRule):
-                del units[1:]  # one person gets one draw
                 identity: tuple[Any, ...] = (str(event.setdefault("experiment", rule.experiment_name)),)
                 if rule.attributes:
                     event["attributes"] = {
@@ -137,7 +136,7 @@ class Mapper:
                     }
             else:
                 event["metric"], identity = rule.metric, (rule.metric, rule.value)
-                if "id" in event and rule.value != self._first_value[rule.metric]:
+                if event.get("id", "") != "" and rule.value != self._first_value[rule.metric]:
                     event["id"] = (
                         f"{event['id']}#{rule.value}"  # or the one value would pass for a repeat of the other
                     )

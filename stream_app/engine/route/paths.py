@@ -1,18 +1,22 @@
 """Reads the values at a few paths of many JSON records, and skips the rest of each unparsed."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from stream_app.engine.route.decoding import Values, decode_each
+from stream_app.engine.route.decoding import Lines, Values, decode_each
 from stream_app.model.events import Problem
 from stream_app.model.sources import keys_of
 
 Keys = tuple[str, ...]
 # Records of other kinds may have anything where a path expects an object.
 _NO_OBJECT = list[msgspec.Raw] | str | float | bool | None
+# JavaScript cuts an emoji in half when it shortens a string, and the parser refuses the half even in a field
+# that it skips. The group is an escape to keep.
+_ESCAPE = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
 
 
 class PathReader:
@@ -24,6 +28,11 @@ class PathReader:
     def read(self, values: Values) -> tuple[dict[str, list[Any]], list[Problem]]:
         """By path, its value or None in each JSON object; and what is wrong with the other records."""
         records, problems = decode_each(self._decoder, self._decoder, values, max_bytes=None)
+        if problems:
+            texts = values.take(slice(None)) if isinstance(values, Lines) else list(values)
+            for index in (problem.index for problem in problems):
+                texts[index] = _ESCAPE.sub(lambda found: found[1] or rb"\ufffd", texts[index])
+            records, problems = decode_each(self._decoder, self._decoder, texts, max_bytes=None)
         return {path: self._column(records, keys) for path, keys in self._keys.items()}, problems
 
     def _struct(self, paths: Iterable[Keys], depth: int) -> Any:

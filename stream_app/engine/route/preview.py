@@ -68,5 +68,4 @@ def _warnings(mapper: Mapper, experiments: list[ExperimentConfig], events: Count
     for metric in dict.fromkeys(rule.metric for rule in mapper.source.outcomes):
         if known and metric not in known:
             yield f"no experiment of this file has the metric {metric!r}{suggestion(metric, known)}"
-    if not experiments and any(rule.arm for rule in mapper.source.exposures):
-        yield "an exposure with an arm is refused by an experiment whose arms armstream draws"
+    yield from mapper.source.cautions()

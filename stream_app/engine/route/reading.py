@@ -1,13 +1,21 @@
 """What a runtime tells route about the input topics."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.engine.route.decoding import Lines
 from stream_app.engine.writes import Partition
+
+
+class Share(NamedTuple):
+    """What the group has given one worker."""
+
+    partitions: Collection[Partition]
+    shards: Collection[int]
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from stream_app.engine.route.blocks import (
 from stream_app.engine.route.decoding import Decoded, Lines, decode_exposures, decode_outcomes
 from stream_app.engine.route.mapping import Mappers
 from stream_app.engine.route.progress import InputProgress
-from stream_app.engine.route.reading import Chunk, Fetch, Survey, TopicFacts
+from stream_app.engine.route.reading import Chunk, Fetch, Share, Survey, TopicFacts
 from stream_app.engine.writes import Commit, DeadLetter, Partition, Round, Writes
 from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.model.events import MAX_TS_MS, MIN_TS_MS, Problem
@@ -42,35 +42,51 @@ class _Routed:
     counts: Counts = field(default_factory=Counter)
 
 
+class InputsChangedError(UnavailableError):
+    """The stage has to start again, and can do so at once."""
+
+
 class RouteStage:
-    def __init__(self, shards: int, exposures_topic: str, outcomes_topic: str, table: PolicyTable) -> None:
+    def __init__(self, shards: int, own_topics: tuple[str, str], table: PolicyTable, share: Share) -> None:
+        """`own_topics` are those of exposures and of outcomes."""
         self.has_news = True  # whether this worker has logged events since its last watermark
         self.counts: Counts = Counter()
-        self._shards, self._table = shards, table
-        self._exposures_topic, self._outcomes_topic = self._own_topics = exposures_topic, outcomes_topic
+        self._shards, self._own_topics, self._table, self._share = shards, own_topics, table, share
         self._mappers = Mappers()
-        self._assigned: list[Partition] = []
         self._facts: dict[str, TopicFacts] = {}
         self._inputs: dict[Partition, InputProgress] = {}
         # A source is an input once its row is in the table. So the changelog holds back every mark.
         self._changelog = InputProgress(0)
         self._watermark_at_ms = self._surveyed_at_ms = 0
+        self._starts = table.sources.starts
+        self.topics = list(dict.fromkeys([*own_topics, *self._starts]))
 
-    def topics(self) -> list[str]:
-        return list(dict.fromkeys([*self._own_topics, *self._table.sources.starts]))
+    def owned(self, topics: Mapping[str, TopicFacts]) -> list[Partition]:
+        """A source's partitions go with the shards, so that no other team's topic can upset the group."""
+        assigned, shards = self._share
+        existing = [(name, number) for name, facts in topics.items() for number in range(facts.partitions)]
+        return [
+            (name, number)
+            for name, number in existing
+            if ((name, number) in assigned if name in self._own_topics else number % self._shards in shards)
+        ]
 
     def start(
         self,
-        assigned: list[Partition],
         topics: Mapping[str, TopicFacts],
         retained: Mapping[Partition, range],
         committed: Mapping[Partition, Commit],
     ) -> Writes:
-        """`retained` has the offsets of each assigned partition that exists."""
-        self._assigned, self._facts = assigned, dict(topics)
+        """`retained` has the offsets of each partition that it owns."""
+        self._facts = dict(topics)
+        for name in (name for name in self.topics if name not in topics):
+            if name in self._own_topics:
+                raise UnavailableError(f"topic {name} does not exist")
+            log.error(
+                "topic %s cannot be seen; no window closes until it is back or its source is removed", name
+            )
         for partition, offsets in retained.items():
             self._inputs[partition] = InputProgress(self._first_offset(partition, offsets, committed))
-        self._check(topics)
         return Writes([Round(shard_records={shard: [self._watermark()] for shard in range(self._shards)})])
 
     def positions(self) -> dict[Partition, int]:
@@ -89,6 +105,8 @@ class RouteStage:
 
     def step(self, fetches: list[Fetch], survey: Survey | None, now_ms: int) -> Writes | None:
         """None asks for the same fetches again, with a survey whose `changelog_end` the table has reached."""
+        if self._table.sources.starts != self._starts:
+            raise InputsChangedError("a source was added or removed")
         table_is_complete = False
         if survey:
             self._check(survey.topics)
@@ -98,7 +116,6 @@ class RouteStage:
                 table_is_complete = self._changelog.position >= survey.changelog_end
             if not table_is_complete and survey.at_ms - self._changelog.mark_ms > MAX_TABLE_AGE_MS:
                 return None
-        fetches = [fetch for fetch in fetches if fetch.topic in self._facts]
         routed = _Routed()
         if not all(self._route(fetch, now_ms, table_is_complete, routed) for fetch in fetches if fetch.reads):
             return None
@@ -126,9 +143,7 @@ class RouteStage:
     def _route(self, fetch: Fetch, now_ms: int, table_is_complete: bool, routed: _Routed) -> bool:
         """False if an experiment is unknown, and may only just have been created."""
         topic, counts = fetch.topic, routed.counts
-        source = None if topic in self._own_topics else self._table.sources.by_topic().get(topic)
-        if source is None and topic not in self._own_topics:  # just removed
-            return True
+        source = None if topic in self._own_topics else self._table.sources.by_topic()[topic]
         inputs = [(self._facts[topic].id, read.number) for read in fetch.reads]
         earliest_ms = np.array([self._inputs[topic, read.number].earliest_arrival_ms for read in fetch.reads])
         columns: dict[str, list[Columns]] = {"exposure": [], "outcome": []}
@@ -165,7 +180,7 @@ class RouteStage:
         return True
 
     def _decode(self, topic: str, values: Lines) -> tuple[dict[str, Decoded[Any]], list[Problem]]:
-        if topic == self._exposures_topic:
+        if topic == self._own_topics[0]:
             exposures = decode_exposures(values, self._table.experiments)
             return {"exposure": exposures}, exposures.problems
         outcomes = decode_outcomes(values)
@@ -175,36 +190,28 @@ class RouteStage:
         """It declares every input that there was at its time, and no mark is past that time."""
         at_ms = self._changelog.mark_ms
         # A source's topic that cannot be seen holds every window open, until the source is removed.
-        topics = {
-            name: InputTopic(s.topic_id, len(s.offsets), {}) for name, s in self._table.sources.starts.items()
-        }
+        topics = {name: InputTopic(s.topic_id, len(s.offsets), {}) for name, s in self._starts.items()}
         topics |= {name: InputTopic(facts.id, facts.partitions, {}) for name, facts in self._facts.items()}
         for (name, number), progress in self._inputs.items():
             if mark_ms := min(progress.mark_ms, at_ms):
                 topics[name].marks_ms[number] = mark_ms
         return pack(Watermark(at_ms, list(topics.values())))
 
-    def _check(self, described: Mapping[str, TopicFacts]) -> None:
+    def _check(self, topics: Mapping[str, TopicFacts]) -> None:
         """A partition that is not described was created after every mark so far."""
-        wanted = self.topics()
-        facts = {name: described[name] for name in wanted if name in described}
-        if missing := [name for name in self._own_topics if name not in facts]:
-            raise UnavailableError(f"topic {missing[0]} does not exist")
-        self._inputs = {partition: each for partition, each in self._inputs.items() if partition[0] in wanted}
-        for name, _ in self._inputs:
-            if name not in facts or facts[name].id != self._facts[name].id:
-                raise UnavailableError(f"topic {name} was deleted")
-        for name, number in self._assigned:
-            if name in facts and number < facts[name].partitions and (name, number) not in self._inputs:
-                raise UnavailableError(f"partition {number} of {name} was assigned before it could be seen")
-        self._facts = facts
+        for name in self.topics:
+            if getattr(topics.get(name), "id", None) != getattr(self._facts.get(name), "id", None):
+                raise InputsChangedError(f"topic {name} was deleted or created")
+        if new := [partition for partition in self.owned(topics) if partition not in self._inputs]:
+            raise InputsChangedError(f"topic {new[0][0]} has a new partition")
+        self._facts = dict(topics)
 
     def _first_offset(
         self, partition: Partition, retained: range, committed: Mapping[Partition, Commit]
     ) -> int:
         (name, number), topic_id = partition, self._facts[partition[0]].id
         known = [committed.get(partition, (0, ""))]
-        if (start := self._table.sources.starts.get(name)) and number < len(start.offsets):
+        if (start := self._starts.get(name)) and number < len(start.offsets):
             known.append((start.offsets[number], start.topic_id))
         position = max((offset for offset, id_ in known if id_ == topic_id), default=retained.start)
         if position > retained.stop:

@@ -9,13 +9,13 @@ from stream_app.runtime.embedded.store import STORE_VERSION, FolderInUseError, S
 
 class EmbeddedDeployment(Deployment):
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self.store, self.is_upgraded = store, store.version == STORE_VERSION
 
     def table(self) -> PolicyTable:
         return PolicyTable(self.store.policy_rows())
 
     def append(self, record: bytes) -> int:
-        if self.store.version < STORE_VERSION:
+        if not self.is_upgraded:
             self.store.lock()  # which fails while an older worker runs, since that could not read the record
         with self.store.transaction():
             return self.store.append_to_tally_log(record)

@@ -34,7 +34,7 @@ class KafkaDeployment(Deployment):
     def __init__(self, settings: KafkaSettings) -> None:
         self.settings = settings
         self.admin = Admin(settings)
-        self._table, self._is_upgraded = PolicyTable(), True
+        self._table = PolicyTable()
 
     @cached_property
     def shard_log(self) -> TopicFacts:
@@ -57,7 +57,7 @@ class KafkaDeployment(Deployment):
             key, row = (record.key or b"").decode(errors="replace"), record.value or b""
             table.follow(record.offset, key, row)
             if key == CHECKPOINT_KEY:
-                self._is_upgraded = envelope_version(row) == ENVELOPE_VERSION
+                self.is_upgraded = envelope_version(row) == ENVELOPE_VERSION
         return table
 
     def read(self, partition: Partition, offsets: range) -> Iterator[KafkaRecord]:
@@ -91,26 +91,31 @@ class KafkaDeployment(Deployment):
                 yield opened
 
     def submit(self, command: Command, table: PolicyTable) -> int:
-        if not self._is_upgraded and self.admin.older_workers():
+        if not self.is_upgraded and self.admin.older_workers():
             raise ArmstreamError(OLDER_WORKERS)
         if isinstance(command, Apply):
-            command.refusal = (
-                "\n".join(filter(None, (self._find_start(s, command) for s in command.sources if s.topic)))
-                or None
-            )
+            refusals = [
+                self._find_start(source, command, table) for source in command.sources if source.topic
+            ]
+            command.refusal = "\n".join(filter(None, refusals)) or None
         return super().submit(command, table)
 
-    def _find_start(self, source: Source, command: Apply) -> str | None:
+    def _find_start(self, source: Source, command: Apply, table: PolicyTable) -> str | None:
         """Or say why there is none."""
         topic, what = source.topic, f"source {source.name!r}: topic {source.topic}"
         if topic in astuple(self.settings.topics):
             return f"{what} is one of this deployment's own"
-        if not (facts := self.admin.describe([topic], or_forbidden=True).get(topic)):
-            return f"{what} does not exist, or Kafka's ACLs hide it"
-        retained = self.admin.offset_ranges((topic, number) for number in range(facts.partitions)).values()
-        offsets = [each.start if source.start == "earliest" else each.stop for each in retained]
-        command.starts[topic] = TopicStart(facts.id, offsets)
-        return None
+        if facts := self.admin.describe([topic], or_forbidden=True).get(topic):
+            retained = self.admin.offset_ranges(
+                (topic, number) for number in range(facts.partitions)
+            ).values()
+            offsets = [each.start if source.start == "earliest" else each.stop for each in retained]
+            command.starts[topic] = TopicStart(facts.id, offsets)
+        elif (
+            topic in table.sources.starts
+        ):  # workers outlast its loss, so they have to restart without it too
+            command.starts[topic] = table.sources.starts[topic]
+        return None if topic in command.starts else f"{what} does not exist, or Kafka's ACLs hide it"
 
     def append(self, record: bytes) -> int:
         with self.admin.translating("write a command to"):

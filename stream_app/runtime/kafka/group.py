@@ -4,6 +4,7 @@ Faust decides who owns which partition. It never sees an event: the loops fetch 
 partitions that it assigns. Every private name of Faust that we use is in this file.
 """
 
+import asyncio
 import logging
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, Protocol, cast
@@ -27,6 +28,7 @@ from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
 # Subclasses would otherwise log Faust's routine lines as ours.
 FAUST_LOG = logging.getLogger("faust.subclassed")
 HEARTBEAT_S = 1.0
+COMMIT_TIMEOUT_S = 2.0
 METADATA_AGE_MS = 2_000
 _RAW: dict[str, Any] = {"key_type": bytes, "value_type": bytes}
 
@@ -71,11 +73,12 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
         """Faust would take partitions that it does not fetch for stuck ones."""
 
     async def commit_with_notes(self, offsets: Mapping[Partition, Commit]) -> None:
-        consumer = self._ensure_consumer()
-        owned = consumer.assignment()
-        noted = {TopicPartition(*p): OffsetAndMetadata(*at) for p, at in offsets.items() if p in owned}
-        if noted:
-            await consumer.commit(noted)
+        """The consumer's own commit refuses the partitions of sources, which the group does not assign."""
+        noted = {TopicPartition(*partition): OffsetAndMetadata(*at) for partition, at in offsets.items()}
+        # It would try for ever if one of the topics was deleted.
+        await asyncio.wait_for(
+            self._ensure_consumer()._coordinator.commit_offsets(None, noted), COMMIT_TIMEOUT_S
+        )
 
 
 class _Consumer(driver.Consumer):
@@ -123,8 +126,6 @@ class _PolicyChangelog(faust.GlobalTable):
 class Group:
     def __init__(self, settings: KafkaSettings, session_timeout_s: float, member: Member) -> None:
         topics = settings.topics
-        self._own_topics = [topics.exposures, topics.outcomes, topics.shards, topics.tallies]
-        self._changelog = topics.policies
         self._app = app = FaustApp(
             settings.group,
             broker=[f"kafka://{broker}" for broker in settings.brokers],
@@ -145,6 +146,7 @@ class Group:
             topic_disable_leader=True,
             web_enabled=False,
         )
+        self._shared_out = app.topic(topics.exposures, topics.outcomes, topics.shards, topics.tallies, **_RAW)
         changelog = app.topic(
             topics.policies, acks=False, key_serializer="raw", value_serializer="raw", **_RAW
         )
@@ -174,10 +176,10 @@ class Group:
     def policy_rows(self) -> MutableMapping[str, Row]:
         return cast(MutableMapping[str, Row], self._policies.data)
 
-    async def run(self, follower: Follower, source_topics: Iterable[str]) -> None:
+    async def run(self, follower: Follower) -> None:
         """Join the group. Returns when stopped, and raises if Faust crashes."""
         self._policies.follower = follower
-        self._app.topics.add(self._app.topic(*self._own_topics, *source_topics, **_RAW))
+        self._app.topics.add(self._shared_out)  # not earlier: this binds Faust to the current event loop
         await self._app.start()
         await self._app.wait_until_stopped()
         if self._app.crash_reason:
@@ -186,16 +188,12 @@ class Group:
     async def stop(self) -> None:
         await self._app.stop()
 
-    async def subscribe(self, source_topics: Iterable[str]) -> None:
-        """This starts a rebalance. Adding a topic to the app would too, but only after 45 seconds."""
-        await self._app.consumer.subscribe([*self._own_topics, self._changelog, *source_topics])
-
     async def commit(self, offsets: Mapping[Partition, Commit]) -> bool:
         """One that fails costs only repeats, which readers drop."""
         thread = cast(_ConsumerThread, cast(_Consumer, self._app.consumer)._thread)
         try:
             await thread.call_thread(thread.commit_with_notes, offsets)
-        except KafkaError:
+        except (KafkaError, TimeoutError):
             return False
         return True
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 from functools import partial
 
 from stream_app.engine import pacing
-from stream_app.engine.route.reading import Fetch, Read, Survey
-from stream_app.engine.route.stage import RouteStage
-from stream_app.engine.writes import DeadLetter, Partition, Writes
+from stream_app.engine.route.reading import Fetch, Read, Share, Survey
+from stream_app.engine.route.stage import InputsChangedError, RouteStage
+from stream_app.engine.writes import DeadLetter
 from stream_app.errors import UnavailableError
 from stream_app.runtime.kafka.dead_letters import letter_for
 from stream_app.runtime.kafka.loop import Context, Loop
@@ -33,19 +33,34 @@ class RouteLoop(Loop):
 
     def __init__(self, context: Context, policies: Policies) -> None:
         super().__init__(context)
-        self.partitions: list[Partition] = []
+        self.share = Share([], [])
         self.start_position = 0  # routing waits for this record of the tally log, and so for earlier commands
         self._policies = policies
         self._failures_surveyed = self._letter_bytes = 0
 
     async def run(self) -> None:
-        context, topics = self.context, self.topics
         await self._policies.reach_command(self.start_position)
-        self.stage = RouteStage(context.shards, topics.exposures, topics.outcomes, self._policies.table)
-        opening = await asyncio.to_thread(self._start, self.stage.topics())
-        inputs = {topic for topic, _ in self.stage.positions()}
+        while True:
+            try:
+                await self._route()
+            except InputsChangedError as change:  # HTTP does not depend on the inputs, so it stays ready
+                log.info("%s; reading the inputs afresh", change)
+
+    async def _route(self) -> None:
+        context, topics, admin = self.context, self.topics, self.context.admin
+        self.stage = stage = RouteStage(
+            context.shards, (topics.exposures, topics.outcomes), self._policies.table, self.share
+        )
+        letter_settings = (await asyncio.to_thread(admin.configs, [topics.dead_letters]))[topics.dead_letters]
+        self._letter_bytes = int(letter_settings["max.message.bytes"])
+        facts = await asyncio.to_thread(admin.describe, stage.topics, or_forbidden=True)
+        retained = await asyncio.to_thread(admin.offset_ranges, stage.owned(facts))
+        finished = self.carrier.finished
+        opening = stage.start(facts, retained, await asyncio.to_thread(admin.committed) | finished)
+        for partition in [each for each in finished if each not in retained and each[0] != topics.shards]:
+            del finished[partition]  # Kafka refuses a commit for a topic that is gone
         async with connect(
-            context.settings, [topics.shards, topics.dead_letters, topics.policies, *inputs]
+            context.settings, [topics.shards, topics.dead_letters, topics.policies, *facts]
         ) as connection:
             await self.carrier.carry_out(connection, opening)  # its acknowledgement sets the clock
             self.ready = True
@@ -53,16 +68,6 @@ class RouteLoop(Loop):
                 started_s = time.monotonic()
                 await self._step(connection)
                 await asyncio.sleep(started_s + MIN_FETCH_INTERVAL_S - time.monotonic())
-
-    def _start(self, names: list[str]) -> Writes:
-        admin = self.context.admin
-        self._letter_bytes = int(
-            admin.configs([self.topics.dead_letters])[self.topics.dead_letters]["max.message.bytes"]
-        )
-        facts = admin.describe(names, or_forbidden=True)
-        existing = [(name, n) for name, n in self.partitions if name in facts and n < facts[name].partitions]
-        committed = admin.committed() | self.carrier.finished
-        return self.stage.start(self.partitions, facts, admin.offset_ranges(existing), committed)
 
     async def _step(self, connection: Connection) -> None:
         stage, now_ms = self.stage, self.carrier.clock.now_ms
@@ -109,7 +114,7 @@ class RouteLoop(Loop):
         at_ms, changelog = self.carrier.clock.now_ms(), (self.topics.policies, 0)
         ends, facts = await asyncio.gather(
             connection.ends([*self.stage.positions(), changelog]),
-            asyncio.to_thread(self.context.admin.describe, self.stage.topics(), or_forbidden=True),
+            asyncio.to_thread(self.context.admin.describe, self.stage.topics, or_forbidden=True),
         )
         return Survey(at_ms, facts, ends, ends.get(changelog))
 

@@ -9,6 +9,7 @@ from stream_app.engine.learn import commands
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Apply, Tick
 from stream_app.engine.policy_table import PolicyTable
+from stream_app.engine.route.reading import Share
 from stream_app.engine.writes import Commit, Partition
 from stream_app.errors import UnavailableError
 from stream_app.runtime.clock import wall_ms
@@ -52,9 +53,7 @@ class KafkaWorker:
         )
         self._route, self._learn = RouteLoop(context, self._policies), LearnLoop(context, self._policies)
         carrier.hand_over, carrier.deliver = self._assign.hand_over, self._deliver
-        self._has_joined = self._stopping = False
-        self._source_topics: set[str] = set()
-        self._hidden_topics: set[str] = set()
+        self._stopping = False
         self._committed: dict[Partition, Commit] = {}
         self._committing: asyncio.Task[None] | None = None
 
@@ -102,11 +101,9 @@ class KafkaWorker:
     async def on_assigned(self, partitions: list[Partition]) -> None:
         if self._stopping:
             return
-        topics, self._has_joined = self._topics, True
-        self._route.partitions = [
-            p for p in partitions if p[0] not in (topics.shards, topics.tallies, topics.policies)
-        ]
+        topics = self._topics
         self._assign.numbers = [number for topic, number in partitions if topic == topics.shards]
+        self._route.share = Share(set(partitions), self._assign.numbers)
         self._assign.is_alone = len(self._assign.numbers) == self._deployment.shard_log.partitions
         self.learns = (topics.tallies, 0) in partitions
         log.info("assigned shards %s%s", self._assign.numbers, " and learn" if self.learns else "")
@@ -129,16 +126,11 @@ class KafkaWorker:
         else:
             position = await asyncio.to_thread(deployment.append, pack(Tick(wall_ms())))
         self._route.start_position = position
-        self._source_topics = await self._visible(
-            {*self.table.sources.starts, *(command.starts if command else ())}
-        )
-        member = asyncio.create_task(self._group.run(self._policies, self._source_topics))
+        member = asyncio.create_task(self._group.run(self._policies))
         while not member.done():
             await asyncio.wait([member], timeout=COMMIT_INTERVAL_S)
             await self._commit()
-            if commands.has_taken_effect(position, self.table) and self._has_joined:
-                with suppress(UnavailableError):
-                    await self._subscribe_to_sources()
+            commands.has_taken_effect(position, self.table)  # raises if another worker's came in between
         member.result()
 
     async def _outlast_older_workers(self) -> None:
@@ -155,26 +147,6 @@ class KafkaWorker:
                 log.warning("waiting to start: %s", why)
                 said = why
             await asyncio.sleep(COMMIT_INTERVAL_S)
-
-    async def _subscribe_to_sources(self) -> None:
-        if (visible := await self._visible(set(self.table.sources.starts))) != self._source_topics:
-            self._source_topics = visible
-            await self._group.subscribe(visible)
-
-    async def _visible(self, topics: set[str]) -> set[str]:
-        """Subscribing to another would end the worker, or have the broker make it up."""
-        visible = (
-            set(await asyncio.to_thread(self._deployment.admin.describe, topics, or_forbidden=True))
-            if topics
-            else set()
-        )
-        for topic in topics - visible - self._hidden_topics:
-            log.error(
-                "topic %s cannot be seen, and no window closes until it is back or its source is removed",
-                topic,
-            )
-        self._hidden_topics = topics - visible
-        return visible
 
     async def _commit(self) -> None:
         with suppress(TimeoutError):

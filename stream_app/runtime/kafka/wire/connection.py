@@ -17,6 +17,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+import aiokafka.client
 from aiokafka import AIOKafkaClient, TopicPartition
 from aiokafka.client import ConnectionGroup
 from aiokafka.errors import (
@@ -26,6 +27,7 @@ from aiokafka.errors import (
     for_code,
 )
 from aiokafka.protocol.fetch import FetchRequest
+from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.protocol.produce import ProduceRequest
 
@@ -52,6 +54,9 @@ CONSUMER, ANY_REPLICA = -1, -2
 WARNING_INTERVAL_S = 10
 # A socket of its own for fetches: a broker answers in order, so a write would wait behind a long poll.
 FETCH_SOCKET = ConnectionGroup.COORDINATION
+
+# aiokafka has no setting for this, and would have the broker make a deleted topic anew, with its defaults.
+aiokafka.client.MetadataRequest = partial(MetadataRequest, allow_auto_topic_creation=False)
 
 
 class MissingOffsetError(Exception):
