@@ -49,7 +49,7 @@ def apply(
     from stream_app.runtime.clock import wall_ms
 
     defined = read_definitions(file)
-    for caution in (each for source in defined.sources for each in source.cautions()):
+    for caution in defined.cautions():
         typer.echo(f"Warning: {caution}", err=True)
     if target.is_undecided:
         typer.echo(

@@ -65,9 +65,7 @@ def worker(
         http = HttpSettings(host, port, access.read())
         defined = read_definitions(config) if config else None
         command = Apply(wall_ms(), defined.experiments, defined.sources, by="--config") if defined else None
-        for caution in (
-            each for source in (defined.sources if defined else []) for each in source.cautions()
-        ):
+        for caution in defined.cautions() if defined else ():
             logs.log.warning("%s", caution)
         with target.open(create=True, shards=creation.shards, replicas=creation.replication_factor) as found:
             run_until_signalled(worker_for(found, command, session_timeout), http)

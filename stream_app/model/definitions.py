@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from stream_app.model.config import (
     ExperimentConfig,
     build_experiment,
     refuse_unknown_keys,
+    suggestion,
 )
 from stream_app.model.sources import MAX_SOURCES, Source, build_source
 
@@ -20,6 +22,18 @@ from stream_app.model.sources import MAX_SOURCES, Source, build_source
 class Definitions:
     experiments: list[ExperimentConfig]
     sources: list[Source]
+
+    def cautions(self) -> Iterator[str]:
+        """What is allowed, and probably not meant."""
+        known = {metric.name for config in self.experiments for metric in config.metrics}
+        for source in self.sources:
+            what = f"source {source.name!r}"
+            if any(rule.arm for rule in source.exposures):
+                yield f"{what}: exposures with an arm are refused, since armstream draws the arms"
+            if source.exposures and source.topic and source.start == "earliest":
+                yield f"{what}: past exposures are drawn now, and count for arms that nobody saw"
+            for metric in sorted({rule.metric for rule in source.outcomes} - known) if known else ():
+                yield f"{what}: no experiment of this file has the metric {metric!r}{suggestion(metric, known)}"
 
 
 def parse_definitions(text: str) -> Definitions:

@@ -59,12 +59,6 @@ class Source(msgspec.Struct, frozen=True):
     def rules(self) -> list[ExposureRule | OutcomeRule]:
         return [*self.exposures, *self.outcomes]
 
-    def cautions(self) -> Iterator[str]:
-        if any(rule.arm for rule in self.exposures):
-            yield f"source {self.name!r}: exposures with an arm are refused, since armstream draws the arms"
-        if self.exposures and self.topic and self.start == "earliest":
-            yield f"source {self.name!r}: past exposures are drawn now, and count for arms that nobody saw"
-
     def value_paths(self) -> list[str]:
         """Those that are read only from records that match."""
         paths = [self.ts, self.id, *(path for rule in self.rules for path in rule.paths())]

@@ -10,9 +10,8 @@ def preview_lines(preview: Preview) -> Iterator[str]:
     for record in preview.records:
         for kind, events in (("exposure", record.exposures), ("outcome", record.outcomes)):
             for event in events:
-                yield f"{record.line}: {kind} " + " ".join(
-                    f"{name}={value!r}" for name, value in event.items()
-                )
+                fields = " ".join(f"{name}={value!r}" for name, value in event.items())
+                yield f"{record.line}: {kind} {fields}"
         if record.fate != "matched":
             yield f"{record.line}: {record.fate}, {record.error or 'since it matches no rule'}"
     fates = Counter(record.fate for record in preview.records)

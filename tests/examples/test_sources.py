@@ -62,7 +62,7 @@ def test_a_refused_record_a_silent_rule_and_an_unknown_metric_are_shown(tmp_path
     assert preview["warnings"][0] == "outcomes rule 1 gave no event from this sample"
     assert (
         preview["warnings"][-1]
-        == "no experiment of this file has the metric 'Purchase'; did you mean 'purchase'?"
+        == "source 'segment': no experiment of this file has the metric 'Purchase'; did you mean 'purchase'?"
     )
 
 
@@ -73,3 +73,32 @@ def test_one_of_several_sources_has_to_be_named(tmp_path):
     )
     assert "has the sources segment, all; name one with --source" in tried(LINES[0], file)[1]
     assert tried(LINES[0], file, "--source", "all")[1]["records"][0]["fate"] == "matched"
+
+
+def test_a_value_that_nearly_matches_is_named():
+    _, preview = tried(LINES[3].replace("Order Completed", "order_completed "))
+    assert preview["records"][0]["fate"] == "skipped"
+    assert (
+        "event is 'order_completed ' in the sample, which does not match 'Order Completed'"
+        in preview["warnings"]
+    )
+
+
+def test_applying_a_source_that_brings_its_own_arms_warns(tmp_path):
+    file = tmp_path / "sources.toml"
+    file.write_text(
+        SEGMENT.read_text().replace('experiment_name = "checkout"', 'experiment = "test"\narm = "variation"')
+    )
+    applied = armstream("experiment", "apply", file, "--data-dir", tmp_path / "data")
+    assert (applied.returncode, "exposures with an arm are refused" in applied.stderr) == (0, True)
+    assert json.loads(armstream("sources", "list", "--json", "--data-dir", tmp_path / "data").stdout) == [
+        {"source": "segment", "topic": "analytics.track", "exposures": 1, "outcomes": 2}
+    ]
+    (receipt,) = json.loads(
+        armstream("experiment", "history", "--json", "--data-dir", tmp_path / "data").stdout
+    )
+    assert (receipt["by"], receipt["command"], receipt["refusal"]) == (
+        "command line",
+        "apply checkout, source segment",
+        None,
+    )

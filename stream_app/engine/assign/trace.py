@@ -44,9 +44,7 @@ class Trace:
 
     draws: Rows = field(default_factory=_NOTHING.view)  # by row of its decisions
     enrolled: Rows = field(default_factory=_NOTHING.view)
-    held: Rows = field(
-        default_factory=_NOTHING.view
-    )  # its outcomes that were no repeats, as yet without a fate or a unit
+    held: Rows = field(default_factory=_NOTHING.view)  # its outcomes but repeats, with no fate or unit yet
     closed: list[Closed] = field(default_factory=list)
     dropped: list[Rows] = field(default_factory=list)  # units that were open when their experiment ended
 

@@ -163,10 +163,8 @@ class Mapper:
                 record, rule, unit_path, _ = some[problem.index]
                 path = {"unit": unit_path, **self._paths(self._rules[rule])}.get(problem.field or "")
                 invalid.setdefault(record, self._problem(record, problem.reason, rule, path, problem.cause))
-            events.indices = np.array([draft.record for draft in some], np.intp)[events.indices]
-            events.index_in_record = np.arange(len(events.indices)) - events.indices.searchsorted(
-                events.indices
-            )
+            places = events.indices = np.array([draft.record for draft in some], np.intp)[events.indices]
+            events.index_in_record = np.arange(len(places)) - places.searchsorted(places)
             return events
 
         exposed = [draft for draft in drafts if "metric" not in draft.event]

@@ -1,15 +1,18 @@
 """What a source would make of a sample, with no deployment."""
 
-from collections import Counter
+import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
 
 from stream_app.engine.route.mapping import Mapper
+from stream_app.engine.route.paths import PathReader
 from stream_app.errors import ArmstreamError
-from stream_app.model.config import ExperimentConfig, suggestion
-from stream_app.model.sources import Source
+from stream_app.model.config import ExperimentConfig
+from stream_app.model.definitions import Definitions
+from stream_app.model.sources import Scalar, Source
 
 
 class PreviewedRecord(msgspec.Struct):
@@ -29,7 +32,8 @@ class Preview(msgspec.Struct):
 def preview(source: Source, experiments: list[ExperimentConfig], sample: bytes) -> Preview:
     """Events are checked against the experiments, if any are given."""
     found, mapper = list(_records(sample)), Mapper(source)
-    mapped = mapper.map([record for _, record in found], [config.name for config in experiments] or None)
+    texts = [record for _, record in found]
+    mapped = mapper.map(texts, [config.name for config in experiments] or None)
     records = [PreviewedRecord(line) for line, _ in found]
     for draft in mapped.drafts:
         record = records[draft.record]
@@ -37,9 +41,10 @@ def preview(source: Source, experiments: list[ExperimentConfig], sample: bytes) 
         (record.outcomes if "metric" in draft.event else record.exposures).append(draft.event)
     for problem in mapped.problems:
         records[problem.index].fate, records[problem.index].error = "refused", problem.describe()
-    return Preview(
-        source.name, records, list(_warnings(mapper, experiments, Counter(d.rule for d in mapped.drafts)))
-    )
+    silent = sorted(set(range(len(source.rules))) - {draft.rule for draft in mapped.drafts})
+    warnings = [f"{mapper.rule_name(rule)} gave no event from this sample" for rule in silent]
+    warnings += [*_near_misses(source, texts), *Definitions(experiments, [source]).cautions()]
+    return Preview(source.name, records, warnings)
 
 
 def _records(sample: bytes) -> Iterator[tuple[int, bytes]]:
@@ -60,12 +65,17 @@ def _records(sample: bytes) -> Iterator[tuple[int, bytes]]:
         yield line, record
 
 
-def _warnings(mapper: Mapper, experiments: list[ExperimentConfig], events: Counter[int]) -> Iterator[str]:
-    for number in range(len(mapper.source.rules)):
-        if not events[number]:
-            yield f"{mapper.rule_name(number)} gave no event from this sample"
-    known = {metric.name for config in experiments for metric in config.metrics}
-    for metric in dict.fromkeys(rule.metric for rule in mapper.source.outcomes):
-        if known and metric not in known:
-            yield f"no experiment of this file has the metric {metric!r}{suggestion(metric, known)}"
-    yield from mapper.source.cautions()
+def _near_misses(source: Source, records: list[bytes]) -> Iterator[str]:
+    """Values that differ from one in `where` only in letter case, spaces or punctuation."""
+    asked = [
+        (path, value) for rule in source.rules for path, values in rule.where.items() for value in values
+    ]
+    wanted = {(path, _folded(value)): value for path, value in asked}
+    for path, column in PathReader(path for path, _ in asked).read(records)[0].items():
+        for found in dict.fromkeys(value for value in column if isinstance(value, Scalar)):
+            if (path, found) not in asked and (path, _folded(found)) in wanted:
+                yield f"{path} is {found!r} in the sample, which does not match {wanted[path, _folded(found)]!r}"
+
+
+def _folded(value: Scalar) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", str(value)).casefold())

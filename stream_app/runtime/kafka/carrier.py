@@ -60,9 +60,8 @@ class Carrier:
         for shard, records in round_.shard_records.items():
             batches[topics.shards, shard] = batches_of_values(records)
         for shard, blocks in round_.decisions.items():
-            batches[topics.decisions, shard % connection.partition_count(topics.decisions)] += (
-                decision_batches(blocks)
-            )
+            partition = topics.decisions, shard % connection.partition_count(topics.decisions)
+            batches[partition] += decision_batches(blocks)
             # A caller need not wait for these writes: the block is in the log, so its decisions are settled.
             answers = [(each.block.reply_to, each.lines.tobytes()) for each in blocks if each.block.reply_to]
             replies += [(*answer, []) for answer in answers if not self.deliver(*answer)]
