@@ -33,7 +33,8 @@ class Definitions:
             if source.exposures and source.topic and source.start == "earliest":
                 yield f"{what}: past exposures are drawn now, and count for arms that nobody saw"
             for metric in sorted({rule.metric for rule in source.outcomes} - known) if known else ():
-                yield f"{what}: no experiment of this file has the metric {metric!r}{suggestion(metric, known)}"
+                hint = suggestion(metric, known)
+                yield f"{what}: no experiment of this file has the metric {metric!r}{hint}"
 
 
 def parse_definitions(text: str) -> Definitions:

@@ -74,7 +74,8 @@ def _near_misses(source: Source, records: list[bytes]) -> Iterator[str]:
     for path, column in PathReader(path for path, _ in asked).read(records)[0].items():
         for found in dict.fromkeys(value for value in column if isinstance(value, Scalar)):
             if (path, found) not in asked and (path, _folded(found)) in wanted:
-                yield f"{path} is {found!r} in the sample, which does not match {wanted[path, _folded(found)]!r}"
+                near = wanted[path, _folded(found)]
+                yield f"{path} is {found!r} in the sample, which does not match {near!r}"
 
 
 def _folded(value: Scalar) -> str:
