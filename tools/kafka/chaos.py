@@ -109,7 +109,11 @@ class Chaos:
             admin.alter_configs([ConfigResource("topic", topic, eager) for topic in topics])
             changelog = TopicPartition(topics[0], 0)
             written = admin.list_partition_offsets({changelog: OffsetSpec.LATEST})[changelog].offset
-        eventually(lambda: read_all(self.kafka.address, topics[0])[0].offset >= written, what="compaction")
+
+        def oldest_checkpoint():
+            return next(r.offset for r in read_all(self.kafka.address, topics[0]) if r.key == b"/checkpoint")
+
+        eventually(lambda: oldest_checkpoint() >= written, what="compaction")
         count = len(self.workers)
         while self.workers:
             self.take_worker().kill()
