@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 # Records are mapped only by a table that was complete this recently, so all workers change rules within it.
 MAX_TABLE_AGE_MS = 1_000
+# No rebalance tells a worker that a source's topic has changed, so it looks this often even when idle.
+SOURCE_SURVEY_MS = 2_000
 
 Counts = Counter[tuple[str, ...]]  # by a metric's name and its labels
 
@@ -100,7 +102,10 @@ class RouteStage:
 
     def needs_survey(self, fetches: Iterable[Fetch], now_ms: int, *, after_failure: bool = False) -> bool:
         """Fetches go by a topic's name, so records may be those of a topic that replaced it."""
-        in_doubt = after_failure or now_ms - self._surveyed_at_ms > pacing.BUSY_WATERMARK_MS
+        age_ms = now_ms - self._surveyed_at_ms
+        if self._starts and age_ms > SOURCE_SURVEY_MS:
+            return True
+        in_doubt = after_failure or age_ms > pacing.BUSY_WATERMARK_MS
         return self.watermark_is_due(now_ms) or (in_doubt and any(fetch.reads for fetch in fetches))
 
     def step(self, fetches: list[Fetch], survey: Survey | None, now_ms: int) -> Writes | None:
