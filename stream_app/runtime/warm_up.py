@@ -8,7 +8,7 @@ from stream_app.runtime.embedded.store import Store
 
 
 def warm_up() -> None:
-    store = Store(None, create=True, shards=2)  # with one, nothing would be cut by shard
+    store = Store(None, create=True, shards=2)  # with one, nothing would be split by shard
     pipeline = Pipeline(store)
     pipeline.execute(Apply(MIN_TS_MS, [ExperimentConfig("e", ("a", "b"), (Metric("m"),), window_ms=1)]))
     for units in (10, 1_000):  # the second makes tables grow that already have rows
