@@ -1,6 +1,7 @@
 """Reads a shard's log, and checks that what route derived from each event's texts follows from them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
@@ -11,8 +12,6 @@ from numpy.typing import NDArray
 from stream_app.audit.findings import UNUSABLE, Difference, decoded, quoted
 from stream_app.audit.logs import Entry, pages
 from stream_app.engine import hashing
-from stream_app.engine.assign.shard import Output
-from stream_app.engine.assign.trace import Trace, TracedShard
 from stream_app.engine.log.records import Block, Exposures, Outcomes, Rows, ShardRecord, read_shard_record
 
 # Few enough that their objects stay in the processor's cache.
@@ -42,14 +41,13 @@ def checked_records(entries: Iterable[Entry], shard: int, shards: int) -> Iterat
             yield entry.position, record
 
 
-def traced(
-    shard: TracedShard, position: int, record: ShardRecord, *, silent: bool = False
-) -> tuple[Output, Trace]:
+@contextmanager
+def taking(position: int, shard: int) -> Iterator[None]:
     """A record that assign cannot take is a difference."""
     try:
-        return shard.trace(position, record, silent=silent)
+        yield
     except UNUSABLE as error:
-        raise Difference(f"assign cannot take record {position} of shard {shard.number}: {error}") from None
+        raise Difference(f"assign cannot take record {position} of shard {shard}: {error}") from None
 
 
 def check_block(position: int, block: Exposures | Outcomes, shard: int, shards: int) -> None:

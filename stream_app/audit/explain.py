@@ -5,7 +5,7 @@ from itertools import accumulate
 import msgspec
 import numpy as np
 
-from stream_app.audit.blocks import check_block, record_of, traced
+from stream_app.audit.blocks import check_block, record_of, taking
 from stream_app.audit.findings import unbroken
 from stream_app.audit.logs import Logs, Meter, Progress, no_progress
 from stream_app.audit.story import Draw, OutcomeFate, Reward, Share, Story, ToldOutcome, Window
@@ -58,7 +58,8 @@ class _Watch:
         rows = self._own_rows(record) if isinstance(record, Block) else []
         if rows and isinstance(record, Block):
             check_block(position, record, self.story.shard, self._shards)
-        output, trace = traced(self._shard, position, record, silent=not rows)
+        with taking(position, self.story.shard):
+            output, trace = self._shard.trace(position, record, silent=not rows)
         for closed in trace.closed:
             self._note_close(closed)
         if rows and isinstance(record, Outcomes):

@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 
-from stream_app.audit.blocks import checked_records, traced
+from stream_app.audit.blocks import checked_records, taking
 from stream_app.audit.digest import Digest, Digester, log_name
 from stream_app.audit.findings import Counts, Difference, Report, decoded, unbroken
 from stream_app.audit.learning import LearningCheck
@@ -13,7 +13,7 @@ from stream_app.audit.logs import Entry, Logs, Meter, Progress, no_progress
 from stream_app.audit.results import Results, Sink
 from stream_app.audit.shard_output import DecisionCheck, LoggedTallies, TallyCheck
 from stream_app.audit.spool import Spool
-from stream_app.engine.assign.trace import TracedShard
+from stream_app.engine.assign.shard import Shard
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import (
     NEVER_MS,
@@ -24,6 +24,7 @@ from stream_app.engine.log.records import (
     Tallies,
     read_tally_record,
 )
+from stream_app.engine.log.snapshots import ShardHeader
 
 
 def replay(
@@ -105,24 +106,26 @@ class _Replay:
 
     def _replay_shard(self, number: int) -> None:
         logs, counts, extent = self._logs, self._counts, self._logs.extent
-        shard = TracedShard(number)
         decisions = DecisionCheck(logs, number, counts.decisions)
         tallies = TallyCheck(self._tallies.read(number), extent.acknowledged[number], counts.tallies)
-        results = Results(shard, self._tables) if self._tables else None
+        results = Results(number, self._tables) if self._tables else None
+        shard = Shard(ShardHeader(number))  # with no tables to make, nothing needs a trace
         end = max(extent.shard_ends[number], extent.acknowledged[number])
         entries = self._entries(number + 1, logs.read("shard", number), end)
         for position, record in checked_records(entries, number, extent.shards):
             if isinstance(record, Epochs):
                 self._learning.add_epochs(number, position, record)
-            output, trace = traced(shard, position, record)
+            if results:
+                output = results.apply(position, record)
+            else:
+                with taking(position, number):
+                    output = shard.apply(position, record)
             decisions.compare(position, output.decisions)
             tallies.compare(position, output.tallies)
             if isinstance(record, Outcomes):
                 counts.outcomes += len(record.rows)
             elif isinstance(record, Exposures):
                 counts.exposures += len(record.rows)
-            if results:
-                results.add(output.decisions, trace)
         decisions.finish()
         tallies.finish()
         if results:

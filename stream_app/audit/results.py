@@ -7,12 +7,13 @@ from typing import Any, get_args
 import numpy as np
 import pyarrow as pa
 
-from stream_app.audit.blocks import strings
+from stream_app.audit.blocks import strings, taking
 from stream_app.engine.assign.decisions import NEW, REPEAT, STICKY, Decisions
+from stream_app.engine.assign.shard import Output
 from stream_app.engine.assign.trace import DRAW, REWARD, UNIT, Trace, TracedShard
 from stream_app.engine.compiled import compiled_unchecked
 from stream_app.engine.hashing import TICKETS
-from stream_app.engine.log.records import Rows
+from stream_app.engine.log.records import Rows, ShardRecord
 from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes, gather
 from stream_app.model.reasons import Reason
 
@@ -70,8 +71,8 @@ class _Names:
 class Results:
     """Rows wait until there are enough to be worth a call to Arrow."""
 
-    def __init__(self, shard: TracedShard, sink: Sink) -> None:
-        self._shard, self._sink = shard, sink
+    def __init__(self, shard: int, sink: Sink) -> None:
+        self._shard, self._sink = TracedShard(shard), sink
         self._ids = _UnitIds()
         self._names: dict[str, _Names] = {}
         self._named = 0
@@ -79,7 +80,13 @@ class Results:
         self._closed: list[tuple[bytes, bytes]] = []
         self._block_rows = self._closed_rows = 0
 
-    def add(self, decisions: Decisions | None, trace: Trace) -> None:
+    def apply(self, position: int, record: ShardRecord) -> Output:
+        with taking(position, self._shard.number):
+            output, trace = self._shard.trace(position, record)
+        self._add(output.decisions, trace)
+        return output
+
+    def _add(self, decisions: Decisions | None, trace: Trace) -> None:
         if decisions:
             prefix = f"{self._shard.number}-{decisions.position}-".encode()
             self._blocks.append((prefix, decisions.block.rows["ts"].copy(), decisions, trace.draws.tobytes()))

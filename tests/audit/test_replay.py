@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from stream_app.audit import learning
 from stream_app.audit import logs as logs_module
-from stream_app.audit.blocks import traced
+from stream_app.audit.blocks import taking
 from stream_app.audit.digest import Digest, Digester
 from stream_app.audit.findings import Difference
 from stream_app.audit.logs import Entry
@@ -169,8 +169,11 @@ def test_no_change_to_a_records_bytes_passes_a_kept_digest_or_crashes_the_replay
 
 def test_an_epoch_that_does_not_fit_its_experiment_is_never_drawn_from(logs):
     logs.alter("shard", Epochs, 0, lambda record: setattr(record.epochs[0], "tickets", [10**7] * 100))
-    with pytest.raises(Difference, match=r"cannot take record 0 of shard 0: tickets .* among 3 arms"):
-        traced(TracedShard(0), 0, logs.record("shard", 0))
+    with (
+        pytest.raises(Difference, match=r"cannot take record 0 of shard 0: tickets .* among 3 arms"),
+        taking(0, 0),
+    ):
+        TracedShard(0).trace(0, logs.record("shard", 0))
 
 
 def test_an_altered_design_or_checkpoint_is_named(logs):

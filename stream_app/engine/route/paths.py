@@ -30,9 +30,11 @@ class PathReader:
         records, problems = decode_each(self._decoder, self._decoder, values, max_bytes=None)
         if problems:
             texts = values.take(slice(None)) if isinstance(values, Lines) else list(values)
-            for index in (problem.index for problem in problems):
+            suspects = [problem.index for problem in problems if _ESCAPE.search(texts[problem.index])]
+            for index in suspects:
                 texts[index] = _ESCAPE.sub(lambda found: found[1] or rb"\ufffd", texts[index])
-            records, problems = decode_each(self._decoder, self._decoder, texts, max_bytes=None)
+            if suspects:
+                records, problems = decode_each(self._decoder, self._decoder, texts, max_bytes=None)
         return {path: self._column(records, keys) for path, keys in self._keys.items()}, problems
 
     def _struct(self, paths: Iterable[Keys], depth: int) -> Any:
