@@ -140,3 +140,11 @@ def test_records_of_a_topic_that_was_replaced_are_not_logged_under_the_old_id():
     replaced = routing.survey(T0, outcomes=TopicFacts("another", 1))
     with pytest.raises(UnavailableError, match="topic outcomes was deleted"):
         routing.stage.step(fetch("outcomes", [{"unit": 1, "metric": "m"}]), replaced, T0)
+
+
+@pytest.mark.parametrize("partitions", [2, 4, 6, 24])
+@pytest.mark.parametrize("split", [(range(4), range(4, 8)), (range(0, 8, 2), range(1, 8, 2))])
+def test_two_workers_each_read_half_of_a_sources_partitions(partitions, split):
+    topics, table = {"web": TopicFacts("id", partitions)}, PolicyTable()
+    first, second = (RouteStage(8, ("e", "o"), table, Share([], shards)).owned(topics) for shards in split)
+    assert (len(first), sorted(first + second)) == (len(second), [("web", n) for n in range(partitions)])

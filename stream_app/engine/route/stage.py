@@ -70,7 +70,7 @@ class RouteStage:
         return [
             (name, number)
             for name, number in existing
-            if ((name, number) in assigned if name in self._own_topics else number % self._shards in shards)
+            if ((name, number) in assigned if name in self._own_topics else self._shard_of(number) in shards)
         ]
 
     def start(
@@ -210,6 +210,12 @@ class RouteStage:
         if new := [partition for partition in self.owned(topics) if partition not in self._inputs]:
             raise InputsChangedError(f"topic {new[0][0]} has a new partition")
         self._facts = dict(topics)
+
+    def _shard_of(self, partition: int) -> int:
+        """From both ends in turn, so that a few partitions are spread whether workers hold runs of shards or
+        every other one."""
+        step, from_the_end = divmod(partition % self._shards, 2)
+        return self._shards - 1 - step if from_the_end else step
 
     def _first_offset(
         self, partition: Partition, retained: range, committed: Mapping[Partition, Commit]
