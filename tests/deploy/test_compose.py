@@ -155,7 +155,9 @@ def test_the_services_run_together_and_stop_cleanly(kafka, services, tmp_path):
 
         eventually(lambda: values('up{job="armstream"}') == [1, 1])
         eventually(lambda: values('sum(armstream_events_total{kind="exposure"}) > 0'))
-        assert len(values('armstream_propensity{experiment="checkout"}')) == 3
+        # The worker that learns may not have been scraped since it took that over.
+        eventually(lambda: len(values('armstream_propensity{experiment="checkout"}')) == 3)
+        eventually(lambda: values("sum(armstream_units_total) > 0"))
         from_the_host = armstream("status", "checkout", "--json", "--broker", broker.address)
         assert json.loads(from_the_host.stdout)["units"] > 0, from_the_host.stderr
         for process in reversed(processes):
