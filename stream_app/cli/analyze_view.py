@@ -4,8 +4,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from stream_app.analysis import Analysis, RatioCheck
+from stream_app.model import wording
 from stream_app.model.config import Metric
-from stream_app.views import wording
 from stream_app.views.terminal import effects_view, plain, table, verdict_view
 from stream_app.views.verdict import SAMPLE_RATIO_MISMATCH
 

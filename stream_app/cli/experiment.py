@@ -75,7 +75,7 @@ def list_(target: Target, as_json: AsJson = False) -> None:
 @with_option_groups
 def history(target: Target, as_json: AsJson = False) -> None:
     """List the commands that were given, and why any was refused."""
-    from stream_app.views.wording import date_and_time
+    from stream_app.model.wording import date_and_time
 
     with target.open() as deployment:
         rows = [

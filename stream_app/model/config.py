@@ -15,11 +15,22 @@ MAX_ARMS = 100
 MAX_METRICS = 20
 MAX_EXPERIMENTS = 2_000
 MAX_NAME_CHARS = 200
+MAX_GUARDRAIL = 1_000
 MAX_VALUE = 1e15
 MAX_RANGE = 2e9  # the widest in which a step of the tallies is no more than 1
 UNIT_MS = {"ms": 1, "s": 1_000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 MAX_WINDOW_MS = 366 * UNIT_MS["d"]
 MAX_GRACE_MS = 30 * UNIT_MS["d"]
+MAX_SKEW_MS = UNIT_MS["h"]
+MIN_CYCLE_MS = UNIT_MS["s"]
+MAX_CYCLE_MS = 366 * UNIT_MS["d"]
+DEFAULT_CYCLE = "7d"
+SHORTEST_WINDOW_WITH_A_CYCLE_MS = 10 * UNIT_MS["m"]
+DEFAULT_SKEW = "10s"
+DEFAULT_TOLERANCE = 0.02
+SLOTS_A_CYCLE = 168  # no tally of closed units spans two of them
+# Under rules 1 only closed units are reported or steer, and a winner is for ever. Stored logs have them.
+FIRST_RULES, RULES = 1, 2
 DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
 POLICY_NAMES = (
     "exp3eg",
@@ -38,6 +49,8 @@ class Metric(msgspec.Struct, frozen=True):
     kind: Literal["conversion", "sum"] = "conversion"
     range: tuple[float, float] = (0.0, 1.0)
     better: Literal["higher", "lower"] = "higher"
+    window_ms: int | None = None  # if it is not the experiment's
+    guardrail: float | None = None  # the harm, as a share of the control's mean, that disables an arm
 
     @property
     def steps_per_unit(self) -> float:
@@ -58,13 +71,57 @@ class ExperimentConfig(msgspec.Struct, frozen=True):
     exploration_decay: float = 0.25
     confidence: float = 0.95
     planned_units: int | None = None
-    skew_ms: int = 0  # how far before its exposure's `ts` an outcome's may be
+    skew_ms: int = 0  # an outcome's `ts` may be less than this before its exposure's
+    cycle_ms: int = 0  # 0 is none
+    tolerance: float = 0.0
+    rules: int = FIRST_RULES
+
+    @property
+    def slot_ms(self) -> int:
+        """Slots are counted from 1970. 0 without a cycle."""
+        return slot_ms_of(self.cycle_ms)
+
+    def window_of(self, metric: Metric) -> int:
+        return metric.window_ms or self.window_ms
+
+    def windows(self) -> dict[int, list[int]]:
+        """The ids of the metrics that share each length of window. The first metric's comes first."""
+        ids: dict[int, list[int]] = {}
+        for index, metric in enumerate(self.metrics):
+            ids.setdefault(self.window_of(metric), []).append(index)
+        return ids
+
+
+def slot_ms_of(cycle_ms: int) -> int:
+    return -(-cycle_ms // SLOTS_A_CYCLE)
+
+
+def with_current_rules(config: ExperimentConfig) -> ExperimentConfig:
+    """What the file that gave this design means today."""
+    if config.rules >= RULES:
+        return config
+    return msgspec.structs.replace(
+        config,
+        skew_ms=parse_duration_ms("skew", DEFAULT_SKEW),
+        cycle_ms=parse_cycle_ms(None, config.window_ms),
+        tolerance=DEFAULT_TOLERANCE,
+        rules=RULES,
+    )
 
 
 def frozen_field_changed(old: ExperimentConfig, new: ExperimentConfig) -> str | None:
     """Name the first change that would make the data so far mean something else."""
-    fields = ("arms", "metrics", "window_ms", "confidence")
-    return next((f.removesuffix("_ms") for f in fields if getattr(old, f) != getattr(new, f)), None)
+    before, after = _frozen_fields(old), _frozen_fields(new)
+    return next((name for name in before if before[name] != after[name]), None)
+
+
+def _frozen_fields(config: ExperimentConfig) -> dict[str, object]:
+    return {
+        "arms": config.arms,
+        "metrics": [msgspec.structs.replace(metric, guardrail=None) for metric in config.metrics],
+        "window": config.window_ms,
+        "confidence": config.confidence,
+    }
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -106,11 +163,37 @@ def parse_duration_ms(field: str, text: object) -> int:
     return round(sum(Decimal(count) * UNIT_MS[unit] for count, unit in re.findall(DURATION_PART, spelled)))
 
 
+def parse_cycle_ms(text: object, window_ms: int) -> int:
+    """None is the default for a first metric with this window."""
+    if text is None:
+        text = DEFAULT_CYCLE if window_ms >= SHORTEST_WINDOW_WITH_A_CYCLE_MS else "none"
+    if str(text).strip().lower() == "none":
+        return 0
+    try:
+        cycle_ms = parse_duration_ms("cycle", text)
+    except ArmstreamError as error:
+        raise ArmstreamError(f'{error}, or "none"') from None
+    check_range("cycle, in ms,", cycle_ms, MIN_CYCLE_MS, MAX_CYCLE_MS)
+    return cycle_ms
+
+
+class _MetricTable(msgspec.Struct):
+    name: str
+    kind: Literal["conversion", "sum"] = "conversion"
+    range: tuple[float, float] = (0.0, 1.0)
+    better: Literal["higher", "lower"] = "higher"
+    window: Any = None
+    guardrail: float | None = None
+
+
 class _ExperimentTable(msgspec.Struct):
     arms: tuple[str, ...]
     metrics: list[dict[str, Any]]
     window: Any
     grace: Any = "1m"
+    skew: Any = DEFAULT_SKEW
+    cycle: Any = None
+    tolerance: float = DEFAULT_TOLERANCE
     policy: str = "exp3eg"
     exploration_decay: float = 0.25
     confidence: float = 0.95
@@ -120,22 +203,30 @@ class _ExperimentTable(msgspec.Struct):
 def _build_experiment(name: str, table: Any) -> ExperimentConfig:
     check_table("experiments", name, table, _ExperimentTable.__struct_fields__)
     given = msgspec.convert(table, _ExperimentTable)
+    window_ms = parse_duration_ms("window", given.window)
+    check_range("window, in ms,", window_ms, 1, MAX_WINDOW_MS)
+    check_range("the number of metrics", len(given.metrics), 1, MAX_METRICS)
+    metrics = tuple(_build_metric(metric, window_ms) for metric in given.metrics)
     config = ExperimentConfig(
         name=name,
         arms=given.arms,
-        metrics=tuple(map(_build_metric, given.metrics)),
-        window_ms=parse_duration_ms("window", given.window),
+        metrics=metrics,
+        window_ms=window_ms,
         grace_ms=parse_duration_ms("grace", given.grace),
         policy=given.policy.lower(),
         exploration_decay=given.exploration_decay,
         confidence=given.confidence,
         planned_units=given.planned_units,
+        skew_ms=parse_duration_ms("skew", given.skew),
+        cycle_ms=parse_cycle_ms(given.cycle, metrics[0].window_ms or window_ms),
+        tolerance=given.tolerance,
+        rules=RULES,
     )
     check_range("the number of arms", len(config.arms), 2, MAX_ARMS)
-    check_range("the number of metrics", len(config.metrics), 1, MAX_METRICS)
     check_names("an arm", config.arms)
     check_names("a metric", [metric.name for metric in config.metrics])
-    check_range("window, in ms,", config.window_ms, 1, MAX_WINDOW_MS)
+    check_range("skew, in ms,", config.skew_ms, 0, MAX_SKEW_MS)
+    check_range("tolerance, a share of the control's mean,", config.tolerance, 0, 1)
     check_range("grace, in ms,", config.grace_ms, 0, MAX_GRACE_MS)
     check_range("exploration_decay", config.exploration_decay, 0, 1)
     check_range("confidence", config.confidence, 0.5, 0.999999)
@@ -149,10 +240,17 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
     return config
 
 
-def _build_metric(table: dict[str, Any]) -> Metric:
-    refuse_unknown_keys(table, Metric.__struct_fields__)
+def _build_metric(table: dict[str, Any], usual_window_ms: int) -> Metric:
+    refuse_unknown_keys(table, _MetricTable.__struct_fields__)
     words = {key: str(table[key]).lower() for key in ("kind", "better") if key in table}
-    metric = msgspec.convert(table | words, Metric)
+    given = msgspec.convert(table | words, _MetricTable)
+    with naming(f"metric {given.name!r}"):
+        window_ms = usual_window_ms if given.window is None else parse_duration_ms("window", given.window)
+        check_range("window, in ms,", window_ms, 1, MAX_WINDOW_MS)
+        if given.guardrail is not None:
+            check_range("guardrail, a share of the control's mean,", given.guardrail, 0, MAX_GUARDRAIL)
+    own_window_ms = None if window_ms == usual_window_ms else window_ms
+    metric = Metric(given.name, given.kind, given.range, given.better, own_window_ms, given.guardrail)
     if (metric.kind == "sum") != ("range" in table):
         raise ArmstreamError(f'metric {metric.name!r}: kind = "sum" and range = [low, high] go together')
     low, high = metric.range

@@ -1,8 +1,23 @@
 """An experiment's results, as the API, the command line and the notebook give them."""
 
+from typing import Literal
+
 import msgspec
 
 from stream_app.model.reasons import State
+
+VerdictKind = Literal[
+    "waiting", "racing", "ahead", "ship", "good_enough", "trade_off", "changed", "check_data"
+]
+WarningCode = Literal[
+    "no_outcomes",
+    "outcomes_stopped",
+    "uncounted_outcomes",
+    "capped",
+    "wide_range",
+    "similar_metric",
+    "sample_ratio",
+]
 
 
 class ArmStatus(msgspec.Struct):
@@ -15,6 +30,17 @@ class ArmStatus(msgspec.Struct):
     totals: dict[str, float]
     means: dict[str, float | None]
     variances: dict[str, float | None]
+    so_far: dict[str, float]  # by metric, over all units, open windows included. It is not yet evidence
+    disabled: bool
+    disabled_because: str | None
+
+
+class Recent(msgspec.Struct):
+    """An effect over the latest period alone."""
+
+    estimate: float | None
+    lower: float | None
+    upper: float | None
 
 
 class Effect(msgspec.Struct, omit_defaults=True):
@@ -31,9 +57,12 @@ class Effect(msgspec.Struct, omit_defaults=True):
     lift_upper: float | None
     paper_estimate: float | None = None
     paper_bound: float | None = None
+    recent: Recent | None = None  # a status always has it, and the analysis of a file never
 
 
 class Regret(msgspec.Struct):
+    """All null once an effect is seen to have changed, since no one arm was then the best throughout."""
+
     estimate: float | None
     lower: float | None
     upper: float | None
@@ -43,6 +72,44 @@ class Regret(msgspec.Struct):
 class SampleRatio(msgspec.Struct):
     p_value: float
     mismatch: bool
+
+
+class Lead(msgspec.Struct):
+    """The verdict's arm minus `versus` on the first metric, by the test that named it."""
+
+    versus: str
+    estimate: float  # allows for the arm having been picked for its lead
+    lift: float | None
+    at_least: float  # the limit nearer to a loss; an upper one where lower is better
+
+
+class Harm(msgspec.Struct):
+    """What the verdict's arm does to a watched metric, as a share of the control's mean. Above 0 is harm."""
+
+    metric: str
+    proven: bool
+    estimate: float | None
+    at_most: float | None  # null while any harm is possible
+
+
+class Verdict(msgspec.Struct):
+    """`text` is the headline, the details and the next step, in that order."""
+
+    kind: VerdictKind
+    arm: str | None
+    text: str
+    headline: str  # has no full stop
+    details: list[str]
+    next_step: str
+    lead: Lead | None = None
+    harms: list[Harm] = []
+
+
+class DataWarning(msgspec.Struct):
+    code: WarningCode
+    text: str
+    metric: str | None
+    holds_back: bool  # whether it could explain the result, so that there is no winner while it lasts
 
 
 class Status(msgspec.Struct):
@@ -64,3 +131,6 @@ class Status(msgspec.Struct):
     late_outcomes: int
     outcomes_outside_window: int
     capped_units: dict[str, int]
+    first_results_ms: int | None  # when the first unit closes, or closed. Null until one has entered
+    verdict: Verdict
+    warnings: list[DataWarning]

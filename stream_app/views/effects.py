@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.model.status import Effect, Status
-from stream_app.views import wording
 
 # With more arms than this, only the pairs against the control are shown. JSON has them all.
 MAX_ARMS_FOR_ALL_PAIRS = 6

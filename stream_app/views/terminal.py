@@ -7,9 +7,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
+from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.model.status import Effect, Status
-from stream_app.views import wording
 from stream_app.views.effects import effects_table
 from stream_app.views.verdict import Verdict, verdict_of
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Effect, Status
-from stream_app.views import wording
 from stream_app.views.effects import against_control, effect_rows, finding
 
 Tone = Literal["good", "open", "bad"]

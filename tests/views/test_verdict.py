@@ -1,7 +1,7 @@
 import pytest
 
 from stream_app.engine.learn.status import status_of
-from stream_app.views import wording
+from stream_app.model import wording
 from stream_app.views.verdict import regret_sentence, verdict_of
 from tools.support.past import Past
 

@@ -14,12 +14,12 @@ from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import Reason
 
 # Indices into the reasons of a decision.
-NEW, STICKY, PAUSED, STOPPED, SHIPPED = range(5)
+NEW, STICKY, PAUSED, STOPPED, SHIPPED, DISABLED = range(6)
 REPEAT = -1
-# The fixed pieces of a line. The five reasons come first, at their own indices.
+# The fixed pieces of a line. The reasons come first, at their own indices.
 _PIECES = [f',"reason":"{reason}","ts":'.encode() for reason in get_args(Reason)]
 _PIECES += [b"null", b"0.", b',"epoch":', b"}\n", b"\\u00", b"0123456789abcdef"]
-_NULL, _ZERO_POINT, _EPOCH, _END, _ESCAPE, _HEX = range(5, 11)
+_NULL, _ZERO_POINT, _EPOCH, _END, _ESCAPE, _HEX = range(6, 12)
 _LINE_BYTES_BESIDE_NAMES = 160
 _ESCAPE_BYTES = 6
 _QUOTE, _BACKSLASH, _ZERO, _SPACE = b'"\\0 '

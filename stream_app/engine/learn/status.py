@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from stream_app.engine.log.rows import ExperimentRow
-from stream_app.model.status import ArmStatus, Effect, Regret, SampleRatio, Status
+from stream_app.model.status import ArmStatus, Effect, Regret, SampleRatio, Status, Verdict
 from stream_app.stats.learner import Summary
 
 
@@ -24,6 +24,9 @@ def status_of(row: ExperimentRow) -> Status:
             totals={name: row.total(m, a) for m, name in enumerate(names)},
             means=dict(zip(names, map(_finite, summary.means[:, a]), strict=True)),
             variances=dict(zip(names, map(_finite, summary.variances[:, a]), strict=True)),
+            so_far={name: row.total(m, a) for m, name in enumerate(names)},
+            disabled=False,
+            disabled_because=None,
         )
         for a, arm in enumerate(config.arms)
     ]
@@ -46,6 +49,9 @@ def status_of(row: ExperimentRow) -> Status:
         late_outcomes=row.late,
         outcomes_outside_window=row.outside_window,
         capped_units=dict(zip(names, row.capped, strict=True)),
+        first_results_ms=None,
+        verdict=Verdict("racing", None, "No winner yet.", "No winner yet", [], "Keep it running."),
+        warnings=[],
     )
 
 

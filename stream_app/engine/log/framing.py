@@ -35,6 +35,8 @@ class Kind(IntEnum):
     MANIFEST = 13
     SHARD_HEADER = 14
     STORED_DECISIONS = 15
+    SWITCH = 16
+    UPGRADE = 17
 
 
 def seal(kind: Kind, version: int, body: bytes, compress: bool, tail: bytes = b"") -> bytes:

@@ -119,7 +119,7 @@ class Epoch(msgspec.Struct, array_like=True):
     experiment: str
     number: int
     state: State
-    tickets: list[int]  # by arm id
+    tickets: list[int]  # by arm id. A disabled arm has none
     shipped_arm: int
     config: ExperimentConfig | None  # present when a command made this epoch; it has the rules of counting
 
@@ -132,7 +132,10 @@ class Epochs(Record):
 
 
 class Tally(msgspec.Struct, array_like=True):
-    """All arms of some units of one epoch. `packed_cells` is laid out in cells.py."""
+    """All arms of some units of one epoch. `packed_cells` is laid out in cells.py.
+
+    It counts units that entered, with all metrics, or units whose window closed, with that window's metrics.
+    """
 
     experiment: str
     epoch: int
@@ -140,6 +143,35 @@ class Tally(msgspec.Struct, array_like=True):
     metrics: list[int]  # and of their groups of columns
     tickets: list[int]
     packed_cells: bytes
+    drawn_ms: int = 0  # the earliest arrival of its units; 0 under the first rules
+
+
+# What outcomes did to one arm and metric. `sum` and `squares` are the changes to the rewards that units would
+# have if they closed now, in parts of a step. The others count outcomes: those that count, those in the window
+# that arrived after it had closed, those too far before the exposure, and those soon after the window.
+SIGHTING_ROW = np.dtype(
+    [
+        ("epoch", "<u4"),
+        ("arm", "<u2"),
+        ("metric", "<u2"),
+        ("sum", "<f8"),
+        ("squares", "<f8"),
+        *((name, "<u4") for name in ("counted", "late", "early", "just_after")),
+    ]
+)
+
+
+class Sightings(msgspec.Struct, array_like=True):
+    """The outcomes of one experiment since the shard's last report. They steer, and prove nothing."""
+
+    experiment: str
+    packed_rows: bytes
+    unmatched: dict[int, int] = {}  # by metric id, until the shard has counted an outcome of that metric
+    similar_names: dict[str, int] = {}  # outcomes with a name that no experiment has, near one of this one's
+
+    @property
+    def rows(self) -> Rows:
+        return np.frombuffer(self.packed_rows, SIGHTING_ROW)
 
 
 class Tallies(Record):
@@ -152,6 +184,7 @@ class Tallies(Record):
     late: dict[str, int]
     tallies: list[Tally]
     outside_window: dict[str, int] = {}  # on time, but with a `ts` that is not in the window
+    sightings: list[Sightings] = []
 
 
 class Tick(Record):
@@ -188,6 +221,23 @@ class Change(Command):
     arm: str | None = None
 
 
+class Switch(Command):
+    """Disables an arm, or enables it again."""
+
+    kind = Kind.SWITCH
+    experiment: str
+    arm: str
+    disabled: bool
+    why: str = ""
+
+
+class Upgrade(Command):
+    """Gives every experiment that has not ended the rules of this number."""
+
+    kind = Kind.UPGRADE
+    rules: int
+
+
 class RemoveSource(Command):
     kind = Kind.REMOVE_SOURCE
     source: str
@@ -201,7 +251,7 @@ class StoredDecisions(Record):
 
 
 ShardRecord = Exposures | Outcomes | Watermark | Epochs
-TallyRecord = Tallies | Tick | Apply | Change | RemoveSource
+TallyRecord = Tallies | Tick | Apply | Change | Switch | Upgrade | RemoveSource
 _SHARD_TYPES: tuple[type[ShardRecord], ...] = get_args(ShardRecord)
 _TALLY_TYPES: tuple[type[TallyRecord], ...] = get_args(TallyRecord)
 

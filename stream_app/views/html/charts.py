@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stream_app.engine.learn.history import history_point
 from stream_app.engine.log.rows import ExperimentRow
-from stream_app.views import wording
+from stream_app.model import wording
 
 Column = NDArray[np.float64]
 

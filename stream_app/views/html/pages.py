@@ -10,9 +10,9 @@ from typing import Any
 import jinja2
 
 from stream_app.engine.log.rows import ExperimentRow
+from stream_app.model import wording
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Status
-from stream_app.views import wording
 from stream_app.views.effects import effects_table
 from stream_app.views.html import charts
 from stream_app.views.verdict import regret_sentence, verdict_of
