@@ -10,7 +10,7 @@ import msgspec
 
 from stream_app.engine import pacing
 from stream_app.engine.learn.status import status_of
-from stream_app.engine.log.records import Apply, Change
+from stream_app.engine.log.records import Apply, Change, Command, Switch
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import build_experiment, parse_duration_ms
 from stream_app.model.events import Decision, Exposure, Outcome, encode
@@ -87,7 +87,7 @@ class Experiment:
     def skip(self, duration: str | timedelta | None = None) -> None:
         """Move time on: by default far enough to close every open window."""
         if duration is None:
-            self._skipped_ms += self.config.window_ms + self.config.grace_ms
+            self._skipped_ms += max(self.config.windows()) + self.config.grace_ms
         else:
             text = f"{duration.total_seconds():f}s" if isinstance(duration, timedelta) else duration
             self._skipped_ms += parse_duration_ms("duration", text)
@@ -109,9 +109,18 @@ class Experiment:
     def ship(self, arm: str) -> None:
         self._change("shipped", arm)
 
+    def disable(self, arm: str, why: str = "") -> None:
+        self._execute(Switch(self._now_ms(), self.config.name, arm, disabled=True, why=why, by="Python"))
+
+    def enable(self, arm: str) -> None:
+        self._execute(Switch(self._now_ms(), self.config.name, arm, disabled=False, by="Python"))
+
     def _change(self, state: State, arm: str | None = None) -> None:
+        self._execute(Change(self._now_ms(), self.config.name, state, arm, by="Python"))
+
+    def _execute(self, command: Command) -> None:
         self._advance()
-        self._pipeline.execute(Change(self._now_ms(), self.config.name, state, arm, by="Python"))
+        self._pipeline.execute(command)
 
     def _advance(self) -> None:
         self._advanced_at_ms = self._now_ms()

@@ -2,6 +2,7 @@
 
 import math
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def pair_effects(metric: str, arms: list[str], totals: Floats, fit: Fit, scale: 
     )
     baseline = Interval(*_means(fit, scale)[:, earlier])
     lift = lift_of(Interval(*effect), baseline, totals[earlier] == 0, scale.low)
-    rows = _nullable(np.vstack([*effect, *lift]).T)
+    rows: list[Any] = _nullable(np.vstack([*effect, *lift]).T)
     return [Effect(metric, arms[j], arms[i], *row) for (i, j), row in zip(pairs, rows, strict=True)]
 
 

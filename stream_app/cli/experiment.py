@@ -10,7 +10,7 @@ from stream_app.cli.output import print_rows
 from stream_app.errors import ArmstreamError
 
 if TYPE_CHECKING:
-    from stream_app.engine.log.records import Command
+    from stream_app.engine.log.records import Change, Command, Switch
     from stream_app.model.definitions import Definitions
     from stream_app.model.reasons import State
     from stream_app.runtime.deployment import Deployment
@@ -44,7 +44,7 @@ def apply(
     creation: Creation,
     as_json: AsJson = False,
 ) -> None:
-    """Create the file's experiments and sources, or change a policy, exploration, grace or rules."""
+    """Create the file's experiments and sources, or change the settings that may change."""
     from stream_app.engine.log.records import Apply
     from stream_app.runtime.clock import wall_ms
 
@@ -124,13 +124,48 @@ def ship(
     _change(target, name, "shipped", arm, as_json)
 
 
+@app.command()
+@with_option_groups
+def disable(
+    name: Name,
+    arm: Annotated[str, typer.Argument(help="The arm to take out.")],
+    target: Target,
+    why: Annotated[str, typer.Option(help="The reason, for the status and the history.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Take an arm from everyone at once. Its units get the control."""
+    from stream_app.engine.log.records import Switch
+    from stream_app.runtime.clock import wall_ms
+
+    _command(target, Switch(wall_ms(), name, arm, disabled=True, why=why), as_json)
+
+
+@app.command()
+@with_option_groups
+def enable(
+    name: Name,
+    arm: Annotated[str, typer.Argument(help="The arm to bring back.")],
+    target: Target,
+    as_json: AsJson = False,
+) -> None:
+    """Give a disabled arm back to its units, and to new ones."""
+    from stream_app.engine.log.records import Switch
+    from stream_app.runtime.clock import wall_ms
+
+    _command(target, Switch(wall_ms(), name, arm, disabled=False), as_json)
+
+
 def _change(target: Target, name: str, state: "State", arm: str | None, as_json: bool) -> None:
     from stream_app.engine.log.records import Change
     from stream_app.runtime.clock import wall_ms
 
+    _command(target, Change(wall_ms(), name, state, arm), as_json)
+
+
+def _command(target: Target, command: "Change | Switch", as_json: bool) -> None:
     with target.open() as deployment:
-        execute(deployment, Change(wall_ms(), name, state, arm))
-        _print_list(deployment, [name], as_json)
+        execute(deployment, command)
+        _print_list(deployment, [command.experiment], as_json)
 
 
 def execute(deployment: "Deployment", command: "Command") -> None:
@@ -142,16 +177,19 @@ def execute(deployment: "Deployment", command: "Command") -> None:
 
 
 def _print_list(deployment: "Deployment", names: list[str] | None, as_json: bool) -> None:
+    from stream_app.engine.learn.status import status_of
+
+    experiments = sorted(deployment.table().experiments.items())
     rows = [
         {
-            "experiment": name,
-            "state": row.state,
-            "policy": row.config.policy,
-            "units": sum(row.units),
-            "closed": sum(row.closed),
-            "winner": row.config.arms[row.winner] if row.winner >= 0 else None,
+            "experiment": status.experiment,
+            "state": status.state,
+            "policy": status.policy,
+            "units": status.units,
+            "closed": status.closed,
+            "winner": status.winner,
+            "verdict": status.verdict.kind,
         }
-        for name, row in sorted(deployment.table().experiments.items())
-        if names is None or name in names
+        for status in (status_of(row) for name, row in experiments if names is None or name in names)
     ]
     print_rows(rows, as_json, "There are no experiments." if names is None else "")

@@ -32,8 +32,8 @@ def id_keys(ids: Sequence[bytes]) -> NDArray[np.uint64]:
     return np.where(hashes == np.uint64(xxh3_64_intdigest(b"")), np.uint64(0), hashes | np.uint64(1))
 
 
-def to_tickets(propensities: NDArray[np.float64]) -> list[int]:
-    """Whole tickets, at least one an arm, that add up to TICKETS."""
-    tickets = np.maximum(np.rint(propensities * TICKETS), 1).astype(np.int64)
+def to_tickets(propensities: NDArray[np.float64], enabled: Sequence[bool] | bool = True) -> list[int]:
+    """Whole tickets, at least one for each enabled arm, that add up to TICKETS."""
+    tickets = np.maximum(np.rint(propensities * TICKETS), 1).astype(np.int64) * np.array(enabled)
     tickets[tickets.argmax()] += TICKETS - tickets.sum()
     return tickets.tolist()  # type: ignore[no-any-return]

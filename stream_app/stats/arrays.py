@@ -16,3 +16,9 @@ def normalised(weights: Floats | Bools) -> Floats:
 def highest(scores: Floats) -> Floats:
     """All the probability on the highest score, with ties sharing it."""
     return normalised(scores == scores.max(axis=-1, keepdims=True))
+
+
+def ratio(above: Floats, below: Floats) -> Floats:
+    """0 where `below` is not positive."""
+    quotient: Floats = above / np.where(below > 0, below, np.inf)
+    return quotient

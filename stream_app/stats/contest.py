@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from stream_app.stats.arrays import Bools, Floats
 from stream_app.stats.evidence import Evidence
 
@@ -12,15 +14,20 @@ class Contest:
     active: Bools
 
 
-def judge(evidence: Evidence, confidence: float) -> Contest:
-    """An arm is active unless an unbeaten arm beats it, so a sole active arm has beaten every other.
+def winner_level(arms: int, confidence: float) -> float:
+    """To be left alone wrongly, an arm must beat one particular arm that is no worse. That makes K one-sided
+    tests, where the intervals need K (K - 1)."""
+    return (1 - confidence) / arms
 
-    To be left alone wrongly, an arm must beat one particular arm that is no worse. That makes K one-sided
-    tests, where the intervals need K (K - 1).
-    """
+
+def judge(evidence: Evidence, confidence: float) -> Contest:
     total = evidence.pair_total[..., 0, :, :]
-    lead = (total - total.mT) / evidence.margins((1 - confidence) / evidence.arms, 0)
-    if not evidence.scales[0].higher_is_better:
-        lead = lead.mT
-    deficit = lead.max(axis=-2)
-    return Contest(deficit, ~((lead > 1) & (deficit <= 1)[..., None]).any(axis=-2))
+    lead = (total - total.mT) / evidence.margins(winner_level(evidence.arms, confidence), 0)
+    return contest_of(lead if evidence.scales[0].higher_is_better else lead.mT, np.ones(evidence.arms, bool))
+
+
+def contest_of(lead: Floats, enabled: Bools) -> Contest:
+    """An arm is active unless an unbeaten arm beats it, so a sole active arm has beaten every other."""
+    lead = lead * enabled[..., None]
+    deficit = np.where(enabled, lead.max(axis=-2), np.inf)
+    return Contest(deficit, enabled & ~((lead > 1) & (deficit <= 1)[..., None]).any(axis=-2))

@@ -1,5 +1,6 @@
 """The running sums of one experiment, from which every estimate and every policy is computed."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from stream_app.errors import ArmstreamError
-from stream_app.stats.arrays import Floats
+from stream_app.model.config import ExperimentConfig
+from stream_app.stats.arrays import Floats, ratio
 from stream_app.stats.boundary import tabulated_boundary
+from stream_app.stats.memory import Remembered
+from stream_app.stats.pairs import SLACK, TOTAL, VARIANCE, WEIGHT, efficient_shares, pair_sums
 
 # An arm's prediction is its own mean, shrunk towards the pooled mean by this many units.
 _SHRINK_UNITS = 10.0
@@ -35,14 +39,47 @@ class Scale:
         return 1.0 if self.higher_is_better else -1.0
 
 
-class Evidence:
+def scales_of(config: ExperimentConfig) -> list[Scale]:
+    return [Scale(*metric.range, metric.better == "higher") for metric in config.metrics]
+
+
+@dataclass(frozen=True)
+class Errors:
+    """A tally beside what earlier ones predicted. What is by metric is divided by its range's width."""
+
+    propensities: Floats
+    counts: Floats
+    sums: Floats
+    squares: Floats
+    predicted: Floats
+    errors: Floats
+    squared_errors: Floats
+    lows: Floats
+
+    @property
+    def expected(self) -> Floats:
+        expected: Floats = self.counts.sum(axis=-1, keepdims=True) * self.propensities
+        return expected
+
+    def pair_sums(self, shares: Floats) -> Floats:
+        """[M, 4, K, K]"""
+        by_metric = shares[..., None, :, :], self.expected[..., None, :]
+        return pair_sums(*by_metric, self.errors, self.squared_errors, self.predicted, self.lows)
+
+    def inflated(self, metric: int) -> tuple[Floats, Floats]:
+        """By arm: the total that all of the units would have scored in it, and the variance of that."""
+        own, units = np.s_[..., metric, :], self.counts.sum(axis=-1, keepdims=True)
+        totals = units * self.predicted[own] + ratio(self.errors[own], self.propensities)
+        return totals, ratio(self.squared_errors[own], self.propensities**2)
+
+
+class Evidence(Remembered):
     """Sums over closed units. Rewards are divided by their range's width, so any two differ by at most 1.
 
-    For arms i and j, a unit drawn under pi has the weight w = pi(i) pi(j) / (pi(i) + pi(j)), and arm i's
-    part of its prediction error is z = w [arm = i] (reward - m(i)) / pi(i).
+    pairs.py defines the sums by pair.
     """
 
-    FIELDS = (
+    REMEMBERED = (
         "counts",
         "sums",
         "squares",
@@ -69,36 +106,46 @@ class Evidence:
         self.expected = np.zeros((*runs, arms))  # pi
         self.count_variance = np.zeros((*runs, arms))  # pi (1 - pi)
         self.inverse_weighted = np.zeros((*runs, arms))  # reward / pi, of the first metric
-        self.pair_weight = np.zeros((*runs, arms, arms))  # w
-        self.pair_total = np.zeros((*runs, metrics, arms, arms))  # z + w m(i)
-        self.pair_variance = np.zeros((*runs, metrics, arms, arms))  # z^2
-        # (1 - c) z^2 of both arms, where c is the furthest that z could have gone against i and for j.
+        self.pair_weight = np.zeros((*runs, arms, arms))
+        self.pair_total = np.zeros((*runs, metrics, arms, arms))
+        self.pair_variance = np.zeros((*runs, metrics, arms, arms))
         self.pair_slack = np.zeros((*runs, metrics, arms, arms))
 
     def fold(self, propensities: Floats, counts: Floats, sums: Floats, squares: Floats) -> None:
+        errors = self.errors_of(propensities, counts, sums, squares)
+        self.add(errors, errors.pair_sums(efficient_shares(propensities)))
+
+    def errors_of(self, propensities: Floats, counts: Floats, sums: Floats, squares: Floats) -> Errors:
         # Predictions must not have seen the tally: the intervals' theorem rests on that.
         predicted = self._predictions()
         sums = sums / self.spans
         squares = squares / self.spans / self.spans
         errors = sums - counts[..., None, :] * predicted
         squared_errors = np.maximum(squares - predicted * (sums + errors), 0.0)
-        expected = counts.sum(axis=-1, keepdims=True) * propensities
-        other = propensities[..., None, :]
-        share = other / (propensities[..., None] + other)  # w / pi(i)
+        return Errors(propensities, counts, sums, squares, predicted, errors, squared_errors, self._lows)
 
-        self.pair_weight += share * expected[..., None]
-        share = share[..., None, :, :]
-        self.pair_total += share * (errors + expected[..., None, :] * predicted)[..., None]
-        variance = share * share * squared_errors[..., None]
-        self.pair_variance += variance
-        fall = share * (predicted - self._lows)[..., None]
-        self.pair_slack += variance * (1 - fall) + (variance * (1 - share + fall)).mT
-        self.counts += counts
-        self.sums += sums
-        self.squares += squares
-        self.expected += expected
-        self.count_variance += expected * (1 - propensities)
-        self.inverse_weighted += sums[..., 0, :] / propensities
+    def add(self, tally: Errors, pairs: Floats) -> None:
+        self.pair_weight += pairs[WEIGHT][..., 0, :, :]
+        self.pair_total += pairs[TOTAL]
+        self.pair_variance += pairs[VARIANCE]
+        self.pair_slack += pairs[SLACK]
+        self.counts += tally.counts
+        self.sums += tally.sums
+        self.squares += tally.squares
+        self.expected += tally.expected
+        self.count_variance += tally.expected * (1 - tally.propensities)
+        self.inverse_weighted += ratio(tally.sums[..., 0, :], tally.propensities)
+
+    def pairs(self, metrics: int | slice = slice(None)) -> Floats:
+        """In the shape that pairs.py takes."""
+        weight = np.broadcast_to(self.pair_weight[..., None, :, :], self.pair_total.shape)
+        sums = weight, self.pair_total, self.pair_variance, self.pair_slack
+        return np.stack([each[..., metrics, :, :] for each in sums], axis=-3)
+
+    def with_counts(self, counts: Floats) -> "Evidence":
+        other = copy.copy(self)
+        other.counts = counts
+        return other
 
     def _predictions(self) -> Floats:
         pooled = (self.sums.sum(axis=-1, keepdims=True) + self._first_guess) / (self.units[..., None] + 1)

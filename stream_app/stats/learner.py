@@ -93,4 +93,4 @@ class Learner:
             array[...] = state[name]
 
     def _shared(self) -> dict[str, NDArray[Any]]:
-        return {name: getattr(self.evidence, name) for name in Evidence.FIELDS} | {"winner": self._winner}
+        return {name: getattr(self.evidence, name) for name in Evidence.REMEMBERED} | {"winner": self._winner}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from stream_app.engine.log.codec import pack
-from stream_app.engine.log.records import Apply, Change, Command, RemoveSource
+from stream_app.engine.log.records import Apply, Change, Command, RemoveSource, Switch, Upgrade
 from stream_app.engine.log.rows import ExperimentRow, SourcesRow
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError
@@ -14,6 +14,9 @@ from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.sources import MAX_SOURCES
 
 MAX_SUMMARY_CHARS = 1_000
+MAX_WHY_CHARS = 700
+# The senders of the commands that learn gives by itself.
+GUARDRAIL, UPGRADE = "guardrail", "upgrade"
 _VERB_OF_STATE = {"running": "resume", "paused": "pause", "stopped": "stop", "shipped": "ship"}
 
 
@@ -48,6 +51,12 @@ def summary(command: Command) -> str:
             return f"apply {', '.join(names)}"[:MAX_SUMMARY_CHARS]
         case Change():
             return f"{_VERB_OF_STATE[command.state]} {command.experiment} {command.arm or ''}".rstrip()
+        case Switch():
+            why = command.why and f": {command.why}"
+            verb = "disable" if command.disabled else "enable"
+            return f"{verb} {command.experiment} {command.arm}{why}"[:MAX_SUMMARY_CHARS]
+        case Upgrade():
+            return f"move running experiments to rules {command.rules}"
         case _:
             assert isinstance(command, RemoveSource)
             return f"remove source {command.source}"
@@ -63,11 +72,34 @@ def config_refusal(row: ExperimentRow, config: ExperimentConfig) -> str | None:
 def change_refusal(row: ExperimentRow, change: Change) -> str | None:
     name, arms = row.config.name, row.config.arms
     if change.state == "shipped" and change.arm not in arms:
-        return f"experiment {name!r} has no arm {change.arm!r}; its arms are {', '.join(map(repr, arms))}"
+        return _no_such_arm(row, change.arm)
+    if change.state == "shipped" and arms.index(change.arm) in row.disabled:
+        return f"arm {change.arm!r} of experiment {name!r} is disabled; enable it first"
     shipped = arms[row.shipped_arm] if row.state == "shipped" else None
     if row.state in FINAL_STATES and (change.state, change.arm) != (row.state, shipped):
         return f"experiment {name!r} is {row.state}, which is final"
     return None
+
+
+def switch_refusal(row: ExperimentRow, switch: Switch) -> str | None:
+    name, arms = row.config.name, row.config.arms
+    if switch.arm not in arms:
+        return _no_such_arm(row, switch.arm)
+    if row.state in FINAL_STATES:
+        return f"experiment {name!r} is {row.state}, which is final"
+    if switch.disabled and switch.arm == arms[0]:
+        return f"{arms[0]!r} is the control, which a disabled arm's units get; pause or stop {name!r} instead"
+    if len(switch.why) > MAX_WHY_CHARS:
+        return f"the reason has {len(switch.why):,} characters; it must have at most {MAX_WHY_CHARS}"
+    # A zombie's or a restarted worker's repeat must not undo an `enable`.
+    if switch.by == GUARDRAIL and arms.index(switch.arm) not in row.tripped.keys() | row.disabled.keys():
+        return f"arm {switch.arm!r} of experiment {name!r} is no longer past a guardrail"
+    return None
+
+
+def _no_such_arm(row: ExperimentRow, arm: str | None) -> str:
+    arms = ", ".join(map(repr, row.config.arms))
+    return f"experiment {row.config.name!r} has no arm {arm!r}; its arms are {arms}"
 
 
 def _refusals(command: Command, table: PolicyTable) -> Iterator[str | None]:
@@ -80,9 +112,14 @@ def _refusals(command: Command, table: PolicyTable) -> Iterator[str | None]:
                 config_refusal(experiments[c.name], c) for c in command.experiments if c.name in experiments
             )
             yield from _source_refusals(command, table.sources)
-        case Change():
+        case Change() | Switch():
             try:
-                yield change_refusal(table.find(command.experiment), command)
+                row = table.find(command.experiment)
+                yield (
+                    change_refusal(row, command)
+                    if isinstance(command, Change)
+                    else switch_refusal(row, command)
+                )
             except ArmstreamError as error:
                 yield str(error)
         case RemoveSource(source=name) if name not in sources:

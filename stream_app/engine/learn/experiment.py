@@ -1,17 +1,18 @@
-"""One experiment in learn: its row, its statistics, and the tallies that wait to be folded."""
+"""One experiment in learn: its row, the commands that change it, and when it starts an epoch."""
 
 import numpy as np
 
-from stream_app.engine.hashing import TICKETS, to_tickets
-from stream_app.engine.learn.commands import change_refusal, config_refusal
+from stream_app.engine.hashing import to_tickets
+from stream_app.engine.learn.commands import GUARDRAIL, change_refusal, config_refusal, switch_refusal
+from stream_app.engine.learn.counting import CurrentRules, FirstRules
 from stream_app.engine.learn.history import extend_history
 from stream_app.engine.log import cells
-from stream_app.engine.log.records import Change, Epoch, Tally
-from stream_app.engine.log.rows import ExperimentRow, PackedArray
+from stream_app.engine.log.records import Change, Epoch, Sightings, Switch, Tally
+from stream_app.engine.log.rows import Disabled, ExperimentRow, pack_arrays
 from stream_app.errors import FormatError
-from stream_app.model.config import ExperimentConfig
+from stream_app.model.config import FIRST_RULES, ExperimentConfig, with_current_rules
 from stream_app.model.reasons import FINAL_STATES
-from stream_app.stats.learner import ALGORITHM_VERSION
+from stream_app.stats.calendar_learner import CalendarLearner
 
 # Propensities that moved less than this share of themselves are not worth an epoch.
 MIN_PROPENSITY_CHANGE = 0.01
@@ -20,12 +21,10 @@ MIN_PROPENSITY_CHANGE = 0.01
 class RunningExperiment:
     def __init__(self, row: ExperimentRow) -> None:
         self.row = row
-        self._learner = row.learner()
-        self._ids = list(range(len(row.config.arms))), list(range(len(row.config.metrics)))
-        self._steps = np.array([[metric.steps_per_unit] for metric in row.config.metrics])
-        self._pending: dict[tuple[int, ...], cells.Cells] = {}  # by tickets
-        self._pending_closed = 0
-        self._folded = self._commanded = False
+        self._rules = _rules_of(row)
+        self._arms, self._metrics = list(range(len(row.config.arms))), list(range(len(row.config.metrics)))
+        self._windows = list(row.config.windows().values())
+        self._commanded = False
 
     @classmethod
     def create(cls, config: ExperimentConfig, at_ms: int) -> "RunningExperiment":
@@ -37,13 +36,20 @@ class RunningExperiment:
         experiment._commanded = True
         return experiment
 
-    def reconfigure(self, config: ExperimentConfig) -> bool:
+    def reconfigure(self, config: ExperimentConfig, at_ms: int) -> bool:
         row = self.row
+        if config.rules < row.config.rules:  # an older release's command line sent it
+            config = with_current_rules(config)
         if config == row.config or row.state in FINAL_STATES or config_refusal(row, config):
             return False
-        self._store_statistics()
-        row.config = config
-        self._learner, self._commanded = row.learner(), True
+        self._rules.settle(at_ms)
+        self._rules.store()
+        if config.rules > row.config.rules:
+            learner = CalendarLearner(config)
+            learner.take_over(self._rules.learner, row.winner, np.array(row.units, float), row.epoch, at_ms)
+            row.statistics = pack_arrays(learner.state())
+        row.config, row.tripped = config, {}
+        self._rules, self._commanded = _rules_of(row), True
         return True
 
     def change(self, change: Change) -> bool:
@@ -54,69 +60,103 @@ class RunningExperiment:
         row.shipped_arm = row.config.arms.index(change.arm) if change.state == "shipped" else 0
         return True
 
+    def switch(self, switch: Switch) -> bool:
+        row = self.row
+        if switch_refusal(row, switch):
+            return False
+        arm = row.config.arms.index(switch.arm)
+        if switch.disabled == (arm in row.disabled):
+            return False
+        self.reconfigure(with_current_rules(row.config), switch.at_ms)
+        assert isinstance(self._rules, CurrentRules)
+        self._rules.learner.switch(arm, enabled=not switch.disabled)
+        row.tripped.pop(arm, None)
+        if switch.disabled:
+            row.disabled[arm] = Disabled(switch.at_ms, switch.by == GUARDRAIL, switch.why)
+        else:
+            del row.disabled[arm]
+        self._commanded = True
+        return True
+
+    def guardrail_command(self, arm: int, at_ms: int) -> Switch:
+        assert isinstance(self._rules, CurrentRules)
+        config, index = self.row.config, self.row.tripped[arm]
+        metric, harm = config.metrics[index], self._rules.learner.past_guardrails()[1][index, arm]
+        seen = f"about {harm:,.0%}" if 0 < harm < 100 else "far"
+        why = (
+            f"{metric.name} is {seen} {'higher' if metric.better == 'lower' else 'lower'} than in "
+            f"{config.arms[0]}, and proven to be past its guardrail of {100 * (metric.guardrail or 0):g}%"
+        )
+        return Switch(at_ms, config.name, config.arms[arm], disabled=True, why=why, by=GUARDRAIL)
+
     def add(self, tally: Tally) -> None:
-        """Tallies with the same propensities are summed and folded as one, until the data has doubled."""
-        if (tally.arms, tally.metrics) != self._ids:
+        row, numbers = self.row, cells.cells_of(tally)
+        shapes = self._windows if numbers[:, cells.CLOSED].any() else [self._metrics]
+        if tally.arms != self._arms or tally.metrics not in shapes:
             raise FormatError(f"a tally of {tally.experiment!r} is of other arms or metrics than it has")
-        numbers, key = cells.cells_of(tally), tuple(tally.tickets)
-        self._pending[key] = self._pending[key] + numbers if key in self._pending else numbers
-        self._pending_closed += sum(numbers[:, cells.CLOSED].tolist())
-        if self._pending_closed > sum(self.row.closed):
-            self._fold()
+        row.units = (numbers[:, cells.ENTERED] + row.units).tolist()
+        if numbers[:, cells.CLOSED].any():
+            if tally.metrics[0] == 0:
+                row.closed = (numbers[:, cells.CLOSED] + row.closed).tolist()
+            for place, metric in enumerate(tally.metrics):
+                row.sums[metric] = (numbers[:, cells.SUMS][:, place] + row.sums[metric]).tolist()
+                remainders = numbers[:, cells.REMAINDERS][:, place]
+                row.remainders[metric] = (remainders + row.remainders[metric]).tolist()
+                row.capped[metric] += int(numbers[:, cells.CAPPED][:, place].sum())
+        self._rules.add(tally, numbers)
+
+    def sight(self, sightings: Sightings) -> None:
+        rows = sightings.rows
+        metrics = [*sightings.unmatched, rows["metric"].max(initial=0)]
+        if (
+            not isinstance(self._rules, CurrentRules)
+            or rows["arm"].max(initial=0) not in self._arms
+            or any(metric not in self._metrics for metric in metrics)
+        ):
+            raise FormatError(f"sightings of {sightings.experiment!r} do not fit its design")
+        self._rules.sight(sightings)
 
     def settle(self, position: int, at_ms: int) -> Epoch | None:
         """Bring the row up to this record of the tally log. Returns the epoch that then starts, if any."""
-        self._fold()
-        row, epoch = self.row, None
+        row, rules, epoch = self.row, self._rules, None
         row.position = position
-        if self._folded or self._commanded:
+        if rules.settle(at_ms) or self._commanded:
             if self._allocate():
                 row.epoch, row.epoch_ms = row.epoch + 1, at_ms
                 config = row.config if self._commanded else None
                 epoch = Epoch(row.config.name, row.epoch, row.state, row.tickets, row.shipped_arm, config)
+                if isinstance(rules, CurrentRules):
+                    rules.learner.start_epoch(row.epoch)
             if row.winner >= 0 and row.winner_epoch is None:
                 row.winner_epoch = row.epoch
-            self._store_statistics()
-            extend_history(row, self._learner, at_ms)
-        self._folded = self._commanded = False
+            rules.store()
+            extend_history(row, rules.learner, at_ms)
+        self._commanded = False
         return epoch
 
     def _allocate(self) -> bool:
         """Whether there is reason for a new epoch."""
-        row, allocation = self.row, self._learner.allocate()
-        tickets, active = to_tickets(allocation.propensities), allocation.active.tolist()
-        changed = (
-            (active, allocation.winner) != (row.active, row.winner)
-            or any(
-                abs(new - old) > old * MIN_PROPENSITY_CHANGE
-                for new, old in zip(tickets, row.tickets, strict=True)
-            )
-        ) and row.state not in FINAL_STATES
-        row.winner, row.winner_beaten, row.active = allocation.winner, allocation.winner_beaten, active
-        if changed or self._commanded:
+        row, learner = self.row, self._rules.learner
+        is_due, may_move = False, True
+        if isinstance(learner, CalendarLearner):
+            is_due, may_move = learner.needs_epoch, learner.pace.may_move(learner.now_ms)
+        allocation = learner.allocate()
+        enabled = [arm not in row.disabled for arm in self._arms]
+        tickets, active = to_tickets(allocation.propensities, enabled), allocation.active.tolist()
+        moved = active != row.active or any(
+            abs(new - old) > old * MIN_PROPENSITY_CHANGE
+            for new, old in zip(tickets, row.tickets, strict=True)
+        )
+        if allocation.winner != row.winner:
+            is_due, row.winner_epoch = True, None
+        starts = self._commanded or ((is_due or (moved and may_move)) and row.state not in FINAL_STATES)
+        row.winner, row.winner_beaten = allocation.winner, allocation.winner_beaten
+        if starts or row.state in FINAL_STATES:
+            row.active = active
+        if starts:
             row.tickets = tickets
-        return changed or self._commanded
+        return starts
 
-    def _fold(self) -> None:
-        if not self._pending:
-            return
-        for tickets, numbers in self._pending.items():
-            if numbers[:, cells.CLOSED].any():
-                self._folded = True
-                self._learner.fold(
-                    np.array(tickets) / TICKETS,
-                    numbers[:, cells.CLOSED].astype(np.float64),
-                    cells.sums_of(numbers).T / self._steps,
-                    cells.squares_of(numbers).T / self._steps**2,
-                )
-        row, total = self.row, np.sum(list(self._pending.values()), axis=0)
-        row.units = (total[:, cells.ENTERED] + row.units).tolist()
-        row.closed = (total[:, cells.CLOSED] + row.closed).tolist()
-        row.sums = (total[:, cells.SUMS].T + row.sums).tolist()
-        row.remainders = (total[:, cells.REMAINDERS].T + row.remainders).tolist()
-        row.capped = (total[:, cells.CAPPED].sum(axis=0) + row.capped).tolist()
-        self._pending, self._pending_closed = {}, 0
 
-    def _store_statistics(self) -> None:
-        self.row.algorithm = ALGORITHM_VERSION
-        self.row.statistics = {name: PackedArray.of(array) for name, array in self._learner.state().items()}
+def _rules_of(row: ExperimentRow) -> FirstRules | CurrentRules:
+    return FirstRules(row) if row.config.rules == FIRST_RULES else CurrentRules(row)

@@ -7,21 +7,26 @@ from dataclasses import dataclass, field
 
 from stream_app.engine.learn import commands
 from stream_app.engine.learn.experiment import RunningExperiment
+from stream_app.engine.log import cells
 from stream_app.engine.log.records import (
     Apply,
     Change,
     Command,
     Epochs,
     RemoveSource,
+    Sightings,
+    Switch,
     Tallies,
     Tally,
     TallyRecord,
+    Upgrade,
 )
 from stream_app.engine.log.rows import CHECKPOINT_KEY, SOURCES_KEY, Checkpoint, ExperimentRow, pack_row
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import FormatError
-from stream_app.model.config import ExperimentConfig
+from stream_app.model.config import RULES, ExperimentConfig, with_current_rules
 from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, Receipt
+from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.learner import ALGORITHM_VERSION
 
 MAX_EPOCHS_A_RECORD = 50
@@ -44,6 +49,25 @@ class Learn:
         stale = [held.get(key, -1) for key, at in state.checkpoint.rows.items() if held.get(key, -1) < at]
         self.position = min([state.checkpoint.position, *stale]) + 1  # of the next record
         self.needs_tick = False
+        # Experiments that call for a command, and the commands that are already on their way into the log.
+        self._calling = {name for name, row in state.experiments.items() if _calls_for_a_command(row)}
+        self._asked: set[tuple[str, str] | None] = set()
+
+    def own_commands(self, at_ms: int) -> list[Command]:
+        """Those that learn gives by itself. They take effect as any other does, once they are in the log."""
+        found: dict[tuple[str, str] | None, Command] = {}
+        for name in sorted(self._calling):
+            experiment = self._experiments[name]
+            if experiment.row.config.rules < RULES:
+                found[None] = Upgrade(at_ms, RULES, by=commands.UPGRADE)
+            for arm in experiment.row.tripped:
+                found[name, experiment.row.config.arms[arm]] = experiment.guardrail_command(arm, at_ms)
+        asked, self._asked = self._asked, set(found)
+        return [command for key, command in found.items() if key not in asked]
+
+    @property
+    def has_own_commands(self) -> bool:
+        return bool(self._calling)
 
     def apply(self, position: int, record: TallyRecord) -> Learned:
         if position != self.position:
@@ -57,16 +81,21 @@ class Learn:
         if isinstance(record, Tallies):
             self._count(position, record)
             return learned
+        if isinstance(record, Switch | Upgrade):
+            self._asked.discard((record.experiment, record.arm) if isinstance(record, Switch) else None)
         if isinstance(record, Command) and self._judge(position, record, learned):
             self._obey(position, record, learned)
         self._settle(position, record.at_ms, learned)
         return learned
 
     def _count(self, position: int, record: Tallies) -> None:
-        by_experiment: dict[str, list[Tally]] = {name: [] for name in record.late | record.outside_window}
-        for tally in record.tallies:
-            by_experiment.setdefault(tally.experiment, []).append(tally)
-        for name, tallies in by_experiment.items():
+        by_experiment: dict[str, list[Tally | Sightings]] = {
+            name: [] for name in record.late | record.outside_window
+        }
+        items: list[Tally | Sightings] = [*record.tallies, *record.sightings]
+        for item in sorted(items, key=_life_stage):
+            by_experiment.setdefault(item.experiment, []).append(item)
+        for name, items in by_experiment.items():
             if name not in self._experiments:
                 raise FormatError(
                     f"record {position} of the tally log counts for unknown experiment {name!r}"
@@ -76,8 +105,11 @@ class Learn:
                 self._touched[name] = experiment
                 experiment.row.late += record.late.get(name, 0)
                 experiment.row.outside_window += record.outside_window.get(name, 0)
-                for tally in tallies:
-                    experiment.add(tally)
+                for item in items:
+                    if isinstance(item, Tally):
+                        experiment.add(item)
+                    else:
+                        experiment.sight(item)
         if _is_news(self._checkpoint, record):
             self._checkpoint.unmatched += record.unmatched
             self._checkpoint.next_close_ms[record.shard] = record.next_close_ms
@@ -105,10 +137,21 @@ class Learn:
                     self._configure(position, config, command.at_ms)
                 sources |= {source.name: source for source in command.sources}
                 starts = command.starts | starts  # a topic that is being read goes on from where it is
-            case Change():
+            case Change() | Switch():
                 experiment = self._experiments.get(command.experiment)
-                if experiment and position > experiment.row.position and experiment.change(command):
+                if (
+                    experiment
+                    and position > experiment.row.position
+                    and (
+                        experiment.change(command)
+                        if isinstance(command, Change)
+                        else experiment.switch(command)
+                    )
+                ):
                     self._touched[command.experiment] = experiment
+            case Upgrade():
+                for _, experiment in sorted(self._experiments.items()):
+                    self._configure(position, with_current_rules(experiment.row.config), command.at_ms)
             case RemoveSource():
                 sources.pop(command.source, None)
         if position > row.position and sources != row.sources:
@@ -127,7 +170,7 @@ class Learn:
         if experiment is None:
             experiment = self._experiments[config.name] = RunningExperiment.create(config, at_ms)
             self._touched[config.name], self._state.experiments[config.name] = experiment, experiment.row
-        elif position > experiment.row.position and experiment.reconfigure(config):
+        elif position > experiment.row.position and experiment.reconfigure(config, at_ms):
             self._touched[config.name] = experiment
 
     def _settle(self, position: int, at_ms: int, learned: Learned) -> None:
@@ -137,6 +180,7 @@ class Learn:
                 epochs.append(epoch)
                 learned.rows[POLICY_PREFIX + name] = pack_row(experiment.row.live_policy())
             learned.rows[name] = pack_row(experiment.row)
+            (self._calling.add if _calls_for_a_command(experiment.row) else self._calling.discard)(name)
         self._touched = {}
         for start in range(0, len(epochs), MAX_EPOCHS_A_RECORD):
             learned.epochs.append(Epochs(position, ALGORITHM_VERSION, epochs[start:][:MAX_EPOCHS_A_RECORD]))
@@ -148,6 +192,17 @@ class Learn:
         positions = {name: row.position for name, row in sorted(self._state.experiments.items())}
         sources = self._state.sources
         return positions | ({SOURCES_KEY: sources.position} if sources.position >= 0 else {})
+
+
+def _calls_for_a_command(row: ExperimentRow) -> bool:
+    return row.state not in FINAL_STATES and (row.config.rules < RULES or bool(row.tripped))
+
+
+def _life_stage(item: Tally | Sightings) -> int:
+    """A unit enters, has its outcomes sighted and closes."""
+    if isinstance(item, Sightings):
+        return 1
+    return 2 if cells.cells_of(item)[:, cells.CLOSED].any() else 0
 
 
 def _is_news(row: ExperimentRow | Checkpoint, record: Tallies) -> bool:

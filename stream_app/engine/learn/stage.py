@@ -32,10 +32,10 @@ class LearnStage:
 
     @property
     def needs_tick(self) -> bool:
-        return self._learn.needs_tick
+        return self._learn.needs_tick or self._learn.has_own_commands
 
     def step(self, records: Iterable[tuple[int, bytes]], tick_at_ms: int | None = None) -> Writes:
-        """Given a time, it asks to be told to fold any tallies that it then holds."""
+        """Given a time, it gives its own commands, and asks for a tick if it holds tallies."""
         table, epochs = self._table, list[bytes]()
         rows = self._unpublished | {key: pack_row(table.rows[key]) for key in sorted(table.overwritten)}
         self._unpublished, table.overwritten = {}, set()
@@ -47,6 +47,9 @@ class LearnStage:
         ordered = sorted(
             rows.items(), key=lambda row: (not row[0].startswith(RECEIPT_PREFIX), row[0] == CHECKPOINT_KEY)
         )
-        ticks = [pack(Tick(tick_at_ms))] if tick_at_ms is not None and self.needs_tick else []
+        asked: list[Tick] = [] if tick_at_ms is None else [*self._learn.own_commands(tick_at_ms)]
+        if tick_at_ms is not None and self._learn.needs_tick:
+            asked.append(Tick(tick_at_ms))
+        ticks = list(map(pack, asked))
         shard_records = dict.fromkeys(range(self._shards), epochs) if epochs else {}
         return Writes([Round(shard_records=shard_records), Round(policy_rows=ordered, tally_records=ticks)])

@@ -147,8 +147,8 @@ class Tally(msgspec.Struct, array_like=True):
 
 
 # What outcomes did to one arm and metric. `sum` and `squares` are the changes to the rewards that units would
-# have if they closed now, in parts of a step. The others count outcomes: those that count, those in the window
-# that arrived after it had closed, those too far before the exposure, and those soon after the window.
+# have if they closed now, in parts of a step. The others count outcomes: those that count, those in the
+# window that arrived after it had closed, those too far before the exposure, and those soon after the window.
 SIGHTING_ROW = np.dtype(
     [
         ("epoch", "<u4"),

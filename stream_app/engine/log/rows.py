@@ -1,5 +1,6 @@
 """The rows of the policy table: all that learn knows. An experiment's has its name as its key."""
 
+from collections.abc import Mapping
 from fractions import Fraction
 from itertools import compress
 from typing import Any
@@ -14,11 +15,13 @@ from stream_app.engine.log.codec import Record, pack, unpack
 from stream_app.engine.log.framing import Kind
 from stream_app.engine.log.records import NEVER_MS, TopicStart
 from stream_app.errors import FormatError
-from stream_app.model.config import ExperimentConfig
+from stream_app.model.config import FIRST_RULES, ExperimentConfig
 from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy, Receipt
 from stream_app.model.reasons import FINAL_STATES, State
 from stream_app.model.sources import Source
-from stream_app.stats.learner import Learner, Scale
+from stream_app.stats.calendar_learner import CalendarLearner
+from stream_app.stats.evidence import scales_of
+from stream_app.stats.learner import Learner
 
 # No experiment's name holds a slash.
 CHECKPOINT_KEY = "/checkpoint"
@@ -39,6 +42,20 @@ class PackedArray(msgspec.Struct, array_like=True):
 
     def array(self) -> NDArray[Any]:
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+def pack_arrays(arrays: Mapping[str, NDArray[Any]]) -> dict[str, PackedArray]:
+    return {name: PackedArray.of(array) for name, array in arrays.items()}
+
+
+def unpack_arrays(packed: Mapping[str, PackedArray]) -> dict[str, NDArray[Any]]:
+    return {name: each.array() for name, each in packed.items()}
+
+
+class Disabled(msgspec.Struct, array_like=True):
+    at_ms: int
+    by_guardrail: bool
+    why: str
 
 
 class HistoryPoint(msgspec.Struct, array_like=True):
@@ -80,6 +97,10 @@ class ExperimentRow(Record, array_like=False):
     algorithm: int = 0
     statistics: dict[str, PackedArray] = {}
     history: list[HistoryPoint] = []
+    disabled: dict[int, Disabled] = {}  # by arm
+    tripped: dict[int, int] = {}  # by arm that is yet to be disabled: the metric whose guardrail it passed
+    arrivals: dict[str, PackedArray] = {}
+    similar_names: dict[str, int] = {}
 
     def total(self, metric: int, arm: int) -> float:
         """The sum of the arm's rewards, rounded once."""
@@ -99,17 +120,14 @@ class ExperimentRow(Record, array_like=False):
         )
 
     def learner(self) -> Learner:
-        config = self.config
-        learner = Learner(
-            len(config.arms),
-            [Scale(*metric.range, metric.better == "higher") for metric in config.metrics],
-            config.policy,
-            config.exploration_decay,
-            config.confidence,
-            config.planned_units,
+        config, settings = self.config, (self.config.exploration_decay, self.config.confidence)
+        learner = (
+            Learner(len(config.arms), scales_of(config), config.policy, *settings, config.planned_units)
+            if config.rules == FIRST_RULES
+            else CalendarLearner(config)
         )
         if self.statistics:
-            learner.restore({name: packed.array() for name, packed in self.statistics.items()})
+            learner.restore(unpack_arrays(self.statistics))
         return learner
 
 

@@ -42,6 +42,8 @@ class Settings:
 class Policy(ABC):
     """A deterministic rule from evidence to propensities."""
 
+    steers = False  # whether open and recent units set its contest, and it keeps floors throughout a cycle
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         # Whatever a policy must remember, changed in place, so that it is saved and restored.

@@ -15,6 +15,7 @@ class Exp3eg(Policy):
     reasons for the rest, and docs/results.md what each part gains.
     """
 
+    steers = True
     focus = 4.0  # how fast a challenger's weight falls as it trails the runner-up
     boldness = 1.0  # how fast the leader's weight grows with its lead
     thin_share = 0.6  # an arm with less than this share of the second busiest arm's units is thin

@@ -1,0 +1,252 @@
+"""Signs that an experiment's data is not what its design expects. docs/verdicts.md has the thresholds."""
+
+import difflib
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from stream_app.engine.learn.results.facts import Facts
+from stream_app.model import wording
+from stream_app.model.config import UNIT_MS
+from stream_app.model.status import DataWarning, WarningCode
+from stream_app.stats.arrays import Bools, ratio
+from stream_app.stats.race import NOBODY
+from stream_app.stats.silence import scoring_units, silent_arms
+
+# Closed units that should have had an outcome of the first metric, and of a watched one, which may be rare.
+UNITS_FOR_AN_OUTCOME, UNITS_FOR_A_WATCHED_OUTCOME = 1_000, 5_000
+# Open units have had only some of their outcomes, so it takes this many times more of them to show a lack.
+OPEN_UNITS_FACTOR = 5
+QUIET_MS = UNIT_MS["h"]
+MISSING_OUTCOMES = 40  # at the earlier rate. A day's rhythm can lower that rate several times over
+FEW_OUTCOMES = 20
+LOST_SHARE = 0.1
+# Units that go on having outcomes at a steady rate have as many just after the window as in it.
+JUST_AFTER_FACTOR = 2
+UNEVEN_SHARE, UNEVEN_SCORE = 0.05, 5.0
+CAPPED_SHARE, CAPPED_SHARE_TO_HOLD = 0.25, 0.5
+WIDE_RANGE = 28  # times a typical large value; a cap at the 99th percentile of order values is about 3
+UNITS_FOR_A_RANGE = 100
+
+
+def warnings_of(facts: Facts) -> list[DataWarning]:
+    """Those that hold a winner back come first."""
+    found = [
+        each for index in range(len(facts.row.config.metrics)) for each in _MetricCheck(facts, index).run()
+    ]
+    if facts.summary.sample_ratio_mismatch:
+        text = (
+            "The arms did not get the shares of units that they were drawn with (a sample-ratio mismatch). "
+            "Find the cause before acting on any number here."
+        )
+        found.insert(0, DataWarning("sample_ratio", text, None, holds_back=True))
+    return sorted(found, key=lambda warning: not warning.holds_back)
+
+
+class _MetricCheck:
+    def __init__(self, facts: Facts, index: int) -> None:
+        self._facts, self._index, self._config = facts, index, facts.row.config
+        self._metric, self._arrivals = self._config.metrics[index], facts.arrivals
+        self._counted = facts.arrivals.counted[index]
+        self._lost = facts.arrivals.late[index] + facts.arrivals.early[index]
+        self._missed = self._lost + facts.arrivals.just_after[index]
+        self._similar = self._similar_names()
+
+    def run(self) -> Iterator[DataWarning]:
+        if self._facts.so_far.squares[self._index].any():
+            yield from self._silent_arms()
+            yield from self._stopped()
+            yield from self._misspelt()
+            if self._metric.kind == "sum":
+                yield from self._range()
+        else:
+            yield from self._no_outcomes()
+        yield from self._uncounted()
+
+    def _warning(self, code: WarningCode, text: str, could_explain: bool = True) -> DataWarning:
+        return DataWarning(code, text, self._metric.name, holds_back=bool(could_explain) and self._index == 0)
+
+    def _no_outcomes(self) -> Iterator[DataWarning]:
+        facts, name, arrivals = self._facts, self._metric.name, self._arrivals
+        enough = UNITS_FOR_A_WATCHED_OUTCOME if self._index else UNITS_FOR_AN_OUTCOME
+        has_waited = facts.now_ms - arrivals.first_drawn_ms > QUIET_MS + self._config.grace_ms
+        is_overdue = arrivals.closed[self._index].sum() >= enough or (
+            has_waited and sum(facts.row.units) >= enough * OPEN_UNITS_FACTOR
+        )
+        misspelt = sum(count for other, count in self._similar.items() if _plain(other) == _plain(name))
+        if not (is_overdue or max(self._missed.sum(), misspelt) >= FEW_OUTCOMES):
+            return
+        if self._similar:
+            cause = self._similar_sentence()
+        elif self._counted.any():
+            cause = (
+                f"{wording.count(int(self._counted.sum()), 'outcome')} came, and their values scored nothing."
+            )
+        elif self._missed.any():
+            cause = self._causes()
+        elif facts.row.late:
+            cause = f"{wording.count(facts.row.late, 'outcome')} came late, after the window had closed."
+        elif unmatched := int(arrivals.unmatched[self._index]):
+            cause = (
+                f"{wording.count(unmatched, 'outcome')} of that name matched no unit. "
+                "Check that exposures and outcomes use the same ids."
+            )
+        else:
+            cause = "Check that it is being sent, under this name and with the exposures' ids."
+        yield self._warning("no_outcomes", f"No outcome has counted for {name}. {cause}")
+
+    def _silent_arms(self) -> Iterator[DataWarning]:
+        facts, index = self._facts, self._index
+        closed, so_far = facts.closed, facts.so_far
+        silent = silent_arms(closed.units[index], closed.sums[index], closed.squares[index])
+        silent |= silent_arms(so_far.units[index] / 2, so_far.sums[index], so_far.squares[index])
+        silent &= facts.enabled & (so_far.squares[index] <= 0)
+        # It is no surprise if only a new arm has errors.
+        if silent.any() and not (self._is_watched_harm and so_far.squares[index, 0] <= 0):
+            yield self._warning(
+                "no_outcomes",
+                f"No outcome of {self._metric.name} has counted for {self._names(silent)}, though other arms "
+                "have many. Check the tracking there, or disable an arm that is broken.",
+            )
+
+    def _stopped(self) -> Iterator[DataWarning]:
+        facts, index, arrivals = self._facts, self._index, self._arrivals
+        if self._is_watched_harm:
+            return
+        scoring = scoring_units(facts.so_far.sums[index], facts.so_far.squares[index])
+        closed, entered = arrivals.closed[index], facts.so_far.units[index]
+        before = np.where(self._counted > 0, arrivals.entered_by_last[index], entered)
+        quiet = np.maximum(arrivals.quiet_closed[index], closed - before)
+        # Outcomes may come in batches, so a silence is long only beside the earlier ones.
+        usual_ms = np.maximum(QUIET_MS + self._config.grace_ms, 3 * arrivals.longest_silence_ms[index])
+        is_long = facts.now_ms - arrivals.last_ms[index] > usual_ms
+        quiet = np.maximum(quiet, is_long * (entered - before) / OPEN_UNITS_FACTOR)
+        missing = quiet * ratio(scoring, entered - quiet) * facts.enabled
+        everywhere = missing.sum() >= MISSING_OUTCOMES and (quiet > 0)[facts.enabled].all()
+        everywhere &= scoring.sum() >= FEW_OUTCOMES and np.sort(missing)[-2] >= 1
+        stopped = (missing >= MISSING_OUTCOMES) & (scoring >= FEW_OUTCOMES / 2)
+        if everywhere or stopped.any():
+            where = "" if everywhere else f" for {self._names(stopped)}"
+            units = np.maximum(quiet, entered - before)[facts.enabled if everywhere else stopped].sum()
+            yield self._warning(
+                "outcomes_stopped",
+                f"Outcomes of {self._metric.name} have stopped{where}: the latest {units:,.0f} units "
+                f"have had none. {self._similar_sentence() if self._similar else 'Check what sends them.'}",
+            )
+
+    def _uncounted(self) -> Iterator[DataWarning]:
+        counted, lost, missed = self._counted, self._lost, self._missed
+        if missed.sum() < FEW_OUTCOMES:
+            return
+        name, shares = self._metric.name, ratio(missed, missed + counted)
+        # Even losses take the same share from each arm; even stragglers come at the same rate for each unit.
+        uneven = _exceeds(missed, missed + counted) & _exceeds(missed, self._facts.so_far.units[self._index])
+        uneven &= (
+            (shares[:, None] - shares >= UNEVEN_SHARE) & self._facts.enabled & self._facts.enabled[:, None]
+        )
+        if uneven.any():
+            more, less = np.unravel_index(((shares[:, None] - shares) * uneven).argmax(), uneven.shape)
+            arms = self._config.arms
+            yield self._warning(
+                "uncounted_outcomes",
+                f"{shares[more]:.0%} of the {name} outcomes of {arms[more]} did not count, against "
+                f"{shares[less]:.0%} for {arms[less]}. {self._causes()}",
+                self._could_explain(uneven),
+            )
+        elif (
+            lost.sum() >= max(FEW_OUTCOMES, LOST_SHARE * (lost + counted).sum())
+            or missed.sum() >= JUST_AFTER_FACTOR * counted.sum() + FEW_OUTCOMES
+        ):
+            share = missed.sum() / (missed + counted).sum()
+            text = f"{share:.0%} of the {name} outcomes did not count. {self._causes()}"
+            yield self._warning("uncounted_outcomes", text, lost.sum() >= counted.sum())
+
+    def _could_explain(self, uneven: Bools) -> bool:
+        """Whether the outcomes that were missed would take half of the favourite's lead."""
+        facts, arm = self._facts, self._facts.favourite
+        if arm == NOBODY:
+            return True
+        sign, units = (1 if self._metric.better == "higher" else -1), facts.so_far.units[self._index]
+        counted, missed = sign * ratio(self._counted, units), sign * ratio(self._missed, units)
+        rivals = uneven[:, arm] if sign > 0 else uneven[arm]
+        return bool((rivals & (missed - missed[arm] >= (counted[arm] - counted) / 2)).any())
+
+    def _causes(self) -> str:
+        arrivals, config = self._arrivals, self._config
+        grace, skew, window = map(
+            wording.duration, (config.grace_ms, config.skew_ms, config.window_of(self._metric))
+        )
+        causes = {
+            f"came late, after the window had closed; raise the grace from {grace}": arrivals.late,
+            f"were early, over {skew} before their exposures; check the clocks": arrivals.early,
+            f"came late, soon after the window of {window}; it may be too short": arrivals.just_after,
+        }
+        counts = {text: int(counter[self._index].sum()) for text, counter in causes.items()}
+        return " ".join(f"{n:,} {text}." for text, n in counts.items() if n >= self._missed.sum() / 5)
+
+    def _misspelt(self) -> Iterator[DataWarning]:
+        """A merely similar name is likely to be another event, so here only the spelling may differ."""
+        name, counted = self._metric.name, self._counted.sum()
+        misspelt = sum(count for other, count in self._similar.items() if _plain(other) == _plain(name))
+        if misspelt >= max(FEW_OUTCOMES, LOST_SHARE * counted):
+            yield self._warning("similar_metric", self._similar_sentence(), misspelt >= counted)
+
+    def _range(self) -> Iterator[DataWarning]:
+        facts, index, name, (low, high) = self._facts, self._index, self._metric.name, self._metric.range
+        total, squares = facts.so_far.sums[index].sum(), facts.so_far.squares[index].sum()
+        capped, limits = facts.row.capped[index], f"[{low:g}, {high:g}]"
+        scoring = scoring_units(facts.closed.sums[index].sum(), facts.closed.squares[index].sum())
+        # Values of both signs cancel, and then the outcomes are the better guess at the units that scored.
+        share = capped / max(float(scoring), capped, self._counted.sum() * (low < 0), 1)
+        if capped >= FEW_OUTCOMES / 2 and share >= CAPPED_SHARE:
+            yield self._warning(
+                "capped",
+                f"The {name} of {wording.count(capped, 'unit')} was capped to the range {limits}, which "
+                "hides differences between the arms. Check the unit of measure, such as cents, or widen the "
+                "range in a new experiment.",
+                share >= CAPPED_SHARE_TO_HOLD,
+            )
+        elif scoring_units(total, squares) >= UNITS_FOR_A_RANGE and high - low > WIDE_RANGE * squares / abs(
+            total
+        ):
+            cap = float(f"{5 * squares / abs(total):.1g}")
+            better = f"[{max(low, -cap):g}, {min(high, cap):g}]"
+            yield self._warning(
+                "wide_range",
+                f"The range of {name}, {limits}, is far wider than its values, so results take many times "
+                f"more units. A new experiment with about {better} would end sooner.",
+                could_explain=False,
+            )
+
+    @property
+    def _is_watched_harm(self) -> bool:
+        return self._index > 0 and self._metric.better == "lower"
+
+    def _similar_names(self) -> dict[str, int]:
+        names = [_plain(metric.name) for metric in self._config.metrics]
+        return {
+            other: count
+            for other, count in self._facts.row.similar_names.items()
+            if difflib.get_close_matches(_plain(other), names, 1, 0) == [names[self._index]]
+        }
+
+    def _similar_sentence(self) -> str:
+        name = self._metric.name
+        other = max(self._similar, key=lambda other: (_plain(other) == _plain(name), self._similar[other]))
+        sent = wording.count(self._similar[other], "outcome")
+        return f"{sent} came as {other!r}, which does not count as {name!r}; send that name."
+
+    def _names(self, arms: Bools) -> str:
+        return wording.names([self._config.arms[arm] for arm in np.flatnonzero(arms)])
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold()).removesuffix("s")
+
+
+def _exceeds(events: np.ndarray, exposure: np.ndarray) -> Bools:
+    """[i, j]: whether i has more of the pair's events than its part of the exposure can explain."""
+    both, part = events[:, None] + events, ratio(exposure[:, None], exposure[:, None] + exposure)
+    exceeds: Bools = events[:, None] - both * part > UNEVEN_SCORE * np.sqrt(both * part * (1 - part) + 1)
+    return exceeds

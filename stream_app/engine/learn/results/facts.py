@@ -1,0 +1,84 @@
+"""All that the checks and the verdict read of an experiment, under either rules."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stream_app.engine.learn.arrivals import Arrivals
+from stream_app.engine.learn.counting import arrivals_of
+from stream_app.engine.log.rows import ExperimentRow
+from stream_app.stats.arrays import Bools, Floats
+from stream_app.stats.calendar_learner import CalendarLearner
+from stream_app.stats.race import NOBODY, Race
+from stream_app.stats.summary import Interval, Summary
+
+
+@dataclass(frozen=True)
+class Scores:
+    """By metric and arm, in natural units."""
+
+    units: Floats
+    sums: Floats
+    squares: Floats
+
+
+@dataclass(frozen=True)
+class Facts:
+    row: ExperimentRow
+    summary: Summary
+    recent: Interval
+    arrivals: Arrivals
+    closed: Scores  # that are folded
+    so_far: Scores
+    enabled: Bools
+    race: Race
+    total: Floats  # the first metric's pair sums
+    now_ms: int
+    next_look_ms: int | None  # when the units of the current cycle will have closed
+
+    @property
+    def first_results_ms(self) -> int | None:
+        return self.arrivals.first_drawn_ms + self.wait_ms(0) if self.arrivals.first_drawn_ms else None
+
+    @property
+    def ahead(self) -> int:
+        """The arm that has beaten every other so far."""
+        active = self.race.contest(self.total, self.enabled).active
+        return int(active.argmax()) if active.sum() == 1 and self.enabled.sum() > 1 else NOBODY
+
+    @property
+    def favourite(self) -> int:
+        """The arm that the verdict would name."""
+        named = (int(self.race.winner), int(self.race.good_enough))
+        return next((arm for arm in named if arm != NOBODY), self.ahead)
+
+    def wait_ms(self, metric: int) -> int:
+        config = self.row.config
+        return config.window_of(config.metrics[metric]) + config.grace_ms
+
+
+def facts_of(row: ExperimentRow) -> Facts:
+    config, learner, arrivals = row.config, row.learner(), arrivals_of(row)
+    arms, metrics = len(config.arms), len(config.metrics)
+    summary, total, next_look_ms = learner.summary(), learner.evidence.pairs(0), None
+    so_far = np.array([[row.total(m, a) for a in range(arms)] for m in range(metrics)])
+    if isinstance(learner, CalendarLearner):
+        race, recent, now_ms, cycle = learner.race, learner.recent_effects(), learner.now_ms, learner.cycle
+        evidence = [(window.metrics, window.evidence) for window in learner.windows]
+        so_far += learner.open_sums()
+        if cycle and cycle.origin_ms >= 0:
+            wait_ms = learner.windows[0].length_ms + config.grace_ms
+            next_look_ms = cycle.end_ms(cycle.closing + int(race.is_waiting)) + wait_ms
+    else:
+        race = Race(arms, learner.evidence.scales[0].sign, config.confidence, 0.0, ())
+        race.adopt(row.winner, total)
+        recent, now_ms = Interval(*np.full((3, metrics, arms, arms), np.nan)), row.epoch_ms
+        evidence = [(list(range(metrics)), learner.evidence)]
+    closed = Scores(*np.zeros((3, metrics, arms)))
+    for ids, own in evidence:
+        closed.units[ids], closed.sums[ids] = own.counts, own.sums * own.spans
+        closed.squares[ids] = own.squares * own.spans**2
+    entered = np.broadcast_to(np.array(row.units, float), so_far.shape)
+    seen = Scores(entered, so_far, np.maximum(arrivals.squares, closed.squares))
+    enabled = np.array([arm not in row.disabled for arm in range(arms)])
+    return Facts(row, summary, recent, arrivals, closed, seen, enabled, race, total, now_ms, next_look_ms)

@@ -1,0 +1,71 @@
+"""A verdict's figures, in words."""
+
+import math
+
+from stream_app.engine.learn.results.facts import Facts
+from stream_app.model import wording
+from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.status import Harm, Lead
+
+
+def effect(facts: Facts, index: int, arm: int, versus: int) -> str:
+    config, summary, cell = facts.row.config, facts.summary, (index, arm, versus)
+    metric, arms = config.metrics[index], config.arms
+    if not math.isfinite(summary.estimate[cell]):
+        return f"Nothing is known yet of {arms[arm]} against {arms[versus]}."
+    estimate, interval = _figures(metric, summary.estimate[cell], summary.lower[cell], summary.upper[cell])
+    lift = f" ({wording.lift(summary.lift[cell])})" if math.isfinite(summary.lift[cell]) else ""
+    return (
+        f"Against {arms[versus]}, {arms[arm]} changes {metric.name} by about {estimate} "
+        f"{wording.effect_unit(metric)}{lift}, with an interval from {interval}{_direction(metric)}."
+    )
+
+
+def recent_effect(facts: Facts, arm: int, versus: int) -> list[str]:
+    config, values = facts.row.config, [float(array[0, arm, versus]) for array in facts.recent]
+    if not math.isfinite(values[0]):
+        return []
+    metric = config.metrics[0]
+    estimate, interval = _figures(metric, *values)
+    return [
+        f"Over the latest period it changes {metric.name} by about {estimate} {wording.effect_unit(metric)} "
+        f"against {config.arms[versus]}, with an interval from {interval}{_direction(metric)}."
+    ]
+
+
+def lead(config: ExperimentConfig, arm: str, found: Lead) -> str:
+    metric = config.metrics[0]
+    factor = wording.effect_factor(metric)
+    size = max(abs(found.estimate), abs(found.at_least)) * factor
+    estimate = wording.number(found.estimate * factor, signed=True, like=size)
+    # A lead that has only just been proven must not read as none.
+    is_ahead = (found.at_least > 0) == (metric.better == "higher")
+    worst = wording.number(found.at_least * factor, signed=True, like=None if is_ahead else size)
+    lift = "" if found.lift is None else f" ({wording.lift(found.lift)})"
+    return (
+        f"Against {found.versus}, {arm} changes {metric.name} by about {estimate} "
+        f"{wording.effect_unit(metric)}{lift}, and at worst by {worst}{_direction(metric)}."
+    )
+
+
+def harm(facts: Facts, arm: str, found: Harm) -> str:
+    config = facts.row.config
+    index = [metric.name for metric in config.metrics].index(found.metric)
+    if found.proven:
+        return f"{effect(facts, index, config.arms.index(arm), 0).removesuffix('.')}. That is proven harm."
+    if found.at_most is None or not facts.closed.squares[index].any():
+        return f"Too little is known of {found.metric} to exclude any harm to it."
+    if found.at_most <= 0:
+        return f"It does no harm to {found.metric}."
+    direction = "rise" if config.metrics[index].better == "lower" else "fall"
+    return (
+        f"A {direction} in {found.metric} of up to {math.ceil(100 * found.at_most):,}% is not yet excluded."
+    )
+
+
+def _figures(metric: Metric, estimate: float, lower: float, upper: float) -> tuple[str, str]:
+    return wording.estimates([(estimate, lower, upper)], wording.effect_factor(metric), signed=True)[0]
+
+
+def _direction(metric: Metric) -> str:
+    return "; lower is better" if metric.better == "lower" else ""

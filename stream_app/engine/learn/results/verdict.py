@@ -1,0 +1,202 @@
+"""The one verdict that the status, the command line, the page and the alerts all give."""
+
+import math
+import shlex
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_app.engine.learn.results import sentences
+from stream_app.engine.learn.results.facts import Facts
+from stream_app.model import wording
+from stream_app.model.reasons import FINAL_STATES
+from stream_app.model.status import DataWarning, Harm, Lead, Verdict, VerdictKind
+from stream_app.stats.race import NOBODY
+
+
+class _Finding(NamedTuple):
+    kind: VerdictKind
+    arm: int
+    headline: str
+    details: list[str]
+    next_step: str
+    lead: Lead | None = None
+    harms: tuple[Harm, ...] = ()
+
+
+def verdict_of(facts: Facts, warnings: list[DataWarning]) -> Verdict:
+    row, arms = facts.row, facts.row.config.arms
+    kind, arm, headline, details, next_step, lead, harms = _finding(facts, warnings)
+    for number, disabled in sorted(row.disabled.items()):
+        by, why = " by a guardrail" * disabled.by_guardrail, disabled.why and f": {disabled.why.rstrip('.')}"
+        details.append(f"{arms[number]} was disabled{by} on {wording.date_and_time(disabled.at_ms)}{why}.")
+    if row.state in FINAL_STATES:
+        details = [*_shipped_effect(facts, arm), f"When it ended: {headline}.", *details]
+        ending = (
+            f"{arms[row.shipped_arm]} was shipped" if row.state == "shipped" else "The experiment was stopped"
+        )
+        headline = f"{ending} on {wording.date_and_time(row.epoch_ms)}"
+        next_step = f"Every unit gets {arms[row.shipped_arm]}; remove the other arms from your code."
+    elif row.state == "paused":
+        details.append(f"The experiment is paused: new units get {arms[0]} and are not counted.")
+        if kind in ("waiting", "racing", "ahead", "changed"):
+            next_step = f"To learn more, resume it: {_command(facts, 'resume')}"
+    text = " ".join([f"{headline}.", *details, next_step])
+    return Verdict(
+        kind, None if arm == NOBODY else arms[arm], text, headline, details, next_step, lead, [*harms]
+    )
+
+
+def _finding(facts: Facts, warnings: list[DataWarning]) -> _Finding:
+    race = facts.race
+    if holding := [warning.text for warning in warnings if warning.holds_back]:
+        step = "Mend the cause. If it has spoilt the results so far, start again under a new name."
+        return _Finding("check_data", NOBODY, "Check the data before trusting any result", holding, step)
+    if facts.enabled.sum() == 1:
+        return _control_alone(facts)
+    if race.winner == NOBODY and race.good_enough == NOBODY and race.withdrawn != NOBODY:
+        return _changed(facts)
+    if not facts.closed.units[0].any():
+        return _waiting(facts)
+    return _racing(facts) if facts.favourite == NOBODY else _named(facts, facts.favourite)
+
+
+def _waiting(facts: Facts) -> _Finding:
+    if facts.first_results_ms is None:
+        step = "Send exposures for this experiment."
+        return _Finding(
+            "waiting", NOBODY, "Waiting for the first unit", ["No exposure has been counted yet."], step
+        )
+    entered = (
+        f"{wording.count(sum(facts.row.units), 'unit')} entered. "
+        f"Each counts {wording.duration(facts.wait_ms(0))} after its first exposure; "
+        "until then its outcomes are shown, but are not yet evidence."
+    )
+    step = f"Come back for the first results at {wording.date_and_time(facts.first_results_ms)}."
+    return _Finding(
+        "waiting", NOBODY, "Waiting for the first windows to close", [entered, *_harmed(facts)], step
+    )
+
+
+def _racing(facts: Facts) -> _Finding:
+    config, contest = facts.row.config, facts.race.contest(facts.total, facts.enabled)
+    leader, name = int(contest.deficit.argmin()), config.metrics[0].name
+    details = [f"No arm has beaten every other on {name}."]
+    if beaten := [config.arms[arm] for arm in np.flatnonzero(facts.enabled & ~contest.active)]:
+        details.append(f"Beaten so far, and given little traffic: {wording.names(beaten)}.")
+    if facts.enabled.sum() == 2:
+        details.append(sentences.effect(facts, 0, int(np.flatnonzero(facts.enabled)[1]), 0))
+    elif contest.deficit[facts.enabled].any():
+        details.append(f"The best estimate belongs to {config.arms[leader]}.")
+    return _Finding("racing", NOBODY, "No winner yet", details + _harmed(facts), _keep_running(facts))
+
+
+def _named(facts: Facts, arm: int) -> _Finding:
+    config, race = facts.row.config, facts.race
+    name, metric, lead, harms = (
+        config.arms[arm],
+        config.metrics[0].name,
+        _lead(facts, arm),
+        _harms(facts, arm),
+    )
+    details = [sentences.lead(config, name, lead), *(sentences.harm(facts, name, harm) for harm in harms)]
+    ship = _command(facts, "ship", name) if arm else _command(facts, "stop")
+    kind: VerdictKind
+    if race.winner == arm:
+        kind, headline = "ship", f"{name} is the best arm for {metric}"
+        step = f"Ship it: {ship}" if arm else f"Keep it: {ship}"
+    elif race.good_enough == arm:
+        kind, headline = (
+            "good_enough",
+            f"{name} is within {100 * config.tolerance:g}% of the best on {metric}",
+        )
+        details.insert(
+            0, "No arm can be better by enough to matter, so there is no need to wait for a winner."
+        )
+        step = f"{'Ship' if arm else 'Keep'} it: {ship}"
+    else:
+        kind, headline, step = "ahead", f"{name} is ahead on {metric} so far", _keep_running(facts)
+        details.append("A winner is named only at the end of a whole cycle, since its days may differ.")
+    if harmed := [harm.metric for harm in harms if harm.proven]:
+        kind, headline = "trade_off", f"{headline}, but harms {wording.names(harmed)}"
+        step = f"Weigh the gain against the harm. To take {name} out: {_command(facts, 'disable', name)}"
+    return _Finding(kind, arm, headline, details, step, lead, harms)
+
+
+def _changed(facts: Facts) -> _Finding:
+    arms, arm, rival = facts.row.config.arms, int(facts.race.withdrawn), int(facts.race.rival)
+    details = [
+        f"Its lead over {arms[rival]} has gone, so the race has started again.",
+        *sentences.recent_effect(facts, arm, rival),
+        "The all-time effects mix the time before the change with the time after it.",
+    ]
+    step = f"Do not ship {arms[arm]}; find out what changed. {_keep_running(facts)}"
+    return _Finding("changed", arm, f"{arms[arm]} is no longer the winner", details, step)
+
+
+def _control_alone(facts: Facts) -> _Finding:
+    arms = facts.row.config.arms
+    arm, disabled = max(facts.row.disabled.items(), key=lambda item: (item[1].by_guardrail, item[1].at_ms))
+    step = f"Stop the experiment, or mend {arms[arm]} and enable it: {_command(facts, 'enable', arms[arm])}"
+    if not disabled.by_guardrail:
+        return _Finding("waiting", NOBODY, f"Only {arms[0]} is enabled", [], step)
+    harms = _harms(facts, arm)
+    details = [sentences.effect(facts, 0, arm, 0)] if facts.closed.units[0].any() else []
+    details += [sentences.harm(facts, arms[arm], harm) for harm in harms if harm.proven]
+    headline = f"{arms[arm]} went past a guardrail, and only {arms[0]} is left"
+    return _Finding("trade_off", arm, headline, details, step, None, harms)
+
+
+def _lead(facts: Facts, arm: int) -> Lead:
+    """Over the control or, if the arm is the control, over its closest rival."""
+    config = facts.row.config
+    metric = config.metrics[0]
+    estimate, least, mean = facts.race.lead_of(facts.total, np.array(arm))
+    versus = 0 if arm else 1 + int(np.where(facts.enabled, least, np.inf)[1:].argmin())
+    unit = (metric.range[1] - metric.range[0]) * (1 if metric.better == "higher" else -1)
+    effect, baseline = float(estimate[versus] * unit), abs(float(mean[versus] * unit))
+    lift = effect / baseline if baseline and facts.closed.squares[0, versus] else None
+    return Lead(config.arms[versus], effect, lift, float(least[versus] * unit))
+
+
+def _harms(facts: Facts, arm: int) -> tuple[Harm, ...]:
+    return tuple(_harm(facts, index, arm) for index in range(1, len(facts.row.config.metrics)) if arm)
+
+
+def _harm(facts: Facts, index: int, arm: int) -> Harm:
+    metric, summary, cell = facts.row.config.metrics[index], facts.summary, (index, arm, 0)
+    if metric.better == "lower":
+        proven, shares = summary.lower[cell] > 0, (summary.lift[cell], summary.lift_upper[cell])
+    else:
+        proven, shares = summary.upper[cell] < 0, (-summary.lift[cell], -summary.lift_lower[cell])
+    return Harm(metric.name, bool(proven), *(float(x) if math.isfinite(x) else None for x in shares))
+
+
+def _harmed(facts: Facts) -> list[str]:
+    config, found = facts.row.config, []
+    for index, metric in enumerate(config.metrics[1:], start=1):
+        enabled = np.flatnonzero(facts.enabled)[1:].tolist()
+        if worse := [config.arms[arm] for arm in enabled if _harm(facts, index, arm).proven]:
+            found.append(f"Proven worse than {config.arms[0]} on {metric.name}: {wording.names(worse)}.")
+    return found
+
+
+def _shipped_effect(facts: Facts, named: int) -> list[str]:
+    arm = facts.row.shipped_arm
+    is_untold = arm not in (0, named) and facts.closed.units[0, arm] and facts.enabled.sum() > 2
+    return [sentences.effect(facts, 0, arm, 0)] if is_untold else []
+
+
+def _keep_running(facts: Facts) -> str:
+    if facts.next_look_ms is None:
+        return "Keep it running."
+    if facts.next_look_ms <= facts.now_ms:
+        return "Keep it running: a winner can be named once more units have closed."
+    return f"Keep it running: a winner can next be named at {wording.date_and_time(facts.next_look_ms)}."
+
+
+def _command(facts: Facts, verb: str, *arguments: str) -> str:
+    words = [facts.row.config.name, *arguments]
+    return shlex.join(
+        ["armstream", "experiment", verb, *["--"] * any(w.startswith("-") for w in words), *words]
+    )

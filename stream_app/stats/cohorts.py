@@ -1,0 +1,115 @@
+"""Units whose windows are open, by the epoch that drew them, and closed ones that must wait for those.
+
+A unit's open outcomes can move later epochs' propensities. So it must be folded before any unit of a later
+epoch, or that unit's propensities would depend on what the evidence has yet to see.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_app.stats.arrays import Floats
+from stream_app.stats.memory import Remembered, State
+
+
+class Closed(NamedTuple):
+    """Some closed units of one epoch, in natural units."""
+
+    propensities: Floats
+    floors: Floats
+    counts: Floats
+    sums: Floats
+    squares: Floats
+
+
+class Place(NamedTuple):
+    """Closed units are folded in this order."""
+
+    epoch: int
+    drawn_ms: int
+    piece: int  # rises as the data doubles, so that a backlog is not judged against an empty prediction
+
+
+class Cohorts(Remembered):
+    """Of the metrics that share one length of window. The first axis of each array is the cohort."""
+
+    REMEMBERED = ("epochs", "drawn_ms", "propensities", "floors", "units", "sums", "squares", "closed")
+
+    def __init__(self, arms: int, metrics: int, runs: tuple[int, ...], most_waiting: int) -> None:
+        self.epochs, self.drawn_ms = np.zeros(0, np.int64), np.zeros(0)  # the mean, of those that are open
+        self.propensities, self.floors, self.units, self.squares = np.zeros((4, 0, *runs, arms))
+        self.sums = np.zeros((0, *runs, metrics, arms))  # what the units would score if they closed now
+        self.closed = 0.0
+        self._waiting: dict[Place, Closed] = {}
+        self._most_waiting = most_waiting
+
+    def __len__(self) -> int:
+        """The epochs that take memory."""
+        return len({*self.epochs.tolist(), *(place.epoch for place in self._waiting)})
+
+    def enter(self, epoch: int, propensities: Floats, floors: Floats, counts: Floats, drawn_ms: int) -> None:
+        if (index := self._find(epoch)) is None:
+            index = int(self.epochs.searchsorted(epoch))
+            for name in self.REMEMBERED[:-1]:
+                setattr(self, name, np.insert(getattr(self, name), index, 0, axis=0))
+            self.epochs[index], self.propensities[index], self.floors[index] = epoch, propensities, floors
+        self.units[index] += counts
+        self.drawn_ms[index] += (drawn_ms - self.drawn_ms[index]) * counts.sum() / self.units[index].sum()
+
+    def sight(self, epoch: int, sums: Floats, squares: Floats) -> None:
+        """`squares` is of the window's first metric alone."""
+        if (index := self._find(epoch)) is not None:
+            self.sums[index] += sums
+            self.squares[index] += squares
+
+    def close(self, cohort: int, epoch: int, drawn_ms: int, tally: Closed) -> None:
+        """The tally takes the floors that its cohort was drawn under."""
+        if (index := self._find(cohort)) is not None:
+            tally = tally._replace(floors=self.floors[index].copy())
+            self.units[index] -= tally.counts
+            self.sums[index] -= tally.sums
+            self.squares[index] -= tally.squares[..., 0, :]
+            if not (self.units[index] > 0).any():
+                for name in self.REMEMBERED[:-1]:
+                    setattr(self, name, np.delete(getattr(self, name), index, axis=0))
+        self._hold(Place(epoch, drawn_ms, int(self.closed).bit_length()), tally)
+        self.closed += float(tally.counts.sum(axis=-1).mean())
+
+    def release(self, *, everything: bool = False) -> Iterator[tuple[Place, Closed]]:
+        """Those that no open unit comes before."""
+        for place in sorted(self._waiting):
+            if not everything and len(self.epochs) and place.epoch > self.epochs[0]:
+                break
+            yield place, self._waiting.pop(place)
+        if len(self._waiting) > self._most_waiting:
+            # A shard has stalled. An epoch's units then count as drawn when the first of them was.
+            waiting, self._waiting, firsts = sorted(self._waiting.items()), {}, dict[int, Place]()
+            for place, tally in waiting:
+                self._hold(firsts.setdefault(place.epoch, place), tally)
+
+    def save(self, prefix: str) -> State:
+        columns = [np.array(column) for column in zip(*self._waiting.values(), strict=True)]
+        waiting = {f"{prefix}.waiting.{name}": x for name, x in zip(Closed._fields, columns, strict=False)}
+        return super().save(prefix) | waiting | {f"{prefix}.waiting": np.array([*self._waiting], np.int64)}
+
+    def load(self, prefix: str, state: Mapping[str, NDArray[Any]]) -> None:
+        super().load(prefix, state)
+        self._waiting = {
+            Place(*place): Closed(*(state[f"{prefix}.waiting.{name}"][index] for name in Closed._fields))
+            for index, place in enumerate(state[f"{prefix}.waiting"].tolist())
+        }
+
+    def _hold(self, place: Place, tally: Closed) -> None:
+        if held := self._waiting.get(place):
+            tally = held._replace(
+                counts=held.counts + tally.counts,
+                sums=held.sums + tally.sums,
+                squares=held.squares + tally.squares,
+            )
+        self._waiting[place] = tally
+
+    def _find(self, epoch: int) -> int | None:
+        index = int(self.epochs.searchsorted(epoch))
+        return index if index < len(self.epochs) and self.epochs[index] == epoch else None

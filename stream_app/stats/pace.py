@@ -1,0 +1,74 @@
+"""How often propensities may move. Each epoch is a cohort until its windows close, so this bounds memory."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_app.model.config import UNIT_MS, ExperimentConfig
+from stream_app.stats.arrays import Floats
+from stream_app.stats.memory import Remembered
+from stream_app.stats.window import Window, followed_pairs
+
+MAX_COHORTS = 256
+_FEW_COHORTS = 16
+_GROWTH = 1 / 4
+_EPOCHS_A_FIRST_WINDOW = 56
+_EPOCHS_A_LONGEST_WINDOW = 128
+# Where cohorts would be shorter than this, their ages matter too little to start an epoch for.
+_SHORTEST_FORCED_MS = 15 * UNIT_MS["m"]
+# All of an experiment's statistics go into one Kafka record of 8 MiB.
+_MOST_NUMBERS = 900_000
+
+
+class Capacity(NamedTuple):
+    moments: int
+    watched_moments: int
+    cohorts: int
+    waiting: int
+
+
+def capacity_of(config: ExperimentConfig) -> Capacity:
+    """Only designs with some 50 arms or more get less than the most."""
+    arms, metrics, windows = len(config.arms), len(config.metrics), len(config.windows())
+    share = (_MOST_NUMBERS - arms**2 * (3 * metrics + windows)) // 6
+    cohorts = int(np.clip(share // (arms * (2 * metrics + 4 * windows)), _FEW_COHORTS, MAX_COHORTS))
+    return Capacity(
+        moments=int(np.clip(share // (4 * arms**2), 2, 14)),
+        watched_moments=int(np.clip(share // (16 * metrics * len(followed_pairs(arms))), 2, 7)),
+        cohorts=cohorts,
+        waiting=cohorts,
+    )
+
+
+class Pace(Remembered):
+    REMEMBERED = ("epoch", "started_ms", "units")
+
+    def __init__(self, windows: Sequence[Window], most_cohorts: int) -> None:
+        self.epoch, self.started_ms, self.units = -1, 0, 0.0  # the current one, and the units since it began
+        self._longest = max(windows, key=lambda window: window.length_ms)
+        self._most_cohorts = most_cohorts
+        self._spacing_ms = max(
+            windows[0].length_ms / _EPOCHS_A_FIRST_WINDOW,
+            self._longest.length_ms / min(_EPOCHS_A_LONGEST_WINDOW, most_cohorts / 2),
+        )
+
+    def start_epoch(self, number: int, now_ms: int) -> None:
+        self.epoch, self.started_ms, self.units = number, now_ms, 0.0
+
+    def count(self, counts: Floats) -> None:
+        self.units += float(counts.sum(axis=-1).mean())
+
+    def may_move(self, now_ms: int) -> bool:
+        """At first with every few units, then as they grow by a share, and at last by the clock."""
+        cohorts = self._longest.cohorts
+        if not self.units or len(cohorts) < _FEW_COHORTS:
+            return True
+        grown = self.units >= _GROWTH * cohorts.units.sum(axis=(0, -1)).mean()
+        return len(cohorts) < self._most_cohorts and bool(
+            grown or now_ms - self.started_ms >= self._spacing_ms
+        )
+
+    def is_overdue(self, now_ms: int) -> bool:
+        is_old = now_ms - self.started_ms >= self._spacing_ms >= _SHORTEST_FORCED_MS
+        return is_old and self.units > 0 and self.may_move(now_ms)

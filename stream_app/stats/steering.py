@@ -1,0 +1,71 @@
+"""What the default policy steers by: open windows and recent units as well as closed ones. It proves nothing.
+
+Intervals hold under any propensities that were fixed before the draw, so this may use whatever helps.
+"""
+
+import numpy as np
+
+from stream_app.stats import pairs
+from stream_app.stats.arrays import Bools, Floats, ratio
+from stream_app.stats.cohorts import Cohorts
+from stream_app.stats.contest import Contest, contest_of
+from stream_app.stats.evidence import Scale
+from stream_app.stats.race import Race
+from stream_app.stats.stretches import Stretches
+
+# A stretch steers if it has the leader trailing by this share of what beats an arm.
+DOUBT = 0.6
+# The share of a cycle's traffic that is spread evenly, if all arms are still in the race.
+HEDGE = 0.18
+# The control's least share while the leader's harm to a watched metric is an open question.
+WATCH_FLOOR = 0.12
+_AGE_POWER = 2.5
+_YOUNGEST_MS = 1_000
+
+
+def open_sums(cohorts: Cohorts, shares: Floats, scale: Scale, window_ms: int, now_ms: int) -> Floats:
+    """Arms are compared within a cohort, where all units are of one age.
+
+    A young cohort has only its quick outcomes, and those may favour another arm than all outcomes do. So a
+    cohort weighs a power of its age over the oldest's.
+    """
+    ages = np.clip(now_ms - cohorts.drawn_ms, 0, window_ms) + _YOUNGEST_MS
+    weights = (ages / ages.max(initial=1)) ** _AGE_POWER
+    counts, sums = cohorts.units, cohorts.sums[..., 0, :] / scale.span
+    units = counts.sum(axis=-1, keepdims=True)
+    pooled = np.broadcast_to(ratio(sums.sum(axis=-1, keepdims=True), units), counts.shape)
+    errors = sums - counts * pooled
+    squared_errors = np.maximum(cohorts.squares / scale.span**2 - pooled * (sums + errors), 0)
+    shares = shares * weights.reshape(-1, *[1] * (shares.ndim - 1))
+    each = pairs.pair_sums(
+        shares, units * cohorts.propensities, errors, squared_errors, pooled, scale.low / scale.span
+    )
+    total: Floats = each.sum(axis=0)
+    return total
+
+
+def steering_contest(
+    recent: Stretches, race: Race, opened: Floats, level: float, sign: float, enabled: Bools
+) -> Contest:
+    """By all units since the race began, unless a recent stretch speaks against their leader."""
+    leads = pairs.leads(recent.since_each() + opened, level, sign)
+    moments = recent.past_units.reshape(-1, *[1] * race.winner.ndim)
+    first = np.maximum((moments <= race.start_units).sum(axis=0) - 1, 0)
+    leader = contest_of(_pick(leads, first), enabled).deficit.argmin(axis=-1)
+    against = (pairs.row_of(leads.mT, leader) * enabled).max(axis=-1) * (moments > race.start_units)
+    chosen = np.where(against.max(axis=0) > DOUBT, against.argmax(axis=0), first)
+    return contest_of(_pick(leads, chosen), enabled)
+
+
+def raised_to(propensities: Floats, floors: Floats) -> Floats:
+    """Arms under their floors are raised to them, at the cost of the others."""
+    spare = np.maximum(propensities - floors, 0)
+    raised: Floats = floors + spare * ratio(
+        1 - floors.sum(axis=-1, keepdims=True), spare.sum(axis=-1, keepdims=True)
+    )
+    return raised
+
+
+def _pick(by_moment: Floats, moment: np.ndarray) -> Floats:
+    picked: Floats = np.take_along_axis(by_moment, moment[None, ..., None, None], axis=0)[0]
+    return picked

@@ -1,0 +1,62 @@
+"""Running sums as they stood at a few past moments, which gives the sums over recent stretches."""
+
+import numpy as np
+
+from stream_app.model.config import UNIT_MS
+from stream_app.stats.arrays import Floats
+from stream_app.stats.memory import Remembered
+
+_FEWEST_UNITS = 32
+_LONGEST_GAP_MS = UNIT_MS["d"]
+_LONGEST_PERIOD_MS = 7 * UNIT_MS["d"]
+
+
+class Stretches(Remembered):
+    """The moments are spaced by about a constant ratio of their ages, so `most` of them serve for any length.
+
+    The first is the beginning, and is never dropped.
+    """
+
+    REMEMBERED = ("total", "units", "at_ms", "past", "past_units", "past_ms")
+
+    def __init__(self, shape: tuple[int, ...], most: int, shortest_share: float) -> None:
+        self._most, self._shortest_share = most, shortest_share
+        self.total, self.units, self.at_ms = np.zeros(shape), 0.0, 0
+        self.past, self.past_units, self.past_ms = np.zeros((1, *shape)), np.zeros(1), np.zeros(1, np.int64)
+
+    def add(self, sums: Floats, units: float, at_ms: int) -> None:
+        """`at_ms` is when the units were drawn."""
+        if not self.units:
+            self.past_ms[0] = at_ms
+        since = self.units - self.past_units[-1]
+        if since >= _FEWEST_UNITS and (
+            since >= self.units * self._shortest_share or at_ms - self.past_ms[-1] >= _LONGEST_GAP_MS
+        ):
+            self._mark(at_ms, self.units + units)
+        self.total = self.total + sums
+        self.units, self.at_ms = self.units + units, max(self.at_ms, at_ms)
+
+    def since_each(self) -> Floats:
+        """[moment, ...]"""
+        sums: Floats = self.total - self.past
+        return sums
+
+    def latest(self, cycle_ms: int) -> Floats:
+        """Over about a cycle; without one, the last quarter of the units, or week if that is shorter."""
+        by_time = _nearest(self.at_ms - self.past_ms.astype(np.float64), cycle_ms or _LONGEST_PERIOD_MS)
+        by_units = 0 if cycle_ms else _nearest(self.units - self.past_units + 1, self.units / 4 + 1)
+        sums: Floats = self.total - self.past[max(by_time, by_units)]
+        return sums
+
+    def _mark(self, at_ms: int, units_then: float) -> None:
+        past = np.concatenate([self.past, self.total[None]])
+        units, times = np.append(self.past_units, self.units), np.append(self.past_ms, at_ms)
+        keep = np.ones(len(past), bool)
+        if len(past) > self._most:
+            ages = units_then - units
+            keep[1 + int((ages[:-2] / ages[2:]).argmin())] = False
+        self.past, self.past_units, self.past_ms = past[keep], units[keep], times[keep]
+
+
+def _nearest(ages: Floats, wanted: float) -> int:
+    return int(np.abs(np.log(np.maximum(ages, 1) / wanted)).argmin())

@@ -1,0 +1,86 @@
+"""The metrics that share one length of window: their open units, evidence and recent stretches."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+
+from stream_app.stats import pairs
+from stream_app.stats.arrays import Bools, Floats, ratio
+from stream_app.stats.boundary import tabulated_boundary
+from stream_app.stats.cohorts import Cohorts
+from stream_app.stats.evidence import Evidence
+from stream_app.stats.memory import Remembered
+from stream_app.stats.pairs import TOTAL, VARIANCE, WEIGHT
+from stream_app.stats.race import CHANGE_LEVEL
+from stream_app.stats.stretches import Stretches
+from stream_app.stats.summary import Interval, pair_level
+
+# With more arms, only the pairs with the control have recent stretches.
+MAX_ARMS_FOR_ALL_PAIRS = 12
+_SHORTEST_SHARE = 1 / 32
+
+
+def followed_pairs(arms: int) -> list[tuple[int, int]]:
+    """Those with the control come first."""
+    every = list(combinations(range(arms), 2))
+    return every if arms <= MAX_ARMS_FOR_ALL_PAIRS else every[: arms - 1]
+
+
+class Window(Remembered):
+    """`recent` holds each followed pair as a contest of two: [..., metric, pair, 4, 2, 2]."""
+
+    REMEMBERED = ("cohorts", "recent")
+
+    def __init__(
+        self, length_ms: int, metrics: Sequence[int], evidence: Evidence, moments: int, most_waiting: int
+    ) -> None:
+        self.length_ms, self.metrics, self.evidence = length_ms, list(metrics), evidence
+        runs, arms = evidence.counts.shape[:-1], evidence.arms
+        self.followed = np.array(followed_pairs(arms))
+        self.cohorts = Cohorts(arms, len(metrics), runs, most_waiting)
+        self.recent = Stretches((*runs, len(metrics), len(self.followed), 4, 2, 2), moments, _SHORTEST_SHARE)
+        self._signs = np.array([scale.sign for scale in evidence.scales])[:, None, None, None]
+
+    def follow(self, sums: Floats, units: float, drawn_ms: int) -> None:
+        picked = sums[..., self.followed[:, :, None], self.followed[:, None, :]]
+        self.recent.add(np.moveaxis(picked, -3, -4), units, drawn_ms)
+
+    def forget(self, arm: int) -> None:
+        """Its stretches begin again."""
+        own = np.s_[..., (self.followed == arm).any(axis=1), :, :, :]
+        self.recent.past[own] = self.recent.total[own]
+
+    def latest_effects(self, cycle_ms: int, confidence: float) -> Interval:
+        """[..., metric, i, j] over the latest period, in natural units. NaN for a pair not followed."""
+        sums, evidence = self.recent.latest(cycle_ms), self.evidence
+        least = pairs.lower_limits(sums, pair_level(evidence.arms, 1 - confidence), 1.0)
+        estimate = np.where(sums[WEIGHT] > 0, ratio(pairs.advantages(sums, 1.0), sums[WEIGHT]), np.nan)
+        found = np.full((3, *evidence.pair_total.shape), np.nan)
+        values = np.where(np.isnan(estimate), np.nan, np.stack([estimate, least, -least.mT]).clip(-1, 1))
+        earlier, later = self.followed.T
+        found[..., later, earlier], found[..., earlier, later] = values[..., 1, 0], values[..., 0, 1]
+        return Interval(*(found * evidence.spans[..., None]))
+
+    def past_guardrails(self, guardrails: Floats, level: float) -> tuple[Bools, Floats]:
+        """[..., metric, arm but the control]: whether harm past the guardrail is proven, and the harm seen.
+
+        Both are as a share of the control's mean. The stretches after the first have the stricter level.
+        """
+        sums = self.recent.since_each()[..., : self.evidence.arms - 1, :, :, :]
+        strict = min(level, CHANGE_LEVEL / self.evidence.arms)
+        proven = np.concatenate(
+            [self._exceeds(sums[:1], guardrails, level), self._exceeds(sums[1:], guardrails, strict)]
+        )
+        harm = ratio(pairs.advantages(sums, self._signs)[..., 0, 1], np.abs(sums[TOTAL][..., 0, 1]))
+        return np.asarray(proven.any(axis=0)), np.take_along_axis(harm, proven.argmax(axis=0)[None], axis=0)[
+            0
+        ]
+
+    def _exceeds(self, sums: Floats, guardrails: Floats, level: float) -> Bools:
+        """Half of the level bounds the harm, and half the control's mean."""
+        least_harm = pairs.lower_limits(sums, level / 2, self._signs)[..., 0, 1]
+        bound = tabulated_boundary(np.maximum(sums[VARIANCE][..., 0, 1], 0), level / 2)
+        most_mean = ratio(np.abs(sums[TOTAL][..., 0, 1]) + bound, sums[WEIGHT][..., 0, 1])
+        exceeds: Bools = least_harm > guardrails[:, None] * most_mean
+        return exceeds
