@@ -49,6 +49,8 @@ class _Watch:
         self._shard = TracedShard(self.story.shard)
         self._experiment = self._serial = -1
         self._held: dict[tuple[int, int], ToldOutcome] = {}  # by position and row
+        self._exact_blocks: set[int] = set()  # the positions of those with exact arrivals
+        self._rewards: dict[int, Reward] = {}  # by metric id
 
     @property
     def _config(self) -> ExperimentConfig:
@@ -76,20 +78,24 @@ class _Watch:
             )
         self._experiment, story.watermark = names.index(story.experiment), shard.watermark_ms
         ended = shard.has_ended(self._experiment)
-        if story.window and story.window.state == "open":
-            if not ended:
-                # Only the production code knows what would count, so let it close the window.
-                self.apply(end, _END_OF_TIME)
-            story.window.state = "dropped" if ended else "open"
-        metrics = {metric.name for metric in self._config.metrics}
-        for outcome in self._held.values():
+        still_open = [window for window in story.windows if window.state == "open"]
+        if still_open and not ended:
+            # Only the production code knows what would count, so let it close the windows.
+            self.apply(end, _END_OF_TIME)
+        for window in still_open:
+            window.state = "dropped" if ended else "open"
+        config, metrics = self._config, {metric.name for metric in self._config.metrics}
+        for place, outcome in self._held.items():
+            own = story.window_of(outcome.metric)
             if outcome.metric not in metrics:
                 outcome.fate = "other_metric"
-            elif story.window and story.window.state == "dropped":
-                outcome.fate = "dropped"
-            elif not story.window:
-                expired = ended or outcome.arrival < story.watermark - self._config.grace_ms
+            elif own is None:
+                patience_ms = max(config.grace_ms, 0 if place[0] in self._exact_blocks else config.skew_ms)
+                expired = ended or outcome.arrival < story.watermark - patience_ms
                 outcome.fate = "unmatched" if expired else "waiting"
+            elif own.state == "dropped":
+                outcome.fate = "dropped"
+        story.rewards = [reward for _, reward in sorted(self._rewards.items())]
         return story
 
     def _own_rows(self, block: Exposures | Outcomes) -> list[int]:
@@ -110,12 +116,21 @@ class _Watch:
             story.decisions.append(decision)
             if decision.reason == "new":
                 self._experiment, enrolled = int(trace.draws["experiment"][row]), trace.enrolled
-                (unit,) = enrolled[
-                    (enrolled["key"] == self._key) & (enrolled["experiment"] == self._experiment)
-                ]
-                self._serial, end_ts = unit["serial"], decision.ts + self._config.window_ms
-                story.window = Window("open", decision.ts, end_ts, int(unit["close_at"]))
+                self._note_windows(
+                    enrolled[(enrolled["key"] == self._key) & (enrolled["experiment"] == self._experiment)]
+                )
                 self._note_draw(decision, int(decisions.block.rows["ticket"][row]))
+
+    def _note_windows(self, opened: Rows) -> None:
+        config, windows = self._config, []
+        for window_ms, ids in config.windows().items():
+            (own,) = opened[opened["window_ms"] == window_ms][
+                ["serial", "ts", "close_at", "skew_ms"]
+            ].tolist()
+            self._serial, ts, closes_at, skew_ms = own
+            names = [config.metrics[id_].name for id_ in ids]
+            windows.append(Window("open", ts, ts + window_ms, closes_at, skew_ms, names))
+        self.story.window, *self.story.other_windows = windows
 
     def _note_draw(self, decision: Decision, ticket: int) -> None:
         tickets = self._shard.tickets(self._experiment)
@@ -127,9 +142,11 @@ class _Watch:
 
     def _note_outcomes(self, position: int, block: Outcomes, rows: list[int], held: Rows) -> None:
         arrivals = dict(held[["row", "arrival"]].tolist())
-        (_, ids, metrics), window = (column.split() for column in block.texts), self.story.window
+        _, ids, metrics = (column.split() for column in block.texts)
+        if block.exact_arrivals:
+            self._exact_blocks.add(position)
         for row in rows:
-            logged = block.rows[row]
+            logged, window = block.rows[row], self.story.window_of(metrics[row].decode())
             # Until the window's close says otherwise: what it does not meet had stopped waiting for it.
             fate: OutcomeFate = "late" if window and window.state == "closed" else "too_early"
             outcome = ToldOutcome(
@@ -146,12 +163,13 @@ class _Watch:
                 self._held[position, row] = outcome
 
     def _note_close(self, closed: Closed) -> None:
-        found, story = np.flatnonzero(closed.units["serial"] == self._serial), self.story
-        if not len(found) or story.window is None:
-            return
-        story.window.state, metrics = "closed", self._config.metrics
-        for position, row, _, fate, _ in closed.outcomes[closed.outcomes["unit"] == found[0]].tolist():
-            self._held[position, row].fate = FATES[fate]
-        story.rewards = [Reward(metric.name, 0.0, False) for metric in metrics]
-        for _, metric, value, capped in closed.rewards[closed.rewards["unit"] == found[0]].tolist():
-            story.rewards[metric] = Reward(metrics[metric].name, value, capped)
+        for found in np.flatnonzero(closed.units["serial"] == self._serial):
+            metrics, window_ms = self._config.metrics, int(closed.units["window_ms"][found])
+            (window,) = (each for each in self.story.windows if each.end_ts - each.start_ts == window_ms)
+            window.state = "closed"
+            for position, row, _, fate, _ in closed.outcomes[closed.outcomes["unit"] == found].tolist():
+                self._held[position, row].fate = FATES[fate]
+            for id_ in self._config.windows()[window_ms]:
+                self._rewards[id_] = Reward(metrics[id_].name, 0.0, False)
+            for _, id_, value, capped in closed.rewards[closed.rewards["unit"] == found].tolist():
+                self._rewards[id_] = Reward(metrics[id_].name, value, capped)

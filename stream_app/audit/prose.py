@@ -15,12 +15,13 @@ _REASONS = {
     "paused": "the experiment was paused, so the control; not drawn, not counted",
     "stopped": "the experiment was stopped, so the control; not drawn, not counted",
     "shipped": "this arm was shipped; not drawn, not counted",
+    "disabled": "its arm was disabled, so the control; it stays in its own arm's results",
 }
 _FATES: dict[OutcomeFate, str] = {
     "counted": "counts",
     "late": "does not count: it arrived after the window's closing time",
     "repeated_id": "does not count: it repeats an id",
-    "before_exposure": "does not count: its ts is before the exposure's",
+    "before_exposure": "does not count: its ts is before the exposure's, by more than clocks can explain",
     "after_window": "does not count: its ts is after the window",
     "too_early": "does not count: it arrived more than the grace before the exposure",
     "waiting": "waits, up to the grace, for an exposure",
@@ -66,16 +67,20 @@ def story_lines(story: Story) -> Iterator[str]:
         width = max(len(repr(share.arm)) for share in draw.shares)
         for share in draw.shares:
             mark = "  <- its arm" if share.arm == draw.arm else ""
+            tickets = f"tickets {share.first_ticket:>11,} to {share.last_ticket:>11,}{mark}"
             yield (
-                f"  {share.arm!r:{width}}  propensity {share.propensity:.9f}  tickets "
-                f"{share.first_ticket:>11,} to {share.last_ticket:>11,}{mark}"
+                f"  {share.arm!r:{width}}  propensity {share.propensity:.9f}  "
+                f"{tickets if share.propensity else 'disabled'}"
             )
-    if window := story.window:
+    for window in story.windows:
         state = _WINDOWS[window.state].format(
             closes=_time(window.closes_at), watermark=_time(story.watermark)
         )
-        yield f"\nWindow: from ts {_time(window.start_ts)} until {_time(window.end_ts)}.\n  It {state}."
-    so_far = " so far" if story.window and story.window.state == "open" else ""
+        of = f" of {', '.join(map(repr, window.metrics))}" if story.other_windows else ""
+        yield f"\nWindow{of}: from ts {_time(window.start_ts)} until {_time(window.end_ts)}.\n  It {state}."
+        if window.skew_ms:
+            yield f"  A ts under {window.skew_ms / 1_000:g} s earlier counts too, unless it arrived first."
+    so_far = " so far" if any(window.state == "open" for window in story.windows) else ""
     yield f"\nOutcomes{so_far}:{'' if story.outcomes else ' none'}"
     for outcome in story.outcomes:
         id_ = "" if outcome.id is None else f", id {outcome.id!r}"

@@ -10,11 +10,12 @@ import pyarrow as pa
 from stream_app.audit.blocks import strings, taking
 from stream_app.engine.assign.decisions import NEW, REPEAT, STICKY, Decisions
 from stream_app.engine.assign.shard import Output
-from stream_app.engine.assign.trace import DRAW, REWARD, UNIT, Trace, TracedShard
+from stream_app.engine.assign.trace import DRAW, REWARD, UNIT, Closed, Trace, TracedShard
 from stream_app.engine.compiled import compiled_unchecked
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.records import Rows, ShardRecord
 from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes, gather
+from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import Reason
 
 BATCH_ROWS = 32_768
@@ -94,8 +95,9 @@ class Results:
             if self._block_rows >= BATCH_ROWS:
                 self._flush_decisions()
         for closed in trace.closed:
-            closed.rewards["unit"] += self._closed_rows
-            self._closed.append((closed.units.tobytes(), closed.rewards.tobytes()))
+            rewards = _with_zeros(closed, self._shard.configs)
+            rewards["unit"] += self._closed_rows
+            self._closed.append((closed.units.tobytes(), rewards.tobytes()))
             self._closed_rows += len(closed.units)
             if self._closed_rows >= BATCH_ROWS:
                 self._flush_closed()
@@ -108,6 +110,7 @@ class Results:
 
     def _write_unclosed(self, units: Rows, state: str) -> None:
         self._flush_closed()
+        units = units.compress(units["leads"])
         for start in range(0, len(units), BATCH_ROWS):
             self._write_units(units[start : start + BATCH_ROWS], state)
 
@@ -149,12 +152,11 @@ class Results:
         self._sink("rewards", pa.record_batch(columns, CODED_SCHEMAS["rewards"]))
 
     def _write_units(self, units: Rows, state: str) -> list[pa.Array]:
-        """Returns the columns that name them."""
+        """A unit's row is that of its first metric's window. Returns the columns that name all windows."""
         who = self._who(units, self._ids.take(units["serial"].copy()))
         states = _coded(np.zeros(len(units), np.int32), pa.array([state]))
-        self._sink(
-            "units", pa.record_batch([*who, *_draw(units, units["ts"]), states], CODED_SCHEMAS["units"])
-        )
+        batch = pa.record_batch([*who, *_draw(units, units["ts"]), states], CODED_SCHEMAS["units"])
+        self._sink("units", batch if units["leads"].all() else batch.filter(units["leads"].copy()))
         return who
 
     def _who(self, draws: Rows, units: pa.Array) -> list[pa.Array]:
@@ -172,6 +174,23 @@ class Results:
                 "metrics": _Names([[metric.name for metric in config.metrics] for config in configs]),
             }
         return self._names[kind].column(slots, indices)
+
+
+def _with_zeros(closed: Closed, configs: Sequence[ExperimentConfig]) -> Rows:
+    """No unit's row tells that another window has closed, so its metrics get a reward even if it is 0."""
+    units, earned = closed.units, closed.rewards
+    others = np.flatnonzero(~units["leads"])
+    if not len(others):
+        return earned
+    slots, lengths_ms, parts = units["experiment"][others], units["window_ms"][others], [earned]
+    for slot, window_ms in set(zip(slots.tolist(), lengths_ms.tolist(), strict=True)):
+        alike = others[(slots == slot) & (lengths_ms == window_ms)]
+        for metric in configs[slot].windows()[window_ms]:
+            silent = np.setdiff1d(alike, earned["unit"][earned["metric"] == metric], assume_unique=True)
+            parts.append(np.zeros(len(silent), REWARD))
+            parts[-1]["unit"], parts[-1]["metric"] = silent, metric
+    rewards = np.concatenate(parts)
+    return rewards.take(np.lexsort((rewards["metric"], rewards["unit"])))
 
 
 def _draw(draws: Rows, ts: Rows, undrawn: Rows | None = None) -> list[Any]:

@@ -15,7 +15,7 @@ from stream_app.audit.logs import Entry, Logs
 from stream_app.audit.spool import Queue
 from stream_app.engine.assign.decisions import REPEAT, Decisions
 from stream_app.engine.log.cells import cells_of
-from stream_app.engine.log.records import Tallies, Tally
+from stream_app.engine.log.records import SIGHTING_ROW, Sightings, Tallies, Tally
 
 _ID = re.compile(rb'\{"id":"[^"]*"')
 
@@ -137,6 +137,15 @@ def _describe_change(published: Tallies, recomputed: Tallies) -> str:
             return f"has {_describe_tally(found, wanted)}, and the log gives {_describe_tally(wanted, found)}"
     if len(published.tallies) != len(recomputed.tallies):
         return f"has {len(published.tallies)} parts of epochs, and the log gives {len(recomputed.tallies)}"
+    for seen, made in zip(published.sightings, recomputed.sightings, strict=False):
+        if seen != made:
+            return (
+                f"has {_describe_sightings(seen, made)}, and the log gives {_describe_sightings(made, seen)}"
+            )
+    if len(published.sightings) != len(recomputed.sightings):
+        return (
+            f"has {len(published.sightings)} sets of sightings, and the log gives {len(recomputed.sightings)}"
+        )
     field = next(f for f in Tallies.__struct_fields__ if getattr(published, f) != getattr(recomputed, f))
     return (
         f"has {field} {quoted(getattr(published, field))}, "
@@ -144,9 +153,20 @@ def _describe_change(published: Tallies, recomputed: Tallies) -> str:
     )
 
 
+def _describe_sightings(seen: Sightings, other: Sightings) -> str:
+    name, size = f"in the sightings of {quoted(seen.experiment)}", len(seen.packed_rows)
+    if size != len(other.packed_rows) or size % SIGHTING_ROW.itemsize:
+        return f"{size} bytes {name}"
+    for row in np.flatnonzero(seen.rows != other.rows)[:1]:
+        return f"{quoted(seen.rows[row].tolist())} ({', '.join(SIGHTING_ROW.names or ())}) {name}"
+    return f"unmatched {quoted(seen.unmatched)} and similar names {quoted(seen.similar_names)} {name}"
+
+
 def _describe_tally(tally: Tally, other: Tally) -> str:
     name = f"epoch {tally.epoch} of {quoted(tally.experiment)}"
     if (tally.tickets, len(tally.packed_cells)) == (other.tickets, len(other.packed_cells)):
         for arm in np.flatnonzero((cells_of(tally) != cells_of(other)).any(axis=1))[:1]:
             return f"{quoted(cells_of(tally)[arm].tolist())} (entered, closed, sums) in arm {arm} of {name}"
+    if (tally.metrics, tally.drawn_ms) != (other.metrics, other.drawn_ms):
+        return f"metrics {quoted(tally.metrics)} of units drawn from {tally.drawn_ms} ms in {name}"
     return f"{len(tally.packed_cells)} bytes of counts with tickets {quoted(tally.tickets)} in {name}"

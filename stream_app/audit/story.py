@@ -22,7 +22,7 @@ OutcomeFate = Literal[
 
 
 class Share(msgspec.Struct):
-    """An arm's tickets run from `first_ticket` to `last_ticket`."""
+    """An arm's tickets run from `first_ticket` to `last_ticket`. A disabled arm has none."""
 
     arm: str
     propensity: float
@@ -39,12 +39,17 @@ class Draw(msgspec.Struct):
 
 
 class Window(msgspec.Struct):
-    """Outcomes count if `start_ts <= ts < end_ts` and they arrive before `closes_at`."""
+    """Outcomes of its `metrics` count if `start_ts <= ts < end_ts` and they arrive before `closes_at`.
+
+    So do those less than `skew_ms` before `start_ts`, unless they are known to have arrived first.
+    """
 
     state: Literal["open", "closed", "dropped"]
     start_ts: int
     end_ts: int
     closes_at: int
+    skew_ms: int
+    metrics: list[str]
 
 
 class ToldOutcome(msgspec.Struct):
@@ -73,6 +78,14 @@ class Story(msgspec.Struct):
     decisions: list[Decision] = []
     redelivered_exposures: int = 0
     draw: Draw | None = None
-    window: Window | None = None
+    window: Window | None = None  # of the first metric
+    other_windows: list[Window] = []
     outcomes: list[ToldOutcome] = []
     rewards: list[Reward] = []
+
+    @property
+    def windows(self) -> list[Window]:
+        return [self.window, *self.other_windows] if self.window else []
+
+    def window_of(self, metric: str) -> Window | None:
+        return next((window for window in self.windows if metric in window.metrics), None)

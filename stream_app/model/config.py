@@ -13,6 +13,7 @@ from stream_app.errors import ArmstreamError
 
 MAX_ARMS = 100
 MAX_METRICS = 20
+MAX_WINDOWS = 5  # distinct lengths in one experiment
 MAX_EXPERIMENTS = 2_000
 MAX_NAME_CHARS = 200
 MAX_GUARDRAIL = 1_000
@@ -223,6 +224,7 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
         rules=RULES,
     )
     check_range("the number of arms", len(config.arms), 2, MAX_ARMS)
+    check_range("the number of different windows", len(config.windows()), 1, MAX_WINDOWS)
     check_names("an arm", config.arms)
     check_names("a metric", [metric.name for metric in config.metrics])
     check_range("skew, in ms,", config.skew_ms, 0, MAX_SKEW_MS)

@@ -3,14 +3,17 @@
 import itertools
 import statistics
 
-import msgspec
 import pytest
 
 from tools.support.rig import GRACE, T0, WINDOW, Rig, design, total
 
+SKEW = design().skew_ms
 
-@pytest.mark.parametrize(("delay", "counted"), [(-1, 0), (0, 1), (WINDOW - 1, 1), (WINDOW, 0)])
-def test_the_window_holds_its_start_and_not_its_end(delay, counted):
+
+@pytest.mark.parametrize(
+    ("delay", "counted"), [(-SKEW, 0), (1 - SKEW, 1), (0, 1), (WINDOW - 1, 1), (WINDOW, 0)]
+)
+def test_the_window_holds_the_skew_before_its_start_and_not_its_end(delay, counted):
     rig = Rig()
     rig.expose("u", ts=T0)
     rig.record("u", "purchase", ts=T0 + delay)
@@ -234,15 +237,35 @@ def test_cents_add_up_exactly_however_wide_the_range(cap):
         )
 
 
-def test_the_skew_that_is_allowed_is_a_rule_of_the_epoch():
-    rig = Rig()
-    for unit, skew_ms in (("before", 0), ("after", 500)):
-        at = 10 * WINDOW * bool(skew_ms)
-        rig.apply(msgspec.structs.replace(design(), skew_ms=skew_ms))
-        rig.expose(unit, at)
+def test_a_new_skew_applies_to_new_units_only():
+    rig = Rig(design(skew="0s"))
+    rig.expose("old")
+    rig.apply(design(skew="501ms"))
+    rig.expose("new")
+    for unit in ("old", "new"):
         rig.record_all(
-            [{"unit": unit, "metric": "revenue", "value": 2**n, "ts": T0 + at - 499 - n} for n in range(3)],
-            at,
+            [{"unit": unit, "metric": "revenue", "value": 2**n, "ts": T0 - 499 - n} for n in range(3)]
         )
-        status = rig.advance(at + 5 * WINDOW)
+    status = rig.advance()
     assert (total(status, "revenue"), status.outcomes_outside_window) == (1 + 2, 3 + 1)
+
+
+@pytest.mark.parametrize(
+    ("clock", "delay"),
+    [(lambda ms: ms - 2_000, 500), (lambda ms: ms // 1_000 * 1_000, 200)],
+    ids=["slow", "floored"],
+)
+def test_an_ordinary_clock_loses_no_outcome(clock, delay):
+    rig = Rig()
+    for unit, at in enumerate(range(0, 2_000, 100)):
+        rig.expose(unit, at)
+        rig.record(unit, "purchase", at + delay, ts=clock(T0 + at + delay))
+    assert total(rig.advance(), "purchase") == 20
+
+
+def test_skew_does_not_excuse_an_outcome_that_arrived_before_its_exposure():
+    rig = Rig()
+    rig.record("u", "purchase")
+    rig.expose("u", at=1)
+    status = rig.advance()
+    assert (total(status, "purchase"), status.outcomes_outside_window) == (0, 1)

@@ -1,22 +1,16 @@
 """Which outcomes count for a closing unit, and the reward that they add up to."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine.assign.fates import Fate, fate_of
+from stream_app.engine.assign.joins import METRIC, OUTCOME, WINDOW
+from stream_app.engine.compiled import compiled
 from stream_app.engine.log.cells import PARTS_OF_A_STEP
 from stream_app.engine.log.records import Rows
 from stream_app.engine.texts import Integers
-
-
-class Fate(IntEnum):
-    COUNTED = 0
-    LATE = 1
-    REPEATED_ID = 2
-    BEFORE_EXPOSURE = 3
-    AFTER_WINDOW = 4
 
 
 @dataclass(slots=True)
@@ -40,15 +34,13 @@ class Rewards:
     capped: NDArray[np.bool_]
 
 
-def attribute(
-    pairs: Integers, outcomes: Rows, due: Rows, window_ms: Integers, skew_ms: Integers
-) -> Attribution:
-    """`pairs` holds (unit, metric, outcome row) by unit; the others after `outcomes` are by unit."""
-    unit = pairs[:, 0]
+def attribute(pairs: Integers, outcomes: Rows, due: Rows, window_ms: Integers) -> Attribution:
+    """`pairs` are in order of window, and `window_ms` is by pair."""
+    unit = pairs[:, WINDOW].copy()
     # Only a unit with several outcomes needs them in an order that their contents alone decide: it
     # picks the copy of an id that counts, and fixes the rounding of their sum.
     several = np.flatnonzero(np.bincount(unit)[unit] > 1)
-    held = outcomes.take(pairs[several, 2])
+    held = outcomes.take(pairs[several, OUTCOME])
     order = np.arange(len(pairs))
     order[several] = several[
         np.lexsort(
@@ -58,25 +50,24 @@ def attribute(
                 held["ts"],
                 held["arrival"],
                 held["id"],
-                pairs[several, 1],
+                pairs[several, METRIC],
                 unit[several],
             )
         )
     ]
-    metric, held = pairs[order, 1], outcomes.take(pairs[order, 2])
+    metric, held = pairs[order, METRIC], outcomes.take(pairs[order, OUTCOME])
     repeated = ~_starts(unit, metric, held["id"]) & (held["id"] != 0)
-    delay_ms = held["ts"] - due["ts"][unit]
-    fate = np.select(
-        [
-            held["arrival"] >= due["close_at"][unit],
-            repeated,
-            delay_ms < -skew_ms[unit],
-            delay_ms >= window_ms[unit],
-        ],
-        [Fate.LATE, Fate.REPEATED_ID, Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW],
-        Fate.COUNTED,
-    )
-    return Attribution(unit, metric, held, fate)
+    return Attribution(unit, metric, held, _fates(held, due, unit, window_ms, repeated))
+
+
+@compiled
+def _fates(
+    held: Rows, due: Rows, unit: Integers, window_ms: Integers, repeated: NDArray[np.bool_]
+) -> Integers:
+    fates = np.empty(len(held), np.int64)
+    for number in range(len(held)):
+        fates[number] = fate_of(held[number], due[unit[number]], window_ms[number], repeated[number]).value
+    return fates
 
 
 def rewards_of(attribution: Attribution, experiments: Rows, experiment_of_unit: Integers) -> Rewards:

@@ -13,13 +13,13 @@ from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes
 from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import Reason
 
-# Indices into the reasons of a decision.
+# Indices into the reasons of a decision. Only the first two have a propensity.
 NEW, STICKY, PAUSED, STOPPED, SHIPPED, DISABLED = range(6)
 REPEAT = -1
 # The fixed pieces of a line. The reasons come first, at their own indices.
 _PIECES = [f',"reason":"{reason}","ts":'.encode() for reason in get_args(Reason)]
-_PIECES += [b"null", b"0.", b',"epoch":', b"}\n", b"\\u00", b"0123456789abcdef"]
-_NULL, _ZERO_POINT, _EPOCH, _END, _ESCAPE, _HEX = range(6, 12)
+_PIECES += [b"null", b"1.0", b"0.", b',"epoch":', b"}\n", b"\\u00", b"0123456789abcdef"]
+_NULL, _ONE, _ZERO_POINT, _EPOCH, _END, _ESCAPE, _HEX = range(6, 13)
 _LINE_BYTES_BESIDE_NAMES = 160
 _ESCAPE_BYTES = 6
 _QUOTE, _BACKSLASH, _ZERO, _SPACE = b'"\\0 '
@@ -132,13 +132,15 @@ def _write_lines(
                     at += 1
             label += 1 + epoch_arm["arm"]
             at = copy_bytes(out, at, text, starts[label], starts[label + 1])
-            if reason <= STICKY:
+            if reason > STICKY:
+                at = copy_bytes(out, at, text, starts[_NULL], starts[_NULL + 1])
+            elif epoch_arm["tickets"] == TICKETS:
+                at = copy_bytes(out, at, text, starts[_ONE], starts[_ONE + 1])
+            else:
                 at = copy_bytes(out, at, text, starts[_ZERO_POINT], starts[_ZERO_POINT + 1])
                 at = _write_digits(out, at, epoch_arm["tickets"], places)
                 while out[at - 1] == _ZERO:
                     at -= 1
-            else:
-                at = copy_bytes(out, at, text, starts[_NULL], starts[_NULL + 1])
             at = copy_bytes(out, at, text, starts[_EPOCH], starts[_EPOCH + 1])
             at = _write_digits(out, at, epoch_arm["epoch"], 1)
             at = copy_bytes(out, at, text, starts[reason], starts[reason + 1])

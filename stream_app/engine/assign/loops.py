@@ -1,18 +1,18 @@
 """The per-row work of assign. Each loop takes rows one at a time, so no result depends on batching.
 
-numba caches by this file's date: after changing a constant that it imports, save this file again.
+numba caches by this file's date: after changing a constant or a loop that it imports, save this file again.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.engine.assign.decisions import NEW, REPEAT, STICKY
-from stream_app.engine.assign.tables import CLOSED_BIT, EPOCH_ARM_BITS, SEGMENT_ROWS
+from stream_app.engine.assign.decisions import DISABLED, NEW, REPEAT, STICKY
+from stream_app.engine.assign.fates import arrival_of
+from stream_app.engine.assign.joins import has_closed, metric_id
+from stream_app.engine.assign.tables import CLOSED_BIT, EPOCH_ARM_BITS, MAX_TS_S, SEGMENT_ROWS, Heads
 from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import NEVER_MS, Rows
 from stream_app.engine.texts import Integers
-
-Heads = NDArray[np.uint32]
 
 
 @compiled
@@ -29,11 +29,10 @@ def enrol(
     windows: Rows,
     earliest: Integers,
     window_count: int,
-) -> tuple[Integers, int]:
-    """Each exposure's epoch arm and reason, and how many units were added."""
+) -> tuple[Integers, int, int]:
+    """Each exposure's epoch arm and reason, and the new numbers of units and of windows."""
     answers = np.empty((len(rows), 2), np.int64)
     mask = np.uint64(len(heads) - 1)
-    added = 0
     # Look-ups that do not wait for each other bring the rows into the cache many at a time.
     for number in range(len(rows)):
         answers[number, 0] = units[max(heads[rows[number]["key"] & mask], 1) - 1]["next"]
@@ -63,6 +62,8 @@ def enrol(
                 and epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"] == slot
             ):
                 epoch_arm, reason = unit["epoch_arm"] & EPOCH_ARM_BITS, np.int64(STICKY)
+                if not epoch_arms[experiment["first_arm"] + epoch_arms[epoch_arm]["arm"]]["tickets"]:
+                    epoch_arm, reason = experiment["first_arm"], np.int64(DISABLED)
                 break
             link = unit["next"]
         if reason == NEW:
@@ -71,25 +72,20 @@ def enrol(
                 epoch_arm += 1
                 ticket -= epoch_arms[epoch_arm]["tickets"]
             experiment["drawn"] = 1
-            unit = units[unit_count + added]
+            unit, ts_s = units[unit_count], row["ts"] // 1_000
             unit["key"], unit["epoch_arm"], unit["next"] = row["key"], epoch_arm, heads[bucket]
-            heads[bucket] = unit_count + added + 1
-            window = windows[window_count + added]
-            window["close_at"] = arrivals[number] + experiment["window"] + experiment["grace"]
-            window["ts"], window["unit"], window["grace"] = row["ts"], unit_count + added, experiment["grace"]
-            segment = (window_count + added) // SEGMENT_ROWS
-            earliest[segment] = min(earliest[segment], window["close_at"])
-            added += 1
+            unit["ts_s"] = ts_s if experiment["sights"] and ts_s <= MAX_TS_S else 0
+            for span in range(experiment["spans"]):
+                window, segment = windows[window_count], window_count // SEGMENT_ROWS
+                window["close_at"] = arrivals[number] + experiment["window"][span] + experiment["grace"]
+                window["ts"], window["unit"], window["span"] = row["ts"], unit_count, span
+                window["grace"], window["skew"] = experiment["grace"], experiment["skew"]
+                earliest[segment] = min(earliest[segment], window["close_at"])
+                window_count += 1
+            unit_count += 1
+            heads[bucket] = unit_count
         answers[number, 0], answers[number, 1] = epoch_arm, reason
-    return answers, added
-
-
-@compiled
-def _metric_index(experiment: Rows, metric: np.uint64) -> int:
-    for index in range(experiment["metrics"]):
-        if experiment["metric"][index] == metric:
-            return index
-    return -1
+    return answers, unit_count, window_count
 
 
 @compiled
@@ -97,6 +93,7 @@ def hold_outcomes(
     rows: Rows,
     arrivals: Integers,
     first_place: int,
+    exact_arrivals: bool,
     experiments: Rows,
     epoch_arms: Rows,
     units: Rows,
@@ -112,7 +109,7 @@ def hold_outcomes(
         row, held = rows[number], outcomes[count]
         held["key"], held["metric"], held["id"] = row["key"], row["metric"], row["id"]
         held["value"], held["ts"], held["arrival"] = row["value"], row["ts"], arrivals[number]
-        held["place"], held["matched"] = first_place + number, 0
+        held["place"], held["matched"], held["exact_arrival"] = first_place + number, 0, exact_arrivals
         bucket = row["key"] & np.uint64(len(heads) - 1)
         held["next"] = heads[bucket]
         count += 1
@@ -120,9 +117,10 @@ def hold_outcomes(
         link = unit_heads[row["key"] & np.uint64(len(unit_heads) - 1)]
         while link:
             unit = units[link - 1]
-            if unit["key"] == row["key"] and unit["epoch_arm"] & CLOSED_BIT:
+            if unit["key"] == row["key"] and unit["epoch_arm"] > EPOCH_ARM_BITS:
                 experiment = experiments[epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]]
-                if _metric_index(experiment, row["metric"]) >= 0:
+                metric = metric_id(experiment, row["metric"])
+                if metric >= 0 and has_closed(unit, experiment, metric):
                     experiment["late"] += 1
                     held["matched"] = 1
             link = unit["next"]
@@ -149,51 +147,44 @@ def take_due(windows: Rows, earliest: Integers, watermark_ms: int, due: Rows) ->
 
 
 @compiled
-def close_and_join(
-    due: Rows, experiments: Rows, epoch_arms: Rows, units: Rows, outcomes: Rows, heads: Heads, pairs: Integers
-) -> tuple[Integers, int]:
-    """Close units, and pair each with the outcomes that waited for it or came after it.
-
-    Returns each unit's epoch arm and the number of pairs (unit, metric, outcome). If that is more than
-    `pairs` holds, call again with more room.
-    """
-    closed = np.empty(len(due), np.int64)
-    count = 0
-    for number in range(len(due)):
-        window = due[number]
+def draws_of(windows: Rows, closing: bool, experiments: Rows, epoch_arms: Rows, units: Rows) -> Integers:
+    """Three lists: each window's epoch arm, its experiment, and when its unit arrived."""
+    draws = np.empty((3, len(windows)), np.int64)
+    for number in range(len(windows)):
+        window = windows[number]
         unit = units[window["unit"]]
-        unit["epoch_arm"] |= CLOSED_BIT
-        closed[number] = unit["epoch_arm"] & EPOCH_ARM_BITS
-        experiment = experiments[epoch_arms[closed[number]]["experiment"]]
-        waiting_since = window["close_at"] - experiment["window"] - 2 * np.int64(window["grace"])
-        link = heads[unit["key"] & np.uint64(len(heads) - 1)]
-        while link:
-            outcome = outcomes[link - 1]
-            if outcome["key"] == unit["key"] and outcome["arrival"] >= waiting_since:
-                metric = _metric_index(experiment, outcome["metric"])
-                if metric >= 0:
-                    outcome["matched"] = 1
-                    if count < len(pairs):
-                        pairs[count, 0], pairs[count, 1], pairs[count, 2] = number, metric, link - 1
-                    count += 1
-            link = outcome["next"]
-    return closed, count
+        if closing:
+            unit["epoch_arm"] |= CLOSED_BIT >> window["span"]
+        epoch_arm = unit["epoch_arm"] & EPOCH_ARM_BITS
+        slot = epoch_arms[epoch_arm]["experiment"]
+        draws[0, number], draws[1, number] = epoch_arm, slot
+        draws[2, number] = arrival_of(window, experiments[slot]["window"][window["span"]])
+    return draws
 
 
 @compiled
 def still_needed(
-    outcomes: Rows, waiting_since_ms: int, experiments: Rows, epoch_arms: Rows, units: Rows, heads: Heads
+    outcomes: Rows,
+    waiting_since_ms: tuple[int, int],
+    experiments: Rows,
+    epoch_arms: Rows,
+    units: Rows,
+    heads: Heads,
 ) -> NDArray[np.bool_]:
-    """Whether each outcome may yet meet its exposure, or has an open window that could count it."""
+    """Whether each outcome may yet meet its exposure, or has an open window that could count it.
+
+    `waiting_since_ms` is for a producer's stamp, and for an exact arrival.
+    """
     needed = np.empty(len(outcomes), np.bool_)
     for number in range(len(outcomes)):
         outcome = outcomes[number]
-        needed[number] = outcome["arrival"] >= waiting_since_ms
+        needed[number] = outcome["arrival"] >= waiting_since_ms[outcome["exact_arrival"]]
         link = heads[outcome["key"] & np.uint64(len(heads) - 1)]
         while not needed[number] and link:
             unit = units[link - 1]
             if unit["key"] == outcome["key"] and not unit["epoch_arm"] & CLOSED_BIT:
-                experiment = experiments[epoch_arms[unit["epoch_arm"]]["experiment"]]
-                needed[number] = _metric_index(experiment, outcome["metric"]) >= 0
+                experiment = experiments[epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]]
+                metric = metric_id(experiment, outcome["metric"])
+                needed[number] = metric >= 0 and not has_closed(unit, experiment, metric)
             link = unit["next"]
     return needed

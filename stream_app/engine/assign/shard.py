@@ -1,13 +1,16 @@
 """One shard's units. Its output is a pure function of its log."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from stream_app.engine.assign import inputs, loops, tables, tallying
-from stream_app.engine.assign.attribution import Attribution, Fate, Rewards, attribute, rewards_of
+from stream_app.engine.assign import designs, inputs, joins, loops, sightings, similar_names, tables, tallying
+from stream_app.engine.assign.attribution import Attribution, Rewards, attribute, rewards_of
 from stream_app.engine.assign.decisions import NEW, PAUSED, SHIPPED, STOPPED, Decisions, Labels, render
-from stream_app.engine.hashing import TICKETS, name_hash
+from stream_app.engine.assign.fates import Fate
+from stream_app.engine.assign.state import ShardState
+from stream_app.engine.assign.tallying import Draws
 from stream_app.engine.log.records import (
     NEVER_MS,
     Epoch,
@@ -16,6 +19,7 @@ from stream_app.engine.log.records import (
     Outcomes,
     Rows,
     ShardRecord,
+    Sightings,
     Tallies,
     Tally,
     Watermark,
@@ -23,7 +27,7 @@ from stream_app.engine.log.records import (
 from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.texts import Integers
 from stream_app.errors import FormatError
-from stream_app.model.config import MAX_ARMS, ExperimentConfig, frozen_field_changed
+from stream_app.model.config import FIRST_RULES, MAX_WINDOWS
 from stream_app.model.reasons import FINAL_STATES
 
 MAX_CLOSED_AT_ONCE = 131_072
@@ -38,29 +42,15 @@ class Output:
     tallies: list[Tallies] = field(default_factory=list)
 
 
-class Shard:
+class Shard(ShardState):
     def __init__(self, header: ShardHeader, stored: dict[str, Rows] | None = None) -> None:
-        """Takes the `stored` tables out of their dict, so that each is freed once it is copied."""
-        self.header = header
-        self.experiments = tables.Table(tables.EXPERIMENT)
-        self.epoch_arms = tables.Table(tables.EPOCH_ARM)
-        self.units = tables.KeyedTable(tables.UNIT)
-        self.windows = tables.WindowTable(tables.WINDOW)
-        self.outcomes = tables.KeyedTable(tables.OUTCOME)
-        for name, table in self.tables().items():
-            if stored is not None:
-                table.load(stored.pop(name))
+        super().__init__(header, stored)
+        self._similar_names: similar_names.SimilarNames | None = None
         self._labels = Labels()
         for config in header.configs:
             self._labels.add(config)
         self._slots = {config.name: slot for slot, config in enumerate(header.configs)}
-        self._index_salts()
-
-    def tables(self) -> dict[str, tables.Table]:
-        return {
-            name: getattr(self, name)
-            for name in ("experiments", "epoch_arms", "units", "windows", "outcomes")
-        }
+        self._index_experiments()
 
     @property
     def next_close_ms(self) -> int:
@@ -82,17 +72,17 @@ class Shard:
                 return Output()
             case Watermark():
                 inputs.advance(self.header, record)
-                return Output(tallies=self._report(position, self._close_due(), self._sweep()))
+                return Output(tallies=self._settle(position))
             case Epochs():
                 return Output(tallies=self._report(position, self._adopt_all(record), 0))
 
     def _enrol(self, position: int, block: Exposures, silent: bool) -> Decisions | None:
         rows, units, windows = block.rows, self.units, self.windows
         units.reserve(len(rows))
-        windows.reserve(len(rows))
+        windows.reserve(len(rows) * self._most_spans)
         experiments, epoch_arms = self.experiments.store, self.epoch_arms.store
         try:
-            answers, added = loops.enrol(
+            answers, units.size, windows.size = loops.enrol(
                 rows,
                 inputs.admit(self.header, block),
                 self._salts,
@@ -110,30 +100,40 @@ class Shard:
             raise FormatError(
                 f"record {position} of shard {self.header.shard} names an experiment with no epoch before it"
             ) from None
-        units.size += added
-        windows.size += added
         if silent:
             return None
         return render(self.header.shard, position, block, answers, experiments, epoch_arms, self._labels)
 
     def _hold(self, position: int, block: Outcomes) -> None:
-        self.outcomes.reserve(len(block.rows))
-        self.outcomes.size = loops.hold_outcomes(
+        outcomes, first = self.outcomes, self.outcomes.size
+        outcomes.reserve(len(block.rows))
+        outcomes.size = loops.hold_outcomes(
             block.rows,
             inputs.admit(self.header, block),
             position << tables.PLACE_BITS,
+            block.exact_arrivals,
             self.experiments.store,
             self.epoch_arms.store,
             self.units.store,
             self.units.heads,
-            self.outcomes.store,
-            self.outcomes.heads,
-            self.outcomes.size,
+            outcomes.store,
+            outcomes.heads,
+            first,
         )
+        self._similar_names = self._similar_names or similar_names.SimilarNames(self)
+        self._similar_names.notice(outcomes.rows[first:], block.metrics)
+
+    def _settle(self, position: int) -> list[Tallies]:
+        """In the order that learn needs: a unit enters, is sighted, and closes."""
+        entered, sighted, closed = self._report_entered(), sightings.sight(self), self._close_due()
+        unmatched = self._sweep()
+        by_metric = sightings.unmatched_by_metric(self.experiments.rows, unmatched)
+        seen = sightings.packed(self, sighted, by_metric, similar_names.take_counts(self))
+        return self._report(position, [*entered, *seen, *closed], len(unmatched))
 
     def _close_due(self) -> list[Tally]:
         header, windows = self.header, self.windows
-        tallies = self._report_entered()
+        tallies = []
         while self.next_close_ms <= header.watermark_ms:
             due = np.empty(MAX_CLOSED_AT_ONCE, tables.WINDOW)
             count = loops.take_due(windows.rows, windows.earliest, header.watermark_ms, due)
@@ -144,72 +144,81 @@ class Shard:
         return tallies
 
     def _close(self, due: Rows) -> list[Tally]:
-        experiments, epoch_arms = self.experiments.rows, self.epoch_arms.rows
-        closed, attribution, rewards = self._attribute(due)
-        slots = epoch_arms["experiment"][closed].astype(np.int64)
-        pieces = tallying.pieces_of(slots, experiments["closed"])
+        experiments, spans = self.experiments.rows, due["span"].astype(np.int64)
+        draws = self._draws_of(due, closing=True)
+        attribution, rewards = self._attribute(due, draws.experiment)
         for counter, fates in UNCOUNTED.items():
-            owners = slots[attribution.unit[np.isin(attribution.fate, fates)]]
+            owners = draws.experiment[attribution.unit[np.isin(attribution.fate, fates)]]
             experiments[counter] += np.bincount(owners, minlength=len(experiments))
-        experiments["closed"] += np.bincount(slots, minlength=len(experiments))
-        return tallying.tally_closed(self.header.configs, epoch_arms, closed, pieces, rewards)
+        series, closed = draws.experiment * MAX_WINDOWS + spans, experiments["closed"]
+        pieces = tallying.pieces_of(series, closed.ravel())
+        closed += np.bincount(series, minlength=closed.size).reshape(closed.shape)
+        return tallying.tally_closed(self, draws, spans, pieces, rewards)
 
-    def _attribute(self, due: Rows) -> tuple[Integers, Attribution, Rewards]:
-        """Each closing unit's epoch arm, what became of its outcomes, and what it earned."""
-        experiments, epoch_arms, outcomes = self.experiments.rows, self.epoch_arms.rows, self.outcomes
-        room, count = -1, len(due)
-        while count > room:
-            room = count
-            pairs = np.empty((room, 3), np.int64)
-            closed, count = loops.close_and_join(
-                due, experiments, epoch_arms, self.units.store, outcomes.store, outcomes.heads, pairs
-            )
-        slots = epoch_arms["experiment"][closed].astype(np.int64)
-        window_ms, skew_ms = experiments["window"][slots], experiments["skew"][slots]
-        attribution = attribute(pairs[:count], outcomes.store, due, window_ms, skew_ms)
-        return closed, attribution, rewards_of(attribution, experiments, slots)
+    def _attribute(self, due: Rows, slots: Integers) -> tuple[Attribution, Rewards]:
+        """What became of each closing window's outcomes, and what it earned."""
+        experiments, outcomes = self.experiments.rows, self.outcomes.store
+        batches = joins.pairs_of_windows(self, due, np.ones(len(experiments), bool))
+        pairs = np.concatenate([joins.NO_PAIRS, *batches])
+        outcomes["matched"][pairs[:, joins.OUTCOME]] = 1
+        windows = pairs[:, joins.WINDOW]
+        attribution = attribute(
+            pairs, outcomes, due, experiments["window"][slots[windows], due["span"][windows]]
+        )
+        return attribution, rewards_of(attribution, experiments, slots)
 
     def _report_entered(self) -> list[Tally]:
-        entered = self.units.rows["epoch_arm"][self.header.reported_units :].astype(np.int64)
-        self.header.reported_units = self.units.size
-        return tallying.tally_entered(self.header.configs, self.epoch_arms.rows, entered)
+        first, self.header.reported_units = self.header.reported_units, self.units.size
+        if first == self.units.size:
+            return []
+        opened = self.windows.rows[joins.find_window(self.windows.rows, first, 0) :]
+        if len(opened) > self.units.size - first:
+            opened = opened.compress(opened["span"] == 0)
+        return tallying.tally_entered(self, self._draws_of(opened, closing=False))
+
+    def _draws_of(self, windows: Rows, *, closing: bool) -> Draws:
+        return Draws(
+            *loops.draws_of(windows, closing, self.experiments.store, self.epoch_arms.store, self.units.store)
+        )
 
     def _keep_windows(self, keep: Rows) -> None:
         self.windows.replace(self.windows.rows.compress(keep))
         self.header.closed_windows = 0
 
-    def _sweep(self) -> int:
-        """Free outcomes that nothing can count any more, and return how many never found a unit."""
+    def _sweep(self) -> Rows:
+        """Free outcomes that nothing can count any more. Returns the metrics of those that found no unit."""
         header, outcomes, experiments = self.header, self.outcomes, self.experiments.rows
         now_ms = header.watermark_ms
         # A sweep visits every row, so it waits for twice the rows, or for a millisecond a row.
         grown = outcomes.size >= max(2 * header.swept_rows, MIN_SWEEP_ROWS)
         if not outcomes.size or not (grown or now_ms - header.swept_at_ms >= outcomes.size):
-            return 0
-        grace_ms = int(experiments["grace"][experiments["reason"] < STOPPED].max(initial=0))
+            return outcomes.rows["metric"][:0]
+        live = experiments["reason"] < STOPPED
+        grace_ms, skew_ms = (int(experiments[name][live].max(initial=0)) for name in ("grace", "skew"))
         needed = loops.still_needed(
             outcomes.rows,
-            now_ms - grace_ms,
+            (now_ms - max(grace_ms, skew_ms), now_ms - grace_ms),
             experiments,
             self.epoch_arms.store,
             self.units.store,
             self.units.heads,
         )
-        unmatched = np.count_nonzero(~needed & (outcomes.rows["matched"] == 0))
-        if not needed.all():
-            outcomes.replace(outcomes.rows.compress(needed))
-        header.swept_at_ms, header.swept_rows = now_ms, outcomes.size
-        return int(unmatched)
+        unmatched: Rows = outcomes.rows["metric"][~needed & (outcomes.rows["matched"] == 0)]
+        for table, keep in ((outcomes, needed), (self.totals, self.totals.rows["close_at"] > now_ms)):
+            if not keep.all():
+                table.replace(table.rows.compress(keep))
+        header.swept_at_ms, header.swept_rows, header.sighted_outcomes = now_ms, outcomes.size, outcomes.size
+        return unmatched
 
-    def _report(self, position: int, tallies: list[Tally], unmatched: int) -> list[Tallies]:
+    def _report(self, position: int, items: Sequence[Tally | Sightings], unmatched: int) -> list[Tallies]:
         late, outside_window = map(self._take_counts, UNCOUNTED)
         next_close_ms = self.next_close_ms
-        if not (tallies or late or unmatched) and next_close_ms == self.header.reported_close_ms:
+        if not (items or late or unmatched) and next_close_ms == self.header.reported_close_ms:
             return []
         self.header.reported_close_ms = next_close_ms
         records = [
-            Tallies(self.header.shard, position, part, next_close_ms, 0, {}, some)
-            for part, some in enumerate(tallying.in_parts(tallies))
+            Tallies(self.header.shard, position, part, next_close_ms, 0, {}, tallies, sightings=seen)
+            for part, (tallies, seen) in enumerate(tallying.in_parts(items))
         ]
         records[0].unmatched, records[0].late, records[0].outside_window = unmatched, late, outside_window
         return records
@@ -236,7 +245,7 @@ class Shard:
                 tallies += self._report_entered()
                 self._keep_units(self._experiment_of_units() != slot)
         if len(self._slots) > known:
-            self._index_salts()
+            self._index_experiments()
         return tallies
 
     def _add_experiment(self, epoch: Epoch) -> int:
@@ -248,20 +257,21 @@ class Shard:
         self.header.epoch_positions.append(0)
         self.experiments.append(np.zeros(1, tables.EXPERIMENT))
         row = self.experiments.store[slot]
-        row["salt"], row["first_label"] = name_hash(config.name), self._labels.add(config)
-        row["window"], row["metrics"], row["drawn"] = config.window_ms, len(config.metrics), 1
-        for index, metric in enumerate(config.metrics):
-            row["metric"][index], row["is_sum"][index] = name_hash(metric.name), metric.kind == "sum"
-            row["low"][index], row["high"][index] = metric.range
-            row["steps"][index] = metric.steps_per_unit
+        designs.describe(row, config)
+        row["first_label"], row["drawn"] = self._labels.add(config), 1
+        row["sights"] = config.rules > FIRST_RULES
         return slot
 
     def _adopt(self, slot: int, epoch: Epoch) -> None:
         row, arms = self.experiments.store[slot], len(epoch.tickets)
-        _check_fit(epoch, self.header.configs[slot])
+        designs.check_fit(epoch, self.header.configs[slot])
         if epoch.config:
             self.header.configs[slot] = epoch.config
             row["grace"], row["skew"] = epoch.config.grace_ms, epoch.config.skew_ms
+            if epoch.config.rules > FIRST_RULES and not row["sights"]:
+                row["sights"] = row["just_upgraded"] = 1
+        if epoch.config or epoch.state in FINAL_STATES:
+            self._similar_names = None
         row["reason"], row["fixed_arm"] = REASON_OF_STATE[epoch.state], epoch.shipped_arm
         # An epoch that drew nobody here is overwritten, so epochs alone do not grow the state.
         if row["drawn"]:
@@ -281,19 +291,10 @@ class Shard:
         self._keep_windows(open_windows)
         self.units.replace(units.compress(keep))
         self.header.reported_units = self.units.size
+        self.header.sighted_units = int(keep[: self.header.sighted_units].sum())
 
-    def _index_salts(self) -> None:
+    def _index_experiments(self) -> None:
         salts = self.experiments.rows["salt"]
         self._by_salt = salts.argsort()
         self._salts = salts[self._by_salt]
-
-
-def _check_fit(epoch: Epoch, design: ExperimentConfig) -> None:
-    """The loop that writes decisions trusts an epoch to fit its experiment."""
-    config, tickets, arms = epoch.config or design, epoch.tickets, len(design.arms)
-    if config.name != epoch.experiment or frozen_field_changed(design, config):
-        raise FormatError(f"epoch {epoch.number} is of no earlier design of {design.name!r}")
-    if len(tickets) != arms or sum(tickets) != TICKETS or min(tickets) < 1:
-        raise FormatError(f"tickets {tickets[:MAX_ARMS]} are not a draw among {arms} arms")
-    if not 0 <= epoch.shipped_arm < arms:
-        raise FormatError(f"{design.name!r} has no arm {epoch.shipped_arm}")
+        self._most_spans = int(self.experiments.rows["spans"].max(initial=1))

@@ -55,7 +55,7 @@ class DurableShard:
     def snapshot_is_due(self) -> bool:
         # Waiting for as much work as there is state to rewrite keeps the cost per event constant.
         shard = self.shard
-        rewritten = shard.windows.size + shard.outcomes.size + shard.units.size // 8
+        rewritten = shard.windows.size + shard.outcomes.size + shard.totals.size + shard.units.size // 8
         return self._work >= max(MIN_WORK_BETWEEN_SNAPSHOTS, rewritten)
 
     def snapshot(self) -> Writes:

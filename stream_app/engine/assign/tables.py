@@ -7,15 +7,18 @@ from numpy.typing import NDArray
 
 from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import NEVER_MS, Rows
-from stream_app.model.config import MAX_METRICS
+from stream_app.model.config import MAX_METRICS, MAX_WINDOWS
+
+Heads = NDArray[np.uint32]
 
 EXPERIMENT = np.dtype(
     [
         ("salt", "<u8"),
-        ("window", "<i8"),
+        ("spans", "<i8"),  # how many lengths of window its metrics have
+        ("window", "<i8", (MAX_WINDOWS,)),  # by span
         ("grace", "<i8"),
         ("skew", "<i8"),
-        ("closed", "<i8"),
+        ("closed", "<i8", (MAX_WINDOWS,)),
         ("late", "<i8"),  # outcomes since the last report
         ("outside_window", "<i8"),
         ("first_arm", "<i8"),  # of the current epoch
@@ -24,7 +27,11 @@ EXPERIMENT = np.dtype(
         ("reason", "<i4"),  # what a new unit is told
         ("fixed_arm", "<i4"),  # and the arm that it gets, when there is no draw
         ("drawn", "<i8"),  # whether a unit refers to the current epoch
+        ("sights", "<i4"),  # whether it is past the first rules
+        ("just_upgraded", "<i4"),  # and became so since the last sightings
         ("metric", "<u8", (MAX_METRICS,)),
+        ("span_of", "<i1", (MAX_METRICS,)),
+        ("has_counted", "<i1", (MAX_METRICS,)),
         ("is_sum", "<i8", (MAX_METRICS,)),
         ("low", "<f8", (MAX_METRICS,)),
         ("high", "<f8", (MAX_METRICS,)),
@@ -33,11 +40,16 @@ EXPERIMENT = np.dtype(
 )
 # One arm of one epoch. An epoch's arms stand side by side.
 EPOCH_ARM = np.dtype([("epoch", "<u4"), ("tickets", "<u4"), ("experiment", "<u2"), ("arm", "<u2")])
-# One unit in one experiment. The top bit of `epoch_arm` says that its window has closed.
-UNIT = np.dtype([("key", "<u8"), ("epoch_arm", "<u4"), ("next", "<u4")])
+# One unit in one experiment. The bit `CLOSED_BIT >> span` of `epoch_arm` says that this window has closed, so
+# the top one says that all have. `ts_s` is its exposure's time in whole seconds, or 0 under the first rules.
+UNIT = np.dtype([("key", "<u8"), ("epoch_arm", "<u4"), ("next", "<u4"), ("ts_s", "<u4")])
 CLOSED_BIT = 1 << 31
-EPOCH_ARM_BITS = CLOSED_BIT - 1
-WINDOW = np.dtype([("close_at", "<i8"), ("ts", "<i8"), ("unit", "<u4"), ("grace", "<u4")])
+EPOCH_ARM_BITS = (CLOSED_BIT >> (MAX_WINDOWS - 1)) - 1
+MAX_TS_S = 2**32 - 1
+# One for each unit and span, in that order. It keeps the grace and the skew that its unit was drawn under.
+WINDOW = np.dtype(
+    [("close_at", "<i8"), ("ts", "<i8"), *((name, "<u4") for name in ("unit", "span", "grace", "skew"))]
+)
 # `place` is the block's position in the log, shifted left by PLACE_BITS, plus the row.
 OUTCOME = np.dtype(
     [
@@ -49,9 +61,12 @@ OUTCOME = np.dtype(
         ("arrival", "<i8"),
         ("place", "<i8"),
         ("next", "<u4"),
-        ("matched", "<u4"),
+        ("matched", "<u2"),
+        ("exact_arrival", "<u2"),
     ]
 )
+# The uncapped reward so far of one unit, experiment and metric, all of which are in its key.
+TOTAL = np.dtype([("key", "<u8"), ("parts", "<f8"), ("close_at", "<i8"), ("next", "<u4")])
 PLACE_BITS = 16
 SEGMENT_ROWS = 256
 
@@ -81,10 +96,12 @@ class Table:
         return [(name, "".join(map(str, *shape or [()])) + kind[1:]) for name, kind, *shape in described]
 
     def load(self, stored: Rows) -> None:
-        """Columns are matched by name, and one that was not stored is 0."""
+        """Columns are matched by name, and one that was not stored is 0. One that was a single number
+        is the first of its list."""
         rows = stored if stored.dtype == self.store.dtype else np.zeros(len(stored), self.store.dtype)
         for name in () if rows is stored else stored.dtype.names or ():
-            rows[name] = stored[name]
+            column = rows[name]
+            (column[:, 0] if column.ndim > stored[name].ndim else column)[:] = stored[name]
         self.replace(rows)
 
     def append(self, rows: Rows) -> None:
@@ -106,7 +123,7 @@ class Table:
 class KeyedTable(Table):
     """Rows with one unit key are chained: `heads` and `next` hold a row number plus one, or 0."""
 
-    heads: NDArray[np.uint32]
+    heads: Heads
 
     def _index(self) -> None:
         self.heads = np.zeros(len(self.store), np.uint32)
@@ -126,7 +143,7 @@ class WindowTable(Table):
 
 
 @compiled
-def _chain(rows: Rows, heads: NDArray[np.uint32]) -> None:
+def _chain(rows: Rows, heads: Heads) -> None:
     mask = np.uint64(len(heads) - 1)
     for number in range(len(rows)):
         bucket = rows[number]["key"] & mask

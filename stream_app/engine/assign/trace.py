@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from stream_app.engine.assign import tables
-from stream_app.engine.assign.attribution import Attribution, Fate, Rewards
+from stream_app.engine.assign.attribution import Attribution, Rewards
 from stream_app.engine.assign.decisions import STOPPED
+from stream_app.engine.assign.fates import Fate
 from stream_app.engine.assign.shard import Output, Shard
 from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import NEVER_MS, Exposures, Outcomes, Rows, ShardRecord
@@ -18,8 +19,16 @@ from stream_app.model.config import ExperimentConfig
 
 # `experiment` is an index into the shard's `configs`; `arm` and `metric` are ids.
 DRAW = np.dtype([("epoch", "<u4"), ("tickets", "<u4"), ("experiment", "<u2"), ("arm", "<u2")])
-# `serial` numbers a shard's units in their order of enrolment.
-UNIT = np.dtype([("serial", "<i8"), ("key", "<u8"), ("ts", "<i8"), ("close_at", "<i8"), *DRAW.descr])
+# One window of a unit. `serial` numbers a shard's units in their order of enrolment. `window_ms` tells a
+# unit's windows apart, and the one of the first metric `leads`.
+UNIT = np.dtype(
+    [
+        ("key", "<u8"),
+        *((name, "<i8") for name in ("serial", "ts", "close_at", "window_ms", "skew_ms")),
+        *DRAW.descr,
+        ("leads", "?"),
+    ]
+)
 # An outcome is named by its block's position and its row.
 OUTCOME = np.dtype(
     [("position", "<i8"), ("row", "<i8"), ("arrival", "<i8"), ("fate", "<i8"), ("unit", "<i8")]
@@ -46,7 +55,7 @@ class Trace:
     enrolled: Rows = field(default_factory=_NOTHING.view)
     held: Rows = field(default_factory=_NOTHING.view)  # its outcomes but repeats, with no fate or unit yet
     closed: list[Closed] = field(default_factory=list)
-    dropped: list[Rows] = field(default_factory=list)  # units that were open when their experiment ended
+    dropped: list[Rows] = field(default_factory=list)  # windows that were open when their experiment ended
 
 
 class TracedShard(Shard):
@@ -67,13 +76,13 @@ class TracedShard(Shard):
 
     def trace(self, position: int, record: ShardRecord, *, silent: bool = False) -> tuple[Output, Trace]:
         self._trace = trace = Trace()
-        windows_before, outcomes_before = self.windows.size, self.outcomes.size
+        units_before, windows_before, outcomes_before = self.units.size, self.windows.size, self.outcomes.size
         output = self.apply(position, record, silent=silent)
         if isinstance(record, Exposures):
-            opened = self.windows.rows[windows_before:]
-            self._serials.append(np.arange(self._enrolled, self._enrolled + len(opened)))
-            self._enrolled += len(opened)
-            trace.enrolled = self._units_of(opened)
+            added = self.units.size - units_before
+            self._serials.append(np.arange(self._enrolled, self._enrolled + added))
+            self._enrolled += added
+            trace.enrolled = self._units_of(self.windows.rows[windows_before:])
             if output.decisions:
                 trace.draws = self.epoch_arms.store.take(output.decisions.epoch_arms).astype(DRAW, copy=False)
         elif isinstance(record, Outcomes):
@@ -91,8 +100,8 @@ class TracedShard(Shard):
         first = self.experiments.rows["first_arm"][experiment]
         return list(map(int, self.epoch_arms.rows["tickets"][first:][: len(self.configs[experiment].arms)]))
 
-    def _attribute(self, due: Rows) -> tuple[Integers, Attribution, Rewards]:
-        _, attribution, earned = attributed = super()._attribute(due)
+    def _attribute(self, due: Rows, slots: Integers) -> tuple[Attribution, Rewards]:
+        attribution, earned = attributed = super()._attribute(due, slots)
         outcomes = _outcomes_of(attribution.outcomes)
         outcomes["fate"], outcomes["unit"] = attribution.fate, attribution.unit
         rewards = np.empty(len(earned.unit), REWARD)
@@ -112,7 +121,8 @@ class TracedShard(Shard):
 
     def _units_of(self, windows: Rows) -> Rows:
         described = np.empty(len(windows), UNIT)
-        _describe(windows, self.units.store, self.epoch_arms.store, self._serials.store, described)
+        stores = self.units.store, self.epoch_arms.store, self.experiments.store, self._serials.store
+        _describe(windows, *stores, described)
         return described
 
 
@@ -124,7 +134,9 @@ def _outcomes_of(held: Rows) -> Rows:
 
 
 @compiled
-def _describe(windows: Rows, units: Rows, epoch_arms: Rows, serials: Integers, described: Rows) -> None:
+def _describe(
+    windows: Rows, units: Rows, epoch_arms: Rows, experiments: Rows, serials: Integers, described: Rows
+) -> None:
     for number in range(len(windows)):
         window, out = windows[number], described[number]
         unit = units[window["unit"]]
@@ -133,3 +145,6 @@ def _describe(windows: Rows, units: Rows, epoch_arms: Rows, serials: Integers, d
         out["ts"], out["close_at"] = window["ts"], window["close_at"]
         out["epoch"], out["tickets"] = draw["epoch"], draw["tickets"]
         out["experiment"], out["arm"] = draw["experiment"], draw["arm"]
+        experiment = experiments[draw["experiment"]]
+        out["window_ms"], out["skew_ms"] = experiment["window"][window["span"]], window["skew"]
+        out["leads"] = window["span"] == experiment["span_of"][0]

@@ -24,6 +24,11 @@ def width(metrics: Count) -> Count:
     return 2 + 5 * metrics
 
 
+def columns_of(metrics: list[int]) -> list[int]:
+    """Those that a tally of these metrics takes from one of all."""
+    return [ENTERED, CLOSED, *(column for id_ in metrics for column in range(width(id_), width(id_ + 1)))]
+
+
 def cells_of(tally: Tally) -> Cells:
     return np.frombuffer(tally.packed_cells, "<i8").reshape(len(tally.tickets), -1)
 

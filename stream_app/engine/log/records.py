@@ -94,6 +94,7 @@ class Outcomes(Block):
     kind = Kind.OUTCOMES
     row_dtype = OUTCOME_ROW
     metrics: PackedTexts
+    exact_arrivals: bool = False  # no row's is a producer's stamp, so they prove what came first
 
     @property
     def texts(self) -> list[PackedTexts]:
@@ -147,8 +148,8 @@ class Tally(msgspec.Struct, array_like=True):
 
 
 # What outcomes did to one arm and metric. `sum` and `squares` are the changes to the rewards that units would
-# have if they closed now, in parts of a step. The others count outcomes: those that count, those in the window
-# that arrived after it had closed, those too far before the exposure, and those soon after the window.
+# have if they closed now, in parts of a step. The others count outcomes: those that count, those in the
+# window that arrived after it had closed, those before the exposure, and those soon after the window.
 SIGHTING_ROW = np.dtype(
     [
         ("epoch", "<u4"),
@@ -162,7 +163,10 @@ SIGHTING_ROW = np.dtype(
 
 
 class Sightings(msgspec.Struct, array_like=True):
-    """The outcomes of one experiment since the shard's last report. They steer, and prove nothing."""
+    """The outcomes of one experiment since the shard's last report. They steer, and prove nothing.
+
+    If the rows are many, an experiment has several.
+    """
 
     experiment: str
     packed_rows: bytes

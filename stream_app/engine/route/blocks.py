@@ -34,11 +34,13 @@ class Origins:
     offset: NDArray[np.int64]
     arrival_ms: NDArray[np.int64]
     stamp_ms: NDArray[np.int64]
+    exact: bool  # whether every arrival is by the clock of a broker or a worker
 
     @classmethod
     def direct(cls, count: int, now_ms: int, stamp_ms: int | None = None) -> "Origins":
         columns = np.array([[0], [NO_OFFSET], [now_ms], [stamp_ms or now_ms]]).repeat(count, axis=1)
-        return cls(*columns)
+        input_, offset, arrival_ms, stamps_ms = columns
+        return cls(input_, offset, arrival_ms, stamps_ms, exact=True)
 
 
 @dataclass(slots=True)
@@ -56,6 +58,7 @@ class Columns:
     rows: Rows
     shard_of: NDArray[np.uint16]
     texts: list[Texts]
+    exact_arrivals: bool
 
 
 def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) -> Columns:
@@ -63,7 +66,7 @@ def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) 
     rows, shard_of = _placed_rows(EXPOSURE_ROW, decoded, origins, units, shards)
     salts, rows["salt"] = _name_hashes([event.experiment for event in decoded.events])
     rows["ticket"] = hashing.draw_tickets(units, salts)
-    return Columns(Exposures, rows, shard_of, [Texts.of(units)])
+    return Columns(Exposures, rows, shard_of, [Texts.of(units)], origins.exact)
 
 
 def outcome_columns(decoded: Decoded[Outcome], origins: Origins, shards: int) -> Columns:
@@ -75,9 +78,8 @@ def outcome_columns(decoded: Decoded[Outcome], origins: Origins, shards: int) ->
     rows["metric"] = _name_hashes(metrics)[1]
     rows["id"] = hashing.id_keys(ids)
     rows["value"] = [event.value for event in events]
-    return Columns(
-        Outcomes, rows, shard_of, [Texts.of(column) for column in (units, ids, _as_bytes(metrics))]
-    )
+    texts = [Texts.of(column) for column in (units, ids, _as_bytes(metrics))]
+    return Columns(Outcomes, rows, shard_of, texts, origins.exact)
 
 
 def split_into_blocks(parts: Sequence[Columns], inputs: list[InputId]) -> list[Routed]:
@@ -103,6 +105,7 @@ def split_into_blocks(parts: Sequence[Columns], inputs: list[InputId]) -> list[R
     widest = rows.itemsize + sum(int(column.lengths.max()) + 2 for column in texts)
     step = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // widest)
     bounded = [(column.joined, column.lengths, column.bounds()) for column in texts]
+    exact_arrivals = all(part.exact_arrivals for part in parts)
     routed, end = [], 0
     for shard, count in enumerate(counts):
         stop, end = end, end + count
@@ -118,7 +121,7 @@ def split_into_blocks(parts: Sequence[Columns], inputs: list[InputId]) -> list[R
             block = (
                 Exposures(inputs, packed_rows, packed)
                 if kind is Exposures
-                else Outcomes(inputs, packed_rows, packed[:2], packed[2])
+                else Outcomes(inputs, packed_rows, packed[:2], packed[2], exact_arrivals)
             )
             routed.append(Routed(shard, block, order[start:stop]))
     return routed

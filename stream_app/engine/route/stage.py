@@ -240,4 +240,5 @@ def _origins(chunk: Chunk, earliest_of_read_ms: Any, now_ms: int) -> Origins:
     """A producer's stamp is believed only within the span in which the record can have arrived."""
     stamp_ms = np.where((chunk.stamp_ms < MIN_TS_MS) | (chunk.stamp_ms >= MAX_TS_MS), now_ms, chunk.stamp_ms)
     held_ms = np.maximum(np.minimum(stamp_ms, now_ms), earliest_of_read_ms[chunk.read])
-    return Origins(chunk.read, chunk.offset, np.where(chunk.stamped_by_broker, stamp_ms, held_ms), stamp_ms)
+    arrival_ms = np.where(chunk.stamped_by_broker, stamp_ms, held_ms)
+    return Origins(chunk.read, chunk.offset, arrival_ms, stamp_ms, bool(chunk.stamped_by_broker.all()))

@@ -1,0 +1,37 @@
+"""An experiment's design as a row that compiled loops can read, and the check of its epochs."""
+
+from stream_app.engine.hashing import TICKETS, name_hash
+from stream_app.engine.log.records import Epoch, Rows
+from stream_app.errors import FormatError
+from stream_app.model.config import MAX_ARMS, MAX_WINDOWS, ExperimentConfig, frozen_field_changed
+
+
+def spans_of(config: ExperimentConfig) -> list[tuple[int, list[int]]]:
+    """Each length of window with its metrics' ids, the longest first. A *span* is a place in this list."""
+    return sorted(config.windows().items(), reverse=True)
+
+
+def describe(row: Rows, config: ExperimentConfig) -> None:
+    """Fills the columns that never change."""
+    spans = spans_of(config)
+    if not 1 <= len(spans) <= MAX_WINDOWS:
+        raise FormatError(f"{config.name!r} has {len(spans)} lengths of window")
+    row["salt"], row["metrics"], row["spans"] = name_hash(config.name), len(config.metrics), len(spans)
+    for span, (window_ms, ids) in enumerate(spans):
+        row["window"][span], row["span_of"][ids] = window_ms, span
+    for index, metric in enumerate(config.metrics):
+        row["metric"][index], row["is_sum"][index] = name_hash(metric.name), metric.kind == "sum"
+        row["low"][index], row["high"][index] = metric.range
+        row["steps"][index] = metric.steps_per_unit
+
+
+def check_fit(epoch: Epoch, design: ExperimentConfig) -> None:
+    """The loop that writes decisions trusts an epoch to fit its experiment."""
+    config, tickets, arms = epoch.config or design, epoch.tickets, len(design.arms)
+    if config.name != epoch.experiment or frozen_field_changed(design, config):
+        raise FormatError(f"epoch {epoch.number} is of no earlier design of {design.name!r}")
+    # The control cannot be disabled.
+    if len(tickets) != arms or sum(tickets) != TICKETS or min(tickets) < 0 or not tickets[0]:
+        raise FormatError(f"tickets {tickets[:MAX_ARMS]} are not a draw among {arms} arms")
+    if not 0 <= epoch.shipped_arm < arms:
+        raise FormatError(f"{design.name!r} has no arm {epoch.shipped_arm}")

@@ -1,0 +1,160 @@
+"""Pairs windows with the outcomes of their units and metrics, starting from either side."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_app.engine.assign.fates import waits_for
+from stream_app.engine.assign.state import ShardState
+from stream_app.engine.assign.tables import CLOSED_BIT, EPOCH_ARM_BITS, Heads
+from stream_app.engine.compiled import compiled
+from stream_app.engine.log.records import NEVER_MS, Rows
+from stream_app.engine.texts import Integers
+
+# The columns of a pair: three rows of tables, and a metric's id.
+WINDOW, UNIT, OUTCOME, METRIC = range(4)
+NO_WINDOW = -1  # it has closed
+NO_PAIRS = np.zeros((0, 4), np.int64)
+PAIRS_AT_ONCE = 16_384
+Wanted = NDArray[np.bool_]  # by experiment
+
+
+def pairs_of_windows(state: ShardState, windows: Rows, wanted: Wanted) -> Iterator[Integers]:
+    """Those of `windows` that are open, in order, with every held outcome."""
+    tables = state.experiments.rows, state.epoch_arms.store, state.units.store, state.outcomes.store
+    return _in_batches(
+        lambda start, pairs: _join_windows(start, pairs, windows, wanted, *tables, state.outcomes.heads),
+        range(len(windows) if state.outcomes.size else 0),
+    )
+
+
+def pairs_of_outcomes(state: ShardState, first: int, unit_count: int, wanted: Wanted) -> Iterator[Integers]:
+    """The outcomes from `first` on, with the windows, open or closed, of the first `unit_count` units."""
+    tables = state.windows.rows, state.experiments.rows, state.epoch_arms.store, state.units.rows
+    outcomes, heads = state.outcomes.rows, state.units.heads
+    return _in_batches(
+        lambda start, pairs: _join_outcomes(start, pairs, outcomes, unit_count, wanted, *tables, heads),
+        range(first, len(outcomes) if unit_count else 0),
+    )
+
+
+def _in_batches(join: Callable[[int, Integers], tuple[int, int]], rows: range) -> Iterator[Integers]:
+    """`join` returns the first row whose pairs did not fit, and the number of pairs before it."""
+    start, room = rows.start, PAIRS_AT_ONCE
+    while start < rows.stop:
+        pairs = np.empty((room, 4), np.int64)
+        stop, count = join(start, pairs)
+        if count:
+            yield pairs[:count]
+        elif stop == start:
+            room *= 4
+        start = stop
+
+
+@compiled
+def metric_id(experiment: Rows, metric: np.uint64) -> int:
+    for index in range(experiment["metrics"]):
+        if experiment["metric"][index] == metric:
+            return index
+    return -1
+
+
+@compiled
+def has_closed(unit: Rows, experiment: Rows, metric: int) -> bool:
+    return bool(unit["epoch_arm"] & (CLOSED_BIT >> experiment["span_of"][metric]))
+
+
+@compiled
+def find_window(windows: Rows, unit: int, span: int) -> int:
+    """The first row that is not before this one. Rows are in order of unit and span."""
+    low, high = 0, len(windows)
+    while low < high:
+        middle = (low + high) >> 1
+        window = windows[middle]
+        before = window["unit"] < unit or (window["unit"] == unit and window["span"] < span)
+        low, high = (middle + 1, high) if before else (low, middle)
+    return low
+
+
+@compiled
+def _join_windows(
+    start: int,
+    pairs: Integers,
+    windows: Rows,
+    wanted: Wanted,
+    experiments: Rows,
+    epoch_arms: Rows,
+    units: Rows,
+    outcomes: Rows,
+    heads: Heads,
+) -> tuple[int, int]:
+    count, mask = 0, np.uint64(len(heads) - 1)
+    for number in range(start, len(windows)):
+        window, count_before = windows[number], count
+        unit = units[window["unit"]]
+        link = heads[unit["key"] & mask]
+        while link:
+            row = link - 1
+            outcome = outcomes[row]
+            link = outcome["next"]
+            if outcome["key"] != unit["key"]:
+                continue
+            slot = epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]
+            if not wanted[slot] or window["close_at"] == NEVER_MS:
+                break
+            experiment = experiments[slot]
+            metric = metric_id(experiment, outcome["metric"])
+            if metric < 0 or experiment["span_of"][metric] != window["span"]:
+                continue
+            if waits_for(outcome, window, experiment["window"][window["span"]]):
+                if count == len(pairs):
+                    return number, count_before
+                pairs[count, WINDOW], pairs[count, UNIT] = number, window["unit"]
+                pairs[count, OUTCOME], pairs[count, METRIC] = row, metric
+                count += 1
+    return len(windows), count
+
+
+@compiled
+def _join_outcomes(
+    start: int,
+    pairs: Integers,
+    outcomes: Rows,
+    unit_count: int,
+    wanted: Wanted,
+    windows: Rows,
+    experiments: Rows,
+    epoch_arms: Rows,
+    units: Rows,
+    heads: Heads,
+) -> tuple[int, int]:
+    count, mask = 0, np.uint64(len(heads) - 1)
+    for number in range(start, len(outcomes)):
+        outcome, count_before = outcomes[number], count
+        link = heads[outcome["key"] & mask]
+        while link:
+            row = int(np.int64(link)) - 1
+            unit = units[row]
+            link = unit["next"]
+            if unit["key"] != outcome["key"] or row >= unit_count:
+                continue
+            slot = epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]
+            experiment = experiments[slot]
+            metric = metric_id(experiment, outcome["metric"]) if wanted[slot] else -1
+            if metric < 0:
+                continue
+            found, span = NO_WINDOW, experiment["span_of"][metric]
+            if not has_closed(unit, experiment, metric):
+                # Right if every later unit has as many windows, and none of those has been freed.
+                found = max(len(windows) - (len(units) - row) * experiment["spans"] + span, 0)
+                if windows[found]["unit"] != row or windows[found]["span"] != span:
+                    found = find_window(windows, row, span)
+                if not waits_for(outcome, windows[found], experiment["window"][span]):
+                    continue
+            if count == len(pairs):
+                return number, count_before
+            pairs[count, WINDOW], pairs[count, UNIT] = found, row
+            pairs[count, OUTCOME], pairs[count, METRIC] = number, metric
+            count += 1
+    return len(outcomes), count
