@@ -6,8 +6,8 @@ from rich.text import Text
 from stream_app.analysis import Analysis, RatioCheck
 from stream_app.model import wording
 from stream_app.model.config import Metric
-from stream_app.views.terminal import effects_view, plain, table, verdict_view
-from stream_app.views.verdict import SAMPLE_RATIO_MISMATCH
+from stream_app.views.effects import effect_rows, shown_pairs
+from stream_app.views.terminal import HEADLINE_STYLES, EffectsView, plain, table
 
 
 def analysis_view(analysis: Analysis) -> RenderableType:
@@ -21,7 +21,8 @@ def analysis_view(analysis: Analysis) -> RenderableType:
     for arm, mean in zip(analysis.arms, means, strict=True):
         effective = [f"{arm.effective_sample_size:,.0f}"] if weighting else []
         arms.add_row(Text(arm.arm), f"{arm.units:,}", *plain(*mean), *effective)
-    effects = effects_view(names, [reward], analysis.effects, analysis.confidence)
+    rows = effect_rows(reward, shown_pairs(names, analysis.effects))
+    effects = EffectsView([(reward, rows)], analysis.confidence)
     notes = [] if analysis.sample_ratio is None else [_ratio_view(analysis.sample_ratio)]
     if weighting:
         notes.append(
@@ -37,4 +38,10 @@ def _ratio_view(check: RatioCheck) -> RenderableType:
     if not check.mismatch:
         return f"No sample-ratio mismatch found ({figure})."
     causes = "rows are missing or repeated, or the split or propensities are wrong"
-    return Group(verdict_view(SAMPLE_RATIO_MISMATCH), f"Sample-ratio mismatch ({figure}): {causes}.")
+    return Group(
+        Text.assemble(
+            ("Do not trust these results. ", HEADLINE_STYLES["bad"]),
+            "The arms did not get the shares of units that they were drawn with.",
+        ),
+        f"Sample-ratio mismatch ({figure}): {causes}.",
+    )

@@ -14,7 +14,7 @@ from stream_app.cli.output import console
 from stream_app.demo.shop import CONFIG, MEANS, PURCHASE_RATES, TRUE_EFFECTS, Shop
 from stream_app.model.definitions import parse_definitions
 from stream_app.model.status import Effect, Status
-from stream_app.views.terminal import status_view
+from stream_app.views.terminal import brief_view, status_view
 
 LINE_INTERVAL_S = 3
 (SHOP_CONFIG,) = parse_definitions(CONFIG).experiments
@@ -32,7 +32,7 @@ class Display:
 
     def show(self, status: Status, stage: str) -> None:
         if self._live:
-            view = status_view(SHOP_CONFIG, status, TRUE_EFFECTS)
+            view = brief_view(SHOP_CONFIG, status, TRUE_EFFECTS)
             self._live.update(Group(Text(stage, "dim"), view), refresh=True)
         elif status.units and time.monotonic() >= self._next_line_s:
             self._next_line_s = time.monotonic() + LINE_INTERVAL_S
@@ -46,8 +46,8 @@ class Display:
 def progress_line(status: Status) -> str:
     shares = ", ".join(f"{arm.arm} {arm.propensity:.0%}" for arm in status.arms)
     regret = "" if status.regret.estimate is None else f"; regret {status.regret.estimate:,.0f}"
-    winner = f"; winner {status.winner}" if status.winner else ""
-    return f"{status.units:,} units, {status.closed:,} closed; new ones go {shares}{regret}{winner}"
+    counts = f"{status.units:,} units, {status.closed:,} closed"
+    return f"{counts}; new ones go {shares}{regret}. {status.verdict.headline}."
 
 
 def print_ending(status: Status, shop: Shop) -> None:

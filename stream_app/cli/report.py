@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from stream_app.cli.options import AsJson, Target, with_option_groups
-from stream_app.cli.output import print_json
+from stream_app.cli.output import console, print_json
 from stream_app.errors import ArmstreamError
 
 
@@ -21,7 +21,7 @@ def report(
     from stream_app.engine.learn.status import status_of
     from stream_app.runtime.clock import wall_ms
     from stream_app.views.html.pages import report_page
-    from stream_app.views.verdict import verdict_of
+    from stream_app.views.terminal import verdict_view
 
     with target.open() as deployment:
         row = deployment.table().find(name)
@@ -30,8 +30,10 @@ def report(
         out.write_text(report_page(row, status, wall_ms()), "utf-8")
     except OSError as error:
         raise ArmstreamError(f"cannot write {out}: {error.strerror}") from None
-    verdict = verdict_of(row.config, status)
     if as_json:
-        print_json({"experiment": name, "out": str(out), "verdict": verdict})
+        print_json(
+            {"experiment": name, "out": str(out), "verdict": status.verdict, "warnings": status.warnings}
+        )
     else:
-        typer.echo("\n".join([f"{verdict.headline}.", *verdict.warnings, f"Wrote {out}"]))
+        console().print(verdict_view(status))
+        typer.echo(f"Wrote {out}")

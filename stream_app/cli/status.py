@@ -14,7 +14,7 @@ def status(
     name: Annotated[str | None, typer.Argument(help="One experiment; all of them if left out.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show allocation, effects with their intervals, and regret."""
+    """Show the verdict, traffic, outcomes so far, and effects with their intervals."""
     from stream_app.engine.learn.status import status_of
     from stream_app.views.terminal import status_view
 

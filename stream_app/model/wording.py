@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import pairwise
 
 from stream_app.model.config import UNIT_MS, Metric
 
@@ -21,7 +22,16 @@ def number(value: float | None, *, signed: bool = False, like: float | None = No
         return "0"
     decimals = max(0, 2 - math.floor(math.log10(abs(like or value))))
     digits = f"{abs(value):,.{decimals}f}" if decimals <= 8 else f"{abs(value):.2e}"
+    if not digits.strip("0."):  # what rounds to zero has no sign
+        return digits
     return (MINUS if value < 0 else "+" if signed else "") + digits
+
+
+def total(value: float | None, metric: Metric) -> str:
+    """Conversions come whole."""
+    if value is not None and (metric.kind == "conversion" or value == round(value)):
+        return f"{round(value):,}".replace("-", MINUS)
+    return number(value)
 
 
 def percent(share: float | None) -> str:
@@ -29,7 +39,15 @@ def percent(share: float | None) -> str:
 
 
 def lift(share: float | None) -> str:
-    return UNKNOWN if share is None else f"{share:+,.1%}".replace("-", MINUS)
+    if share is None:
+        return UNKNOWN
+    text = f"{share:+,.1%}"
+    return "0.0%" if text[1:] == "0.0%" else text.replace("-", MINUS)
+
+
+def setting_percent(share: float) -> str:
+    """With just the digits that it was given with."""
+    return f"{share * 100:g}%"
 
 
 def tick(value: float) -> str:
@@ -63,7 +81,7 @@ def estimates(some: Sequence[Estimate], factor: int = 1, *, signed: bool = False
 
 
 def interval_name(confidence: float) -> str:
-    return f"{confidence * 100:g}% interval"
+    return f"{setting_percent(confidence)} interval"
 
 
 def mean(value: float | None, metric: Metric) -> str:
@@ -87,6 +105,13 @@ def duration(length_ms: int) -> str:
         whole, length_ms = divmod(length_ms, unit_ms)
         parts += [f"{whole}{unit}"] if whole else []
     return " ".join(parts) or "0s"
+
+
+def rough_duration(length_ms: int) -> str:
+    """In its two largest units, and no finer than a second."""
+    units_ms = [UNIT_MS[unit] for unit in ("d", "h", "m", "s")]
+    step_ms = next((finer for unit_ms, finer in pairwise(units_ms) if length_ms >= unit_ms), UNIT_MS["s"])
+    return duration(math.ceil(length_ms / step_ms) * step_ms)
 
 
 def date_and_time(at_ms: int) -> str:

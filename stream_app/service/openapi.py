@@ -58,7 +58,11 @@ def files() -> dict[str, str]:
 
 
 def _paths() -> Json:
-    flag_request: dict[str, Any] = {"body": _ref(ofrep.FlagRequest), "refusal": ofrep.FlagFailure}
+    page = _text("text/html")
+    flag_request: dict[str, Any] = {
+        "body": _ref(ofrep.FlagRequest),
+        "refusal": _json(_ref(ofrep.FlagFailure)),
+    }
     flag_or_failure = {"oneOf": [_ref(ofrep.FlagValue), _ref(ofrep.FlagFailure)]}
     operations = {
         "/v1/assign": _operation(
@@ -91,7 +95,10 @@ def _paths() -> Json:
             errors=(503,),
         ),
         "/v1/experiments/{name}": _operation(
-            "getStatus", "Allocation, effects and regret.", _json(_ref(Status)), errors=(404, 503)
+            "getStatus",
+            "The verdict, traffic, outcomes so far and effects.",
+            _json(_ref(Status)),
+            errors=(404, 503),
         ),
         ofrep.PATH + "/{key}": _operation(
             "evaluateFlag",
@@ -107,7 +114,7 @@ def _paths() -> Json:
             **flag_request,
         ),
         "/metrics": _operation("getMetrics", "Series for Prometheus.", _text("text/plain")),
-        "/": _operation("getReport", "The report page.", _text("text/html"), errors=(404,)),
+        "/": _operation("getReport", "The report page.", page, errors=(404, 503), refusal=page),
         "/openapi.json": _operation("getDescription", "This description.", _json({"type": "object"})),
         "/healthz": _probe("healthy", {200: "The process answers."}),
         "/readyz": _probe("ready", {200: "It can decide.", 503: "It is starting, rebalancing or stopping."}),
@@ -128,11 +135,11 @@ def _operation(
     success: int = 200,
     errors: tuple[int, ...] = (),
     body: Any = None,
-    refusal: Any = Refusal,
+    refusal: Json | None = None,
 ) -> Json:
     responses = {str(success): {"description": "Success.", "content": content}}
     for code in sorted({*ACCESS_ERRORS, *errors, *(BODY_ERRORS if body else ())}):
-        responses[str(code)] = {"description": ERRORS[code], "content": _json(_ref(refusal))}
+        responses[str(code)] = {"description": ERRORS[code], "content": refusal or _json(_ref(Refusal))}
     operation = {"operationId": name, "summary": summary, "responses": responses}
     if body is None:
         return {"get": operation}

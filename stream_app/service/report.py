@@ -2,47 +2,64 @@
 
 import asyncio
 import time
+from http import HTTPStatus
 
 from aiohttp import web
 
-from stream_app.engine.policy_table import PolicyTable
-from stream_app.errors import ArmstreamError
+from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.service.backend import Backend
+from stream_app.service.replies import RequestError
 from stream_app.service.statuses import StatusCache
 from stream_app.views.html import pages
 
+PATH = "/"
 HEADERS = {
     "Content-Security-Policy": f"{pages.CONTENT_POLICY}; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
+LOGIN_HELP = (
+    "This worker has a token. Reload the page, and give the token as the password, with any user name."
+)
 
 
 def report_routes(backend: Backend, statuses: StatusCache) -> list[web.RouteDef]:
     async def report(request: web.Request) -> web.Response:
         name, page = request.query.get("experiment"), request.query.get("page")
-        if name is not None and name not in backend.table.experiments:
+        known = backend.table.experiments
+        if not known or (name is not None and name not in known):
+            if not backend.ready:  # it may not have read them yet, and an open page must not go blank
+                raise UnavailableError("the worker is starting; this page will update when it is ready")
             await backend.refresh()
         try:
             # In a thread, so that decisions do not wait for a large page.
-            html = await asyncio.to_thread(_page, backend.table, statuses, name, page)
-            code = 200
+            html = await asyncio.to_thread(_page, backend, statuses, name, page)
         except ArmstreamError as error:
-            code, html = 404, pages.missing_page(str(error))
-        return web.Response(text=html, status=code, content_type="text/html", headers=HEADERS)
+            return error_page(RequestError(HTTPStatus.NOT_FOUND, str(error)))
+        return web.Response(text=html, content_type="text/html", headers=HEADERS)
 
-    return [web.get("/", report)]
+    return [web.get(PATH, report)]
 
 
-def _page(table: PolicyTable, statuses: StatusCache, name: str | None, page: str | None) -> str:
-    experiments = table.experiments.copy()
+def error_page(error: RequestError) -> web.Response:
+    if error.status == HTTPStatus.UNAUTHORIZED:
+        html = pages.problem_page("Not signed in", LOGIN_HELP)
+    else:
+        title, retries = HTTPStatus(error.status).phrase, error.status == HTTPStatus.SERVICE_UNAVAILABLE
+        html = pages.problem_page(title.capitalize(), str(error), retries=retries)
+    headers = {**HEADERS, **(error.headers or {})}
+    return web.Response(text=html, status=error.status, content_type="text/html", headers=headers)
+
+
+def _page(backend: Backend, statuses: StatusCache, name: str | None, page: str | None) -> str:
+    experiments, ready = backend.table.experiments.copy(), backend.ready
     if name is None and page is None and len(experiments) == 1:
         (name,) = experiments
     if name is not None:
-        row = table.find(name)
-        return pages.report_page(row, statuses.of(row), int(time.time() * 1000), live=True)
+        row = backend.table.find(name)
+        return pages.report_page(row, statuses.of(row), int(time.time() * 1000), live=True, ready=ready)
     last = pages.page_count(len(experiments))
     if page is not None and page not in map(str, range(1, last + 1)):
         raise ArmstreamError(f"page is {page!r}; it must be from 1 to {last}")
-    return pages.list_page(experiments, statuses.of, int(page or 1))
+    return pages.list_page(experiments, statuses.of, int(page or 1), ready=ready)

@@ -8,8 +8,8 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from stream_app.errors import ArmstreamError
-from stream_app.service import ofrep, openapi
-from stream_app.service.access import admit
+from stream_app.service import ofrep, openapi, report
+from stream_app.service.access import READING_METHODS, admit
 from stream_app.service.backend import Backend
 from stream_app.service.bodies import MAX_BODY_BYTES, events_of
 from stream_app.service.intake import Intake
@@ -23,7 +23,6 @@ from stream_app.service.replies import (
     as_request_error,
     json_response,
 )
-from stream_app.service.report import report_routes
 from stream_app.service.statuses import StatusCache
 
 
@@ -52,7 +51,7 @@ class Api:
                 web.get("/readyz", self.ready),
             ]
         )
-        application.add_routes(report_routes(self.backend, self.statuses))
+        application.add_routes(report.report_routes(self.backend, self.statuses))
         return application
 
     async def assign(self, request: web.Request) -> web.Response:
@@ -105,16 +104,13 @@ class Api:
 
     @web.middleware
     async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Checks access, turns errors into JSON, and times every request."""
+        """Checks access, turns errors into answers, and times every request."""
         started = time.perf_counter()
         try:
             admit(request, self._token)
             response = await handler(request)
         except EXPECTED_ERRORS as expected:
-            error = as_request_error(expected)
-            is_flag = request.path.startswith(ofrep.PATH)
-            body = ofrep.failure(request, error) if is_flag else error.refusal()
-            response = json_response(body, error.status, error.headers)
+            response = _refusal(request, as_request_error(expected))
         response.headers["X-Content-Type-Options"] = "nosniff"
         resource = request.match_info.route.resource
         latency = self.backend.health.request_latency
@@ -122,3 +118,11 @@ class Api:
             time.perf_counter() - started
         )
         return response
+
+
+def _refusal(request: web.Request, error: RequestError) -> web.Response:
+    """In the form that the caller reads: a page, OFREP's failure, or the API's own."""
+    if request.path == report.PATH and request.method in READING_METHODS:
+        return report.error_page(error)
+    body = ofrep.failure(request, error) if request.path.startswith(ofrep.PATH) else error.refusal()
+    return json_response(body, error.status, error.headers)

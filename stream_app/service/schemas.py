@@ -53,6 +53,9 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
                     "totals": {"purchase": 328.0},
                     "means": {"purchase": 0.0959},
                     "variances": {"purchase": 0.0867},
+                    "so_far": {"purchase": 351.0},
+                    "disabled": False,
+                    "disabled_because": None,
                 },
                 {
                     "arm": "green",
@@ -63,6 +66,9 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
                     "totals": {"purchase": 538.0},
                     "means": {"purchase": 0.117},
                     "variances": {"purchase": 0.104},
+                    "so_far": {"purchase": 589.0},
+                    "disabled": False,
+                    "disabled_because": None,
                 },
             ],
             "effects": [
@@ -76,6 +82,7 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
                     "lift": 0.222,
                     "lift_lower": -0.0152,
                     "lift_upper": 0.595,
+                    "recent": {"estimate": 0.0188, "lower": -0.0131, "upper": 0.0507},
                 }
             ],
             "regret": {"estimate": 73.1, "lower": 0.0, "upper": 155.0, "even_split": 85.5},
@@ -83,6 +90,18 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
             "late_outcomes": 0,
             "outcomes_outside_window": 0,
             "capped_units": {"purchase": 0},
+            "first_results_ms": 1767229260000,
+            "verdict": {
+                "kind": "racing",
+                "arm": None,
+                "text": "No winner yet. Keep it running.",
+                "headline": "No winner yet",
+                "details": [],
+                "next_step": "Keep it running.",
+                "lead": None,
+                "harms": [],
+            },
+            "warnings": [],
         }
     ],
 }

@@ -6,20 +6,27 @@ from typing import Literal
 
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
-from stream_app.model.status import Effect, Status
+from stream_app.model.status import Effect, Recent, Status
 
 # With more arms than this, only the pairs against the control are shown. JSON has them all.
 MAX_ARMS_FOR_ALL_PAIRS = 6
 
-Finding = Literal["better", "worse", "unclear"]
+Finding = Literal["better", "worse", "ahead", "behind", "disabled", "not proven"]
+_NOTHING_RECENT = Recent(None, None, None)
+
+
+@dataclass(frozen=True)
+class Figures:
+    estimate: str
+    interval: str
 
 
 @dataclass(frozen=True)
 class EffectRow:
     effect: Effect
     finding: Finding
-    estimate: str
-    interval: str
+    all_time: Figures
+    recent: Figures | None
     lift: str
 
 
@@ -27,7 +34,7 @@ def finding(effect: Effect, metric: Metric) -> Finding:
     """What the interval proves about `arm` next to `versus`."""
     rose, fell = (effect.lower or 0) > 0, (effect.upper or 0) < 0
     if not (rose or fell):
-        return "unclear"
+        return "not proven"
     return "better" if rose == (metric.better == "higher") else "worse"
 
 
@@ -36,19 +43,52 @@ def against_control(config: ExperimentConfig, status: Status) -> list[tuple[Metr
     return _by_metric(config.metrics, (each for each in status.effects if each.versus == config.arms[0]))
 
 
-def effects_table(
-    arms: Sequence[str], metrics: Sequence[Metric], effects: Sequence[Effect]
-) -> list[tuple[Metric, list[EffectRow]]]:
-    shown = (each for each in effects if each.versus == arms[0] or len(arms) <= MAX_ARMS_FOR_ALL_PAIRS)
-    return [(metric, effect_rows(metric, own)) for metric, own in _by_metric(metrics, shown)]
-
-
-def effect_rows(metric: Metric, effects: Sequence[Effect]) -> list[EffectRow]:
-    limited = [(effect.estimate, effect.lower, effect.upper) for effect in effects]
-    figures = wording.estimates(limited, wording.effect_factor(metric), signed=True)
+def effects_table(config: ExperimentConfig, status: Status) -> list[tuple[Metric, list[EffectRow]]]:
+    (first, contest), *watched = _by_metric(config.metrics, shown_pairs(config.arms, status.effects))
     return [
-        EffectRow(effect, finding(effect, metric), estimate, interval, wording.lift(effect.lift))
-        for effect, (estimate, interval) in zip(effects, figures, strict=True)
+        (first, effect_rows(first, contest, status)),
+        *((metric, effect_rows(metric, effects)) for metric, effects in watched),
+    ]
+
+
+def shown_pairs(arms: Sequence[str], effects: Iterable[Effect]) -> list[Effect]:
+    return [each for each in effects if each.versus == arms[0] or len(arms) <= MAX_ARMS_FOR_ALL_PAIRS]
+
+
+def effect_rows(metric: Metric, effects: Sequence[Effect], judged: Status | None = None) -> list[EffectRow]:
+    """`judged` is the status whose verdict is about this metric."""
+    recents = [effect.recent or _NOTHING_RECENT for effect in effects]
+    return [
+        EffectRow(
+            effect,
+            _finding_under(judged, effect, metric) if judged else finding(effect, metric),
+            all_time,
+            None if recent.estimate is None else of_late,
+            wording.lift(effect.lift),
+        )
+        for effect, recent, all_time, of_late in zip(
+            effects, recents, _figures(metric, effects), _figures(metric, recents), strict=True
+        )
+    ]
+
+
+def _finding_under(status: Status, effect: Effect, metric: Metric) -> Finding:
+    """The verdict's test can prove a lead before the interval does, and a row must not contradict it."""
+    by_interval, pair = finding(effect, metric), (effect.arm, effect.versus)
+    leader = status.verdict.arm if status.verdict.kind in ("ship", "ahead") else status.winner
+    if leader not in pair:
+        return by_interval
+    if any(arm.disabled for arm in status.arms if arm.arm in pair):  # a leader need not have beaten those
+        return "disabled" if by_interval == "not proven" else by_interval
+    if leader == effect.arm:
+        return "better" if by_interval == "better" else "ahead"
+    return "worse" if by_interval == "worse" else "behind"
+
+
+def _figures(metric: Metric, some: Sequence[Effect | Recent]) -> list[Figures]:
+    limited = [(each.estimate, each.lower, each.upper) for each in some]
+    return [
+        Figures(*texts) for texts in wording.estimates(limited, wording.effect_factor(metric), signed=True)
     ]
 
 

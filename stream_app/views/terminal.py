@@ -1,77 +1,96 @@
 """Results, laid out for a terminal. All but users' names can be shown in ASCII."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
-from stream_app.model.status import Effect, Status
-from stream_app.views.effects import effects_table
-from stream_app.views.verdict import Verdict, verdict_of
+from stream_app.model.status import Status
+from stream_app.views.design import experiment_settings, metric_settings
+from stream_app.views.effects import EffectRow, effects_table
+from stream_app.views.kinds import TONES, Tone
+from stream_app.views.regret import regret_sentence
+from stream_app.views.so_far import first_results, so_far
 
 BAR_CELLS = 24
-_HEADLINE_STYLES = {"good": "bold green", "open": "bold", "bad": "bold red"}
+METRICS_A_TABLE = 3
+MIN_WIDTH_FOR_RECENT_INTERVALS = 110
+HEADLINE_STYLES: dict[Tone, str] = {
+    "open": "bold",
+    "hopeful": "bold cyan",
+    "good": "bold green",
+    "caution": "bold yellow",
+    "bad": "bold red",
+}
 
 Truth = Mapping[tuple[str, str, str], float]  # by metric, arm and versus
 
 
 def status_view(config: ExperimentConfig, status: Status, truth: Truth | None = None) -> RenderableType:
-    state = status.state if status.shipped is None else f"shipped {status.shipped}"
-    heading = Text.assemble(
-        (status.experiment, "bold"),
-        f"  {state}, epoch {status.epoch}, {wording.count(status.units, 'unit')}, {status.closed:,} closed",
+    return _spaced(
+        Group(_heading(status), _design(config)),
+        _arms(status),
+        _so_far(config, status),
+        *_results(config, status, truth),
+        verdict_view(status),
     )
-    results: list[RenderableType] = []
-    if status.closed:
-        regret, number = status.regret, wording.number
-        cost = (
-            f"Regret {number(regret.estimate)} (from {number(regret.lower)} to {number(regret.upper)}); "
-            f"an even split would have lost {number(regret.even_split)}."
-        )
-        effects = effects_view(config.arms, config.metrics, status.effects, status.confidence, truth)
-        results = [effects, "", *plain(cost)]
-    return Group(heading, "", _arms(status), "", *results, verdict_view(verdict_of(config, status)), "")
 
 
-def verdict_view(verdict: Verdict) -> RenderableType:
-    details = " ".join(verdict.details).replace(wording.MINUS, "-")
+def brief_view(config: ExperimentConfig, status: Status, truth: Truth) -> RenderableType:
+    """Short enough to be redrawn on one screen."""
+    results = list(_results(config, status, truth)) or [_so_far(config, status)]
+    return _spaced(_heading(status), _arms(status), results[0], verdict_view(status))
+
+
+def verdict_view(status: Status) -> RenderableType:
+    verdict = status.verdict
     return Group(
-        Text.assemble((f"{verdict.headline}. ", _HEADLINE_STYLES[verdict.tone]), details),
-        *(Text(warning, "bold yellow") for warning in verdict.warnings),
+        _text(f"{verdict.headline}.", HEADLINE_STYLES[TONES[verdict.kind]]),
+        *map(_text, verdict.details),
+        *(_text(f"Warning: {each.text}", "red" if each.holds_back else "yellow") for each in status.warnings),
+        *([Text.assemble(("Next: ", "bold"), *plain(verdict.next_step))] if verdict.next_step else []),
     )
 
 
-def effects_view(
-    arms: Sequence[str],
-    metrics: Sequence[Metric],
-    effects: Sequence[Effect],
-    confidence: float,
-    truth: Truth | None = None,
-) -> Table:
-    """A row is bold if its interval excludes zero."""
-    headings = ["effect", wording.interval_name(confidence), "lift", *(["truth"] if truth else [])]
-    view = table(["metric", "pair"], headings)
-    for metric, rows in effects_table(arms, metrics, effects):
-        label = f"{metric.name} (% points)" if metric.kind == "conversion" else metric.name
-        for row in rows:
-            arm, versus, figures = row.effect.arm, row.effect.versus, [row.estimate, row.interval, row.lift]
-            if truth:
-                true_effect = truth[metric.name, arm, versus] * wording.effect_factor(metric)
-                figures.append(wording.number(true_effect, signed=True))
-            style = None if row.finding == "unclear" else "bold"
-            view.add_row(Text(label), Text(f"{arm} - {versus}"), *plain(*figures), style=style)
-    return view
+@dataclass(frozen=True)
+class EffectsView:
+    """A row is bold if it is proven."""
+
+    metrics: Sequence[tuple[Metric, Sequence[EffectRow]]]
+    confidence: float
+    truth: Truth | None = None
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        has_recent = any(row.recent for _, rows in self.metrics for row in rows)
+        is_wide = options.max_width >= MIN_WIDTH_FOR_RECENT_INTERVALS
+        recent_headings = ["recent", "its interval"][: 2 if is_wide else 1] if has_recent else []
+        headings = ["effect", wording.interval_name(self.confidence), "lift", *recent_headings]
+        view = table(["metric", "pair"], [*headings, "truth"] if self.truth else headings)
+        for metric, rows in self.metrics:
+            label = f"{metric.name} (% pts)" if metric.kind == "conversion" else metric.name
+            for row in rows:
+                arm, versus = row.effect.arm, row.effect.versus
+                recent = [row.recent.estimate, row.recent.interval] if row.recent else [wording.UNKNOWN] * 2
+                figures = [row.all_time.estimate, row.all_time.interval, row.lift]
+                figures += recent[: len(recent_headings)]
+                if self.truth:
+                    true_effect = self.truth[metric.name, arm, versus] * wording.effect_factor(metric)
+                    figures.append(wording.number(true_effect, signed=True))
+                style = None if row.finding in ("not proven", "disabled") else "bold"
+                view.add_row(Text(label), Text(f"{arm} - {versus}"), *plain(*figures), style=style)
+        yield view
 
 
 def table(labels: Sequence[str], figures: Sequence[str]) -> Table:
     """Columns of labels, which give way in a narrow terminal, and then columns of figures."""
     return Table(
-        *(Column(heading, overflow="fold") for heading in labels),
-        *(Column(heading, justify="right", no_wrap=True) for heading in figures),
+        *(Column(Text(heading), overflow="fold") for heading in labels),
+        *(Column(Text(heading), justify="right", no_wrap=True) for heading in figures),
         box=None,
     )
 
@@ -81,8 +100,27 @@ def plain(*figures: str) -> list[str]:
     return [each.replace(wording.MINUS, "-").replace(wording.UNKNOWN, "-") for each in figures]
 
 
-def _arms(status: Status) -> Table:
-    view = table(["arm"], ["units", "closed", "propensity"])
+def _text(words: str, style: str = "") -> Text:
+    return Text(plain(words)[0], style)
+
+
+def _spaced(*parts: RenderableType) -> Group:
+    return Group(*(each for part in parts for each in (part, "")))
+
+
+def _heading(status: Status) -> Text:
+    state = status.state if status.shipped is None else f"shipped {status.shipped}"
+    facts = f"  {state}, {wording.count(status.units, 'unit')}, {status.closed:,} closed"
+    return Text.assemble((status.experiment, "bold"), facts)
+
+
+def _design(config: ExperimentConfig) -> Text:
+    metrics = [f"{metric.name}: {', '.join(metric_settings(config, metric))}" for metric in config.metrics]
+    return Text("\n".join([", ".join(experiment_settings(config)), *metrics]), "dim")
+
+
+def _arms(status: Status) -> RenderableType:
+    view = table(["arm"], ["units", "closed", "traffic"])
     for arm in status.arms:
         view.add_row(
             Text(arm.arm),
@@ -90,6 +128,29 @@ def _arms(status: Status) -> Table:
             f"{arm.closed:,}",
             wording.percent(arm.propensity),
             ProgressBar(1, arm.propensity, BAR_CELLS, complete_style="cyan", finished_style="cyan"),
-            Text("" if arm.active else "eliminated", "dim"),
+            Text("disabled", "red") if arm.disabled else Text("" if arm.active else "beaten", "dim"),
         )
-    return view
+    explained = [arm for arm in status.arms if arm.disabled and arm.disabled_because]
+    return Group(view, *(_text(f" {arm.arm} is disabled: {arm.disabled_because}") for arm in explained))
+
+
+def _so_far(config: ExperimentConfig, status: Status) -> RenderableType:
+    parts: list[RenderableType] = ["So far, with open windows; not yet evidence. Total (per unit entered):"]
+    for start in range(0, len(config.metrics), METRICS_A_TABLE):
+        metrics = config.metrics[start : start + METRICS_A_TABLE]
+        view = table(["arm"], [])
+        for metric in metrics:  # these may wrap, since a name can be far longer than its figures
+            view.add_column(Text(metric.name), justify="right", overflow="fold")
+        for arm in status.arms:
+            cells = (so_far(arm, metric) for metric in metrics)
+            view.add_row(Text(arm.arm), *plain(*(f"{cell.total} ({cell.per_unit})" for cell in cells)))
+        parts.append(view)
+    return Group(*parts, *filter(None, [first_results(status)]))
+
+
+def _results(config: ExperimentConfig, status: Status, truth: Truth | None) -> Iterator[RenderableType]:
+    # A watched metric with a short window has effects before any unit is closed.
+    if any(effect.estimate is not None for effect in status.effects):
+        yield EffectsView(effects_table(config, status), status.confidence, truth)
+    if status.closed:
+        yield _text(regret_sentence(config.metrics[0], status))

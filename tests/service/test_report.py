@@ -8,17 +8,18 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from aiohttp import web
 from aiohttp.test_utils import TestServer as LoopbackServer
+from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 
 from stream_app.engine.learn.status import status_of
-from stream_app.service.report import report_routes
-from stream_app.service.statuses import StatusCache
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.service import routes
 from stream_app.views.html.pages import EXPERIMENTS_A_PAGE
 from tests.support.programs import require
+from tests.support.statuses import Overruled, eventful, verdict
 from tools.support.past import Past
-from tools.support.workers import Worker, armstream
+from tools.support.workers import Worker, armstream, eventually
 
 NAME = 'a&b=c #?+% <i>"é"'
 MARKUP = [
@@ -28,6 +29,11 @@ MARKUP = [
 ]
 TS = "2026-01-01T00:00:00Z"
 METRICS = [{"name": "<b>buy</b>"}, {"name": "refund", "kind": "sum", "range": [0, 50], "better": "lower"}]
+OVERFLOWING = "all => all.filter(each => each.scrollWidth > each.clientWidth + 1).map(each => each.innerText)"
+SELECT_UNITS = """({firstChild: text}) => {
+    const start = text.data.indexOf("units");
+    getSelection().setBaseAndExtent(text, start, text, start + 5);
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -39,21 +45,36 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """Fails the test if a page logs an error, such as a breach of its policy, or loads anything else."""
+    """Fails the test if a page has an error, such as a breach of its policy, or loads anything else."""
     page, faults = browser.new_page(), []
-    page.on("console", lambda message: "404" in message.text or faults.append(message.text))
-    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
+    page.clock.install()
+    page.on("console", lambda message: "Failed to load" in message.text or faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on(
+        "request", lambda request: request.resource_type in ("document", "fetch") or faults.append(request)
+    )
     yield page
     page.close()
     assert faults == []
 
 
+def updates_until(page, words, selector="main"):
+    """Hurries the page's clock, so that no test waits for its next update."""
+
+    def is_shown():
+        page.clock.fast_forward(1_000)
+        return words in page.inner_text(selector)
+
+    eventually(is_shown, 30, lambda: f"{words!r} in {page.inner_text('body')}")
+
+
 @contextmanager
-def serving(past):
+def serving(backend, overruled=()):
     async def start():
-        application = web.Application()
-        application.add_routes(report_routes(past.backend(), StatusCache()))
-        server = LoopbackServer(application)
+        backend.assign = backend.record = None  # no event is sent here
+        api = routes.Api(backend)
+        api.statuses = Overruled(dict(overruled))
+        server = LoopbackServer(api.application())
         await server.start_server()
         return server
 
@@ -75,6 +96,9 @@ def past():
     past = Past().add(NAME, MARKUP, METRICS, exploration_decay=0).add("new", "ab")
     past.run(NAME, [[0.1, 0.2, 0.1], [0.1, 0.3, 0.01]], 30_000)
     past.add("many", [f"arm {n}" for n in range(30)]).run("many", [np.linspace(0.02, 0.3, 30)], 50_000)
+    metrics = [{"name": "purchase"}, *({"name": f"watched_metric_{n}"} for n in range(4))]
+    past.add("crowded", [f"headline-{n}" for n in range(12)], metrics)
+    past.run("crowded", [np.linspace(0.3, 0.4, 12)] * 5, 90_000_000, rounds=4)
     past.add("one unit", "ab").run("one unit", [[0, 0]], 1, rounds=1)
     past.add("done", "ab").run("done", [[0.1, 0.3]], 5_000).change("done", "shipped", "b")
     return past
@@ -82,7 +106,8 @@ def past():
 
 @pytest.fixture(scope="module")
 def url(past):
-    with serving(past) as url:
+    rows = past.table.experiments
+    with serving(past.backend(), {name: eventful(rows[name]) for name in (NAME, "crowded")}) as url:
         yield url
 
 
@@ -95,9 +120,12 @@ def visit(page, url, name):
 def test_markup_in_names_stays_text(page, url):
     visit(page, url, NAME)
     assert page.title() == f"{NAME} · armstream"
-    assert page.inner_text("#verdict h2") == f"{MARKUP[1]} is the best arm for <b>buy</b>"
-    assert page.locator("#arms bdi").all_inner_texts() == MARKUP
-    assert page.locator("img, script, i:not(.swatch)").count() == 0
+    page.locator("#as-of").evaluate("footer => footer.textContent = ''")
+    updates_until(page, "as of")
+    assert page.title() == f"{NAME} · armstream"
+    assert page.locator("#traffic bdi").all_inner_texts() == MARKUP
+    assert page.inner_text("#remarks .bad") == f"{MARKUP[2]} is disabled: it <b>broke</b>"
+    assert page.locator("main :is(img, script, i)").count() == 0
 
 
 def test_the_forest_plot_draws_each_interval_to_the_scale_of_its_axis(page, url, past):
@@ -110,11 +138,15 @@ def test_the_forest_plot_draws_each_interval_to_the_scale_of_its_axis(page, url,
         pixel_of = np.poly1d(np.polyfit(values, [tick.evaluate(centre) for tick in ticks], 1))
         drawn = [effect for effect in effects if effect.metric == metric["name"]]
         for row, effect in zip(forest.locator(".row").all(), drawn, strict=True):
-            ends = row.locator(".interval").evaluate("line => [line.x1.baseVal.value, line.x2.baseVal.value]")
+            ends = row.locator(".all-time .interval").evaluate(
+                "line => [line.x1.baseVal.value, line.x2.baseVal.value]"
+            )
             expected = pixel_of(factor * np.array([effect.lower, effect.upper, effect.estimate]))
-            assert [*ends, row.locator("circle").evaluate(centre)] == pytest.approx(expected, abs=1.5)
+            assert [*ends, row.locator(".all-time circle").evaluate(centre)] == pytest.approx(
+                expected, abs=1.5
+            )
     readings = page.locator(".reading b").all_inner_texts()
-    assert readings == ["better", "unclear", "worse", "worse", "better", "better"]
+    assert readings == ["better", "not proven", "worse", "worse", "better", "better"]
 
 
 def test_the_charts_over_time_end_at_the_present(page, url, past):
@@ -128,7 +160,7 @@ def test_the_charts_over_time_end_at_the_present(page, url, past):
     names = page.locator(".legend li").all_inner_texts()
     shares = dict(zip(names, map(height_at_the_end, page.locator(".layer").all()), strict=True))
     assert sum(shares.values()) == pytest.approx(100, abs=0.1)
-    assert names[-1] == "22 other arms"
+    assert names[-1] == "18 other arms"
     assert shares["arm 29"] == pytest.approx(100 * status.arms[29].propensity, abs=0.1)
     widths = {effect.arm: effect.upper - effect.lower for effect in status.effects[:29]}
     scales = [
@@ -139,28 +171,115 @@ def test_the_charts_over_time_end_at_the_present(page, url, past):
     assert page.locator(".row").count() == 29
 
 
-@pytest.mark.parametrize("name", [NAME, "new", "many", "one unit", "done"])
-def test_a_page_fits_a_phone_and_shows_no_unknown_as_a_number(page, url, name):
-    page.set_viewport_size({"width": 360, "height": 700})
+@pytest.mark.parametrize("name", [NAME, "new", "many", "crowded", "one unit", "done"])
+def test_a_page_clips_nothing_and_shows_no_unknown_as_a_number(page, url, name):
     visit(page, url, name)
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
+    for width in (1280, 390, 360):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.locator("section, th, td").evaluate_all(OVERFLOWING) == []
     assert not re.search(r"\b(nan|inf|None)\b", page.inner_html("main"))
-    assert page.locator("meta[http-equiv=refresh]").count() == (name != "done")
+    assert not re.search(r"epoch|propensit|unclear|eliminated|about 0 ", page.inner_text("main"), re.I)
 
 
-def test_the_list_links_to_every_experiment_a_page_at_a_time(page):
-    past, names = Past(), [f"e{n:03}" for n in range(EXPERIMENTS_A_PAGE + 3)]
-    with serving(past) as url:
+def test_twelve_arms_and_five_metrics_are_compact_and_still_name_what_is_proven(page, url):
+    visit(page, url, "crowded")
+    for width, most_px in ((1280, 3_000), (390, 4_200)):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.evaluate("document.documentElement.scrollHeight") < most_px
+    assert "Better than headline-0: headline-1, " in page.inner_text("#metric-5")
+
+
+def test_the_list_has_those_that_need_a_decision_first_and_then_all_others(page):
+    past, names = Past(), [f"e{n:03}" for n in range(EXPERIMENTS_A_PAGE + 5)]
+    with serving(past.backend()) as url:
         page.goto(url)
         assert "no experiments yet" in page.inner_text("main")
-        for name in names:
-            past.add(name, "ab")
-        past.change("e000", "stopped")
+    for name in names:
+        past.add(name, "ab")
+    past.change("e000", "stopped")
+    kinds = {"e000": "ship", "e052": "ahead", "e053": "ship", "e054": "check_data"}
+    rows = past.table.experiments
+    judged = {name: replace(status_of(rows[name]), verdict=verdict(kind)) for name, kind in kinds.items()}
+    with serving(past.backend(), judged) as url:
         page.goto(url)
         first = page.locator(".entry a").all_inner_texts()
+        assert page.locator("#need_a_decision a").all_inner_texts() == ["e054", "e053"]
+        assert "Act on ship." in page.inner_text("#need_a_decision")
         page.get_by_role("link", name="2", exact=True).click()
         page.wait_for_url("**page=2")
-        assert first + page.locator(".entry a").all_inner_texts() == [*names[1:], "e000"]
+        assert first[2:] + page.locator(".entry a").all_inner_texts() == [*names[1:53], "e000"]
+
+
+def test_an_update_keeps_the_readers_place_and_each_arms_colour(page):
+    past = (
+        Past()
+        .add("e", [f"arm {n}" for n in range(14)])
+        .run("e", [np.linspace(0.3, 0.1, 14)], 2_000, rounds=2)
+    )
+    page.set_viewport_size({"width": 390, "height": 700})
+
+    def place():
+        return {
+            "colours": page.locator("#traffic rect").evaluate_all("all => all.map(each => each.outerHTML)"),
+            "open": page.locator("details").evaluate_all("all => all.map(each => each.open)"),
+            "focus": page.evaluate("document.activeElement.textContent"),
+            "selection": page.evaluate("getSelection().toString()"),
+            "on screen at": pytest.approx(page.locator("#glossary").bounding_box()["y"], abs=1),
+        }
+
+    with serving(past.backend()) as url:
+        page.goto(url)
+        page.click("#metric-1 summary")
+        page.click("#glossary summary")
+        page.locator("#glossary").evaluate("section => section.scrollIntoView()")
+        page.locator("#facts").evaluate(SELECT_UNITS)
+        before = place()
+        # With a second experiment the address now means the list, but this page stays a report.
+        past.add("other", "ab").run("e", [np.linspace(0.1, 0.9, 14)], 6_000, rounds=4)
+        updates_until(page, "8,000 units")
+        assert place() == before
+        assert (before["focus"], before["selection"]) == ("What the words mean", "units")
+
+
+def test_a_worker_that_is_not_ready_says_so_and_its_page_follows_when_it_is(page):
+    past = Past().add("e", "ab")
+    backend = past.backend()
+    backend.ready, backend.table = False, PolicyTable()
+    with serving(backend) as url:
+        assert page.goto(f"{url}?experiment=e").status == 503
+        updates_until(page, "the worker is not ready", "#stale")
+        backend.table = past.table
+        updates_until(page, "its figures may be behind")
+        assert (page.title(), page.inner_text("#stale")) == ("e · armstream", "")
+
+
+def test_outcomes_of_open_windows_appear_in_an_open_page(page, worker):
+    page.goto(f"{worker.url}/?experiment=page")
+    units = [f"reader {n}" for n in range(40)]
+    code, decisions = worker.request("/v1/assign", [{"experiment": "page", "unit": unit} for unit in units])
+    assert code == 200
+    assert worker.request("/v1/outcomes", [{"unit": unit, "metric": "purchase"} for unit in units])[0] == 202
+    greens = sum(decision["arm"] == "green" for decision in decisions)
+    for width, arm, total in ((1280, "control", 40 - greens), (390, "green", greens)):
+        page.set_viewport_size({"width": width, "height": 700})
+        updates_until(page, f"{arm}\t{total} (100%)", "#so-far")
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+    assert "not yet evidence" in page.inner_text("#so-far")
+    assert ", in 1h" in page.inner_text("#first-results")
+
+
+def test_a_failed_login_gets_a_page_and_a_good_one_gets_updates(browser, guarded):
+    with browser.new_page(http_credentials={"username": "ann", "password": "wrong"}) as page:
+        assert page.goto(guarded.url).status == 401
+        assert page.inner_text("h1") == "Not signed in"
+        assert "give the token as the password" in page.inner_text("section")
+    with browser.new_page() as page:
+        page.clock.install()
+        page.goto(guarded.url.replace("//", f"//ann:{guarded.token}@"))
+        page.locator("h1").evaluate("heading => heading.textContent = ''")
+        updates_until(page, "Experiments", "h1")
 
 
 @pytest.mark.parametrize(
@@ -172,7 +291,7 @@ def test_a_wrong_address_names_the_cause(page, url, query, cause):
     assert cause in page.inner_text("section")
 
 
-def test_a_worker_serves_the_page_and_the_command_writes_it(page, tmp_path):
+def test_a_page_outlives_its_worker_and_the_command_writes_the_same_one(page, tmp_path):
     config, out, data = tmp_path / "experiments.toml", tmp_path / "report.html", tmp_path / "data"
     config.write_text(
         f'[experiments.shop]\narms = {json.dumps(MARKUP[:2])}\nmetrics = [{{ name = "buy" }}]\n'
@@ -188,14 +307,20 @@ def test_a_worker_serves_the_page_and_the_command_writes_it(page, tmp_path):
         live = page.locator("section").all_inner_texts()
     assert "default-src 'none'" in policy
     assert "unsafe" not in policy
+    updates_until(page, "the worker does not answer", "#stale")
+    assert page.locator("section").all_inner_texts() == live
+    with Worker("--data-dir", data, port=worker.port):
+        page.locator("#as-of").evaluate("footer => footer.textContent = ''")
+        updates_until(page, "as of")
+        assert page.inner_text("#stale") == ""
 
     written = armstream("report", "shop", "--data-dir", data, "--out", out, "--json")
     assert json.loads(written.stdout)["verdict"]["headline"] in live[0]
     page.context.set_offline(True)
     page.goto(out.as_uri())
     assert page.locator("section").all_inner_texts() == live
-    assert len(live) == 6
-    assert page.locator("a, meta[http-equiv=refresh]").count() == 0
+    assert len(live) == 9
+    assert page.locator("a, script").count() == 0
 
     refused = armstream("report", "shop", "--data-dir", data, "--out", tmp_path / "absent/report.html")
     assert refused.returncode == 2

@@ -2,51 +2,76 @@ import html
 import io
 
 import pytest
+from msgspec.structs import replace
 from rich.console import Console
 
 from stream_app.engine.learn.status import status_of
-from stream_app.model.config import Metric
-from stream_app.model.status import Effect
-from stream_app.views.effects import effect_rows, effects_table
+from stream_app.views.effects import effects_table
 from stream_app.views.html.pages import report_page
 from stream_app.views.terminal import plain, status_view
+from tests.support.statuses import FIRST_RESULTS_MS, WARNING, eventful
 from tools.support.past import Past
 
 
-def shown(row, encoding="utf-8", width=160):
+def shown(row, status, encoding="utf-8", width=160):
     """Fails if the encoding lacks a character."""
     out = io.TextIOWrapper(io.BytesIO(), encoding)
-    Console(file=out, width=width).print(status_view(row.config, status_of(row)))
-    return out.buffer.getvalue().decode(encoding)
+    Console(file=out, width=width).print(status_view(row.config, status))
+    return " ".join(out.buffer.getvalue().decode(encoding).split())
 
 
-def ran(rates, **more):
+def ran(rates):
     arms = "abcdefg"[: len(rates)]
-    return Past().add("e", arms).run("e", [rates], 20_000, rounds=12, **more).table.experiments["e"]
+    return Past().add("e", arms).run("e", [rates], 20_000, rounds=12).table.experiments["e"]
 
 
 @pytest.mark.parametrize(("arms", "pairs"), [(6, 15), (7, 6)])
-def test_the_terminal_and_the_page_show_the_same_pairs_and_figures(arms, pairs):
+def test_the_terminal_and_the_page_show_the_same_verdict_pairs_and_figures(arms, pairs):
     row = ran([0.2] + [0.1] * (arms - 1))
-    status = status_of(row)
-    [(_, rows)] = effects_table(row.config.arms, row.config.metrics, status.effects)
-    text, page = " ".join(shown(row).split()), html.unescape(report_page(row, status, 0))
-    assert len(rows) == text.count("(% points)") == page.count('class="pair"') == pairs
+    status = eventful(row)
+    [(_, rows)] = effects_table(row.config, status)
+    text, page = shown(row, status), html.unescape(report_page(row, status, 0))
+    assert len(rows) == text.count("(% pts)") == page.count('class="pair"') == pairs
     for each in rows:
-        assert " ".join(plain(each.estimate, each.interval, each.lift)) in text
-        assert f'<b>{each.estimate}</b> <span class="note">{each.interval}</span>' in page
+        all_time, recent = each.all_time, each.recent
+        assert (
+            " ".join(plain(all_time.estimate, all_time.interval, each.lift, recent.estimate, recent.interval))
+            in text
+        )
+        assert f'<b>{all_time.estimate}</b> <span class="note">{all_time.interval}</span>' in page
+        assert f"recent {recent.estimate}</span> <span>{recent.interval}" in page
+    verdict = status.verdict
+    for words in (
+        verdict.headline,
+        *verdict.details,
+        verdict.next_step,
+        WARNING.text,
+        "disabled: it <b>broke",
+    ):
+        assert words in text
+        assert words in page
 
 
 @pytest.mark.parametrize("width", [60, 160])
 @pytest.mark.parametrize("rates", [[0.2, 0.1], [0, 0.1]])
 def test_a_status_needs_only_ascii(rates, width):
-    assert "is the best arm for purchase" in shown(ran(rates), "ascii", width)
+    row = ran(rates)
+    status = status_of(row)
+    assert plain(status.verdict.headline)[0] in shown(row, status, "ascii", width)
 
 
-def test_a_sample_ratio_mismatch_is_told_as_on_the_page():
-    assert "Do not trust these results. The arms did not get" in shown(ran([0.1, 0.2], shares=[0.2, 0.8]))
-
-
-def test_an_estimate_whose_limits_were_withheld_keeps_its_own_precision():
-    [row] = effect_rows(Metric("m", "sum"), [Effect("m", "b", "a", 0.12345, None, None, None, None, None)])
-    assert plain(row.estimate, row.interval, row.lift) == ["+0.123", "- to -", "-"]
+def test_before_any_result_it_shows_the_design_and_the_outcomes_so_far():
+    metrics = [
+        {"name": "buy"},
+        {"name": "[b]refund", "kind": "sum", "range": [0, 9], "window": "7d", "guardrail": 0.2},
+    ]
+    row = Past().add("e", "ab", metrics, cycle="1d", tolerance=0.05).table.experiments["e"]
+    status = replace(status_of(row), first_results_ms=FIRST_RESULTS_MS)
+    status.arms[1] = replace(status.arms[1], units=4_000, so_far={"buy": 1_000, "[b]refund": 12.5})
+    text = shown(row, status)
+    assert "cycle 1d, tolerance 5%" in text
+    assert "[b]refund: watched, higher is better, window 7d, guardrail 20%" in text
+    assert "not yet evidence" in text
+    assert "arm buy [b]refund a 0 (-) 0 (-) b 1,000 (25.0%) 12.5 (0.00313)" in text
+    assert "First results are due at 2026-01-01 00:00:00 UTC." in text
+    assert "95% interval" not in text

@@ -1,1 +1,1 @@
-"""The report page: HTML and SVG made on the server, with no script and nothing to fetch."""
+"""The report page: HTML and SVG made on the server. Its one script only fetches the page again."""

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from stream_app.engine.learn.history import history_point
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
+from stream_app.model.status import Effect
+from stream_app.views.html.colours import OTHERS
 
 Column = NDArray[np.float64]
 
-COLOURS = 8  # as many as the style sheet has; the arms with the fewest units share one more
+MAX_LAYERS = 12  # the arms with the fewest units share one more
 MAX_BANDS = 6
 # Intervals start as wide as the metric's range. Those before this share of the units do not set the scale.
 SETTLED_SHARE = 0.15
@@ -32,6 +34,20 @@ class Axis:
         room = (high - low) * margin
         return cls(low - room, high + room) if high > low else cls(-1, 1)
 
+    @classmethod
+    def of_effects(cls, effects: Iterable[Effect]) -> "Axis":
+        """Recent intervals are left out: they are the wider ones, and would squeeze the others."""
+        values = []
+        for each in effects:
+            values += [each.estimate, each.lower, each.upper, each.recent.estimate if each.recent else None]
+        return cls.around(values)
+
+    def span(self, lower: float | None, upper: float | None) -> tuple[float, float]:
+        """The places of an interval's ends, within the box. None is unbounded."""
+        start = 0 if lower is None else max(self.place(lower), 0)
+        end = 100 if upper is None else min(self.place(upper), 100)
+        return start, end
+
     def place(self, value: float) -> float:
         """A value far outside, such as an infinite limit, is drawn nearer, and cut off by the box."""
         return round(min(max((value - self.low) / (self.high - self.low), -10.0), 10.0) * 100, 2)
@@ -48,7 +64,7 @@ class Axis:
 @dataclass(frozen=True)
 class Layer:
     name: str
-    colour: int
+    colour: str
     outline: str
     line: str = ""  # the estimate, within an interval's band
 
@@ -63,35 +79,32 @@ class History:
     bands: list[Layer]
 
 
-def colours(row: ExperimentRow) -> list[int]:
-    """Each arm's colour. COLOURS itself is the shared one."""
-    own = sorted([0, *_busiest_first(row)[: COLOURS - 1]])
-    return [own.index(arm) if arm in own else COLOURS for arm in range(len(row.units))]
-
-
-def history(row: ExperimentRow) -> History:
+def history(row: ExperimentRow, colours: Sequence[str]) -> History:
     """Needs a closed unit."""
     now = history_point(row, row.learner(), row.epoch_ms)
     points = [*(point for point in row.history if point.closed < now.closed), now]
     closed = np.array([point.closed for point in points], np.float64)
     _, shares, estimate, lower, upper = np.stack([each.columns() for each in points], 2).astype(np.float64)
-    units, names, colour = Axis(0, now.closed), row.config.arms, colours(row)
+    units, names = Axis(0, now.closed), row.config.arms
 
+    contenders = _busiest_first(row)
+    layered, others = sorted([0, *contenders[: MAX_LAYERS - 1]]), contenders[MAX_LAYERS - 1 :]
+    layers = [(names[arm], colours[arm], [arm]) for arm in layered]
+    if others:
+        layers.append((wording.count(len(others), "other arm"), OTHERS, others))
     allocation, floor = [], np.zeros_like(closed)
-    for each in sorted(set(colour)):
-        arms = [arm for arm in range(len(names)) if colour[arm] == each]
-        name = names[arms[0]] if len(arms) == 1 else f"{len(arms)} other arms"
+    for name, colour, arms in layers:
         top = floor + shares[arms].sum(axis=0)
-        allocation.append(Layer(name, each, _between(units, Axis(0, 1), closed, floor, top)))
+        allocation.append(Layer(name, colour, _between(units, Axis(0, 1), closed, floor, top)))
         floor = top
 
-    banded = sorted(_busiest_first(row)[:MAX_BANDS])
+    banded = sorted(contenders[:MAX_BANDS])
     settled = closed >= now.closed * SETTLED_SHARE
     effects = Axis.around(np.stack([lower, upper])[:, banded][..., settled].ravel().tolist())
     bands = [
         Layer(
             names[arm],
-            colour[arm],
+            colours[arm],
             _between(units, effects, closed, lower[arm], upper[arm]),
             " ".join(_points(units, effects, closed, estimate[arm])),
         )
@@ -100,7 +113,7 @@ def history(row: ExperimentRow) -> History:
     return History(units, effects, allocation, bands)
 
 
-def _busiest_first(row: ExperimentRow) -> Sequence[int]:
+def _busiest_first(row: ExperimentRow) -> list[int]:
     """The arms but the control. The winner and the shipped arm lead, however few units they have."""
     chosen = row.winner, row.shipped_arm
     return sorted(range(1, len(row.units)), key=lambda arm: (arm not in chosen, -row.units[arm]))

@@ -3,27 +3,43 @@
 import base64
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
+from urllib.parse import urlencode
 
 import jinja2
 
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
-from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Status
+from stream_app.views import design
 from stream_app.views.effects import effects_table
 from stream_app.views.html import charts
-from stream_app.views.verdict import regret_sentence, verdict_of
+from stream_app.views.html.colours import arm_colours
+from stream_app.views.html.listing import Group, StatusOf, in_order
+from stream_app.views.kinds import TONES
+from stream_app.views.regret import regret_sentence
+from stream_app.views.so_far import first_results, so_far
 
 EXPERIMENTS_A_PAGE = 50
-REFRESH_S = 10
+# With more rows of effects than this, the watched metrics start folded.
+MAX_ROWS_UNFOLDED = 12
 
-_STYLE = (files(__package__) / "templates/style.css").read_text("utf-8")
-_STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
-# Nothing may load or run but this one style sheet. The page carries the policy too, for when it is a file.
-CONTENT_POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'none'"
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "assets" / name).read_text("utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+_STYLE = _asset("style.css")
+_SCRIPT = _asset("idiomorph.min.js") + _asset("live.js")
+# Nothing may load or run but the one style sheet. The page carries its policy too, for when it is a file.
+_STILL_POLICY = f"default-src 'none'; style-src {_hash(_STYLE)}; base-uri 'none'; form-action 'none'"
+CONTENT_POLICY = f"{_STILL_POLICY}; script-src {_hash(_SCRIPT)}; connect-src 'self'"
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
@@ -33,24 +49,31 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(style=_STYLE, policy=CONTENT_POLICY, say=wording, Axis=charts.Axis)
+_TEMPLATES.globals.update(
+    style=_STYLE, script=_SCRIPT, say=wording, design=design, so_far=so_far, tones=TONES, Axis=charts.Axis
+)
 
 
-def report_page(row: ExperimentRow, status: Status, now_ms: int, *, live: bool = False) -> str:
-    """A live page links to the list, and reloads itself until the experiment ends."""
+def report_page(
+    row: ExperimentRow, status: Status, now_ms: int, *, live: bool = False, ready: bool = True
+) -> str:
+    """A live page links to the list, and updates itself. `ready` is whether its worker is."""
+    config, effects = row.config, effects_table(row.config, status)
+    colours = arm_colours(config.arms)
     return _render(
         "report.html",
-        refreshes=live and status.state not in FINAL_STATES,
-        live=live,
+        source=f"?{urlencode({'experiment': config.name})}" if live else None,
+        ready=ready,
         now_ms=now_ms,
-        config=row.config,
+        config=config,
         created_ms=row.created_ms,
         status=status,
-        verdict=verdict_of(row.config, status),
-        colours=charts.colours(row),
-        effects=effects_table(row.config.arms, row.config.metrics, status.effects),
-        history=charts.history(row) if status.closed else None,
-        regret_sentence=regret_sentence(row.config, status),
+        colours=dict(zip(config.arms, colours, strict=True)),
+        effects=effects if any(each.estimate is not None for each in status.effects) else None,
+        crowded=sum(len(rows) for _, rows in effects) > MAX_ROWS_UNFOLDED,
+        history=charts.history(row, colours) if status.closed else None,
+        regret_sentence=regret_sentence(config.metrics[0], status),
+        first_results=first_results(status, now_ms),
     )
 
 
@@ -59,24 +82,29 @@ def page_count(experiments: int) -> int:
 
 
 def list_page(
-    experiments: Mapping[str, ExperimentRow], status_of: Callable[[ExperimentRow], Status], page: int
+    experiments: Mapping[str, ExperimentRow], status_of: StatusOf, page: int, *, ready: bool = True
 ) -> str:
-    """Unfinished experiments come first. Only those on the page have their status computed."""
-    ordered = sorted(experiments.values(), key=lambda row: (row.state in FINAL_STATES, row.config.name))
-    shown = [(row, status_of(row)) for row in ordered[(page - 1) * EXPERIMENTS_A_PAGE :][:EXPERIMENTS_A_PAGE]]
+    groups: dict[Group, list[Status]] = {}
+    start = (page - 1) * EXPERIMENTS_A_PAGE
+    for group, row in in_order(experiments.values(), status_of)[start : start + EXPERIMENTS_A_PAGE]:
+        groups.setdefault(group, []).append(status_of(row))
     return _render(
         "list.html",
-        refreshes=True,
-        rows=[(status, verdict_of(row.config, status)) for row, status in shown],
-        total=len(ordered),
+        source=f"?page={page}",
+        ready=ready,
+        groups=groups,
+        total=len(experiments),
         page=page,
-        pages=page_count(len(ordered)),
+        pages=page_count(len(experiments)),
     )
 
 
-def missing_page(message: str) -> str:
-    return _render("missing.html", refreshes=False, message=message)
+def problem_page(title: str, message: str, *, retries: bool = False) -> str:
+    """One that `retries` gives way to the page that was asked for, once the worker can serve it."""
+    return _render("problem.html", source="" if retries else None, ready=True, title=title, message=message)
 
 
-def _render(template: str, *, refreshes: bool, **values: Any) -> str:
-    return _TEMPLATES.get_template(template).render(refresh_s=REFRESH_S if refreshes else None, **values)
+def _render(template: str, *, source: str | None, **values: Any) -> str:
+    """`source` is the query that the page updates itself from. Empty is the address's own; None is never."""
+    policy = _STILL_POLICY if source is None else CONTENT_POLICY
+    return _TEMPLATES.get_template(template).render(source=source, policy=policy, **values)

@@ -1,0 +1,47 @@
+import pytest
+from msgspec.structs import replace
+
+from stream_app.engine.learn.status import status_of
+from stream_app.model.config import Metric
+from stream_app.model.status import Effect
+from stream_app.views.effects import effect_rows, effects_table
+from stream_app.views.terminal import plain
+from tests.support.statuses import verdict
+from tools.support.past import Past
+
+ROW = Past().add("e", "abc", [{"name": "first"}, {"name": "watched"}]).table.experiments["e"]
+UNPROVEN = ["not proven"] * 3
+
+
+def findings(kind, winner=None, limits=(-1, 1), disabled=""):
+    """Of b over a, c over a and c over b, for each metric."""
+    status = replace(status_of(ROW), verdict=verdict(kind, "b"), winner=winner)
+    for effect in status.effects:
+        effect.estimate, effect.lower, effect.upper = sum(limits) / 2, *limits
+    for arm in status.arms:
+        arm.disabled = arm.arm in disabled
+    return [[row.finding for row in rows] for _, rows in effects_table(ROW.config, status)]
+
+
+@pytest.mark.parametrize(("kind", "winner"), [("ship", "b"), ("ahead", None), ("trade_off", "b")])
+def test_a_lead_that_the_verdict_has_proven_is_never_called_unproven(kind, winner):
+    assert findings(kind, winner) == [["ahead", "not proven", "behind"], UNPROVEN]
+
+
+@pytest.mark.parametrize("kind", ["racing", "good_enough", "changed", "check_data"])
+def test_other_verdicts_leave_the_rows_to_their_intervals(kind):
+    assert findings(kind) == [UNPROVEN, UNPROVEN]
+
+
+def test_a_new_winner_is_not_called_worse_for_its_past():
+    assert findings("ship", "b", (1, 2)) == [["better", "better", "behind"], ["better"] * 3]
+
+
+def test_a_winner_has_no_lead_over_an_arm_that_left_the_race_by_being_disabled():
+    assert findings("ship", "b", disabled="c")[0] == ["ahead", "not proven", "disabled"]
+    assert findings("ship", "b", (1, 2), disabled="c")[0] == ["better"] * 3
+
+
+def test_an_estimate_whose_limits_were_withheld_keeps_its_own_precision():
+    [row] = effect_rows(Metric("m", "sum"), [Effect("m", "b", "a", 0.12345, None, None, None, None, None)])
+    assert plain(row.all_time.estimate, row.all_time.interval, row.lift) == ["+0.123", "- to -", "-"]
