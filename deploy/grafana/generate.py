@@ -7,6 +7,8 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 
+from stream_app.views.kinds import TONES
+
 OUTPUT = Path(__file__).parent / "dashboards/armstream.json"
 SOURCE = options.DataSourceRef("prometheus", "${datasource}")
 
@@ -41,7 +43,7 @@ def colours(*steps: tuple[float | None, str]) -> dashboard.ThresholdsConfig:
     return dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(thresholds)
 
 
-def figure(title: str, description: str, queries: Queries, colour: str = "text") -> stat.Panel:
+def figure(title: str, description: str, queries: Queries) -> stat.Panel:
     return (
         stat.Panel()
         .title(title)
@@ -50,17 +52,19 @@ def figure(title: str, description: str, queries: Queries, colour: str = "text")
         .targets([*targets(queries, instant=True)])
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
         .graph_mode(options.BigValueGraphMode.NONE)
-        .thresholds(colours((None, colour)))
+        .thresholds(colours((None, "text")))
         .unit("locale")
         .span(4)
         .height(4)
     )
 
 
-def words(title: str, description: str, queries: Queries, colour: str, otherwise: str) -> stat.Panel:
-    """Shows the legend of each series that exists, in `colour` if its value is 1."""
+def words(title: str, description: str, legend: str, series: str, otherwise: str, *shades: str) -> stat.Panel:
+    """Shows the legend of each series. A value of 1 picks the first of `shades`, 2 the second, and so on."""
+    # In this text mode Grafana ignores its own text for no value, so that is a series too.
+    queries = {legend: series, otherwise: f"0 * absent({series})"}
     panel = figure(title, description, queries).text_mode(options.BigValueTextMode.NAME)
-    return panel.thresholds(colours((None, "text"), (1, colour))).no_value(otherwise)
+    return panel.thresholds(colours((None, "text"), *enumerate(shades, 1)))
 
 
 def graph(title: str, description: str, queries: Queries, unit: str = "short") -> timeseries.Panel:
@@ -123,42 +127,58 @@ def picker(label: str, series: str, *, repeats: bool = False) -> dashboard.Query
     return variable.multi(True).include_all(True).current(everything) if repeats else variable
 
 
-def experiment_panels() -> list[stat.Panel | timeseries.Panel | statetimeline.Panel]:
-    winner = f"{result('winner', 'arm')} == 1"
-    regret = {part: result(f"regret_{part}") for part in ("estimate", "lower", "upper")}
+def verdict_tile() -> stat.Panel:
+    headline = result("verdict_info", "headline")
+    shades = {"blue": "hopeful", "green": "good", "orange": "caution", "red": "bad"}
+    toned = []
+    for value, tone in enumerate(shades.values(), 1):
+        kinds = "|".join(kind for kind in TONES if TONES[kind] == tone)
+        of_kinds = f'{EXPERIMENT}, kind=~"{kinds}"'
+        toned.append(f"({value} * {headline} and on () armstream_verdict{{{of_kinds}}})")
+    series = " or ".join([*toned, f"0 * {headline}"])
+    return words("Verdict", "The report page has the details.", "{{headline}}", series, "no data", *shades)
+
+
+def tiles() -> list[stat.Panel]:
     return [
-        words("State", "", {"{{state}}": f"{result('experiment_state', 'state')} == 1"}, "blue", "no data"),
+        verdict_tile().span(10),
+        words("Next step", "", "{{next_step}}", result("verdict_info", "next_step"), "no data").span(14),
+        words("State", "", "{{state}}", f"{result('experiment_state', 'state')} == 1", "no data", "blue"),
         words(
-            "Winner",
-            "The first arm to have beaten all others on the optimised metric.",
-            {
-                "{{arm}}": f"{winner} and on () {result('winner_beaten')} == 0",
-                "{{arm}}, since beaten": f"0 * ({winner}) and on () {result('winner_beaten')} == 1",
-            },
-            "green",
-            "none yet",
+            "Warnings",
+            "Checks of the data, the sample ratio among them. The report page says what each one found.",
+            "{{code}}",
+            f"{result('warning', 'code')} == 1",
+            "none",
+            "red",
+        ),
+        words(
+            "Disabled arms",
+            "Their units get the control. The report page says why.",
+            "{{arm}}",
+            f"{result('arm_disabled', 'arm')} == 1",
+            "none",
+            "red",
         ),
         figure("Units", "Units drawn into an arm.", {"units": f"sum({result('units_total', 'arm')})"}),
         figure(
             "Closed units",
-            "Units whose window has passed. Only these count in the results.",
+            "Units whose window for the first metric has passed. Only these count in the results.",
             {"closed": f"sum({result('closed_units_total', 'arm')})"},
         ),
-        words(
-            "Sample ratio",
-            "Whether arms get the units that their propensities promise. After a mismatch, trust no result.",
-            {
-                "as drawn": f"{result('sample_ratio_mismatch')} == 0",
-                "mismatch": f"{result('sample_ratio_mismatch')} == 1",
-            },
-            "red",
-            "no data",
-        ),
         figure(
-            "Last epoch",
-            "An epoch is cut only when the policy changes, so an old one is no fault.",
-            {"last epoch": f"{result('last_epoch_timestamp_seconds')} * 1000"},
-        ).unit("dateTimeFromNow"),
+            "First results",
+            "When the first unit closes, or closed.",
+            {"first results": f"{result('first_results_timestamp_seconds')} * 1000"},
+        )
+        .unit("dateTimeFromNow")
+        .no_value("no unit yet"),
+    ]
+
+
+def experiment_panels() -> list[timeseries.Panel | statetimeline.Panel]:
+    regret = {part: result(f"regret_{part}") for part in ("estimate", "lower", "upper")}
+    return [
         graph(
             "Allocation",
             "Each arm's chance of getting a new unit.",
@@ -171,14 +191,15 @@ def experiment_panels() -> list[stat.Panel | timeseries.Panel | statetimeline.Pa
         .max(1),
         timeline(
             "Active arms",
-            "An eliminated arm has been beaten on the optimised metric.",
+            "Out means disabled, or beaten on the optimised metric. A beaten arm keeps some traffic.",
             {"{{arm}}": result("arm_active", "arm")},
-            {"eliminated": "gray", "active": "green"},
+            {"out": "gray", "active": "green"},
         ),
         banded(
             graph(
                 "Regret",
-                "What went to arms other than the leader, in the optimised metric's unit.",
+                "What went to arms other than the leader, in the optimised metric's unit. "
+                "It ends once effects have changed over time.",
                 regret | {"even split": result("regret_even_split")},
             )
         ),
@@ -207,15 +228,31 @@ def experiment_panels() -> list[stat.Panel | timeseries.Panel | statetimeline.Pa
     ]
 
 
+def so_far_panels() -> list[timeseries.Panel]:
+    totals = result("so_far", "arm", METRIC)
+    caveat = "Open windows are included, so an arm whose outcomes come sooner looks better for now."
+    per_unit = f"{totals} / ({result('units_total', 'arm')} > 0)"
+    return [
+        graph("Total so far (not yet evidence)", caveat, {"{{arm}}": totals}).span(12),
+        graph("So far per unit entered (not yet evidence)", caveat, {"{{arm}}": per_unit}, "none").span(12),
+    ]
+
+
 def effect_panel() -> timeseries.Panel:
     of_pair = f"and on (arm, versus) armstream_pair_info{{{PAIR}}}"
+    families = {part: f"effect_{part}" for part in ("estimate", "lower", "upper")}
+    families["recent"] = "recent_effect_estimate"
     queries = {
-        part: f"{result(f'effect_{part}', 'arm, versus', METRIC)} {of_pair}"
-        for part in ("estimate", "lower", "upper")
+        legend: f"{result(name, 'arm, versus', METRIC)} {of_pair}" for legend, name in families.items()
     }
-    description = "The first arm minus the second. The band stays valid however often you look."
+    description = (
+        "The first arm minus the second. The band stays valid however often you look. "
+        "The orange line is the estimate for the latest period alone."
+    )
+    orange = model.DynamicConfigValue("color", {"mode": "fixed", "fixedColor": "orange"})
     return (
         banded(graph("$pair", description, queries, "none"))
+        .override_by_name("recent", [orange])
         .thresholds(colours((None, "transparent"), (0, "text")))
         .thresholds_style(common.GraphThresholdsStyleConfig().mode(options.GraphThresholdsStyleMode.DASHED))
         .axis_soft_min(0)
@@ -291,8 +328,8 @@ def dashboard_json() -> str:
         .with_variable(picker("pair", f"armstream_pair_info{{{EXPERIMENT}}}", repeats=True))
     )
     for row, panels in (
-        (dashboard.Row("Experiment"), experiment_panels()),
-        (dashboard.Row("Effect on $metric").repeat("metric"), [effect_panel()]),
+        (dashboard.Row("Experiment"), [*tiles(), *experiment_panels()]),
+        (dashboard.Row("Metric: $metric").repeat("metric"), [*so_far_panels(), effect_panel()]),
         (dashboard.Row("Pipeline"), pipeline_panels()),
     ):
         board.with_row(row)

@@ -84,7 +84,7 @@ groups:
         annotations:
           summary: Units of {{ $labels.experiment }} keep closing, but none had {{ $labels.metric }} for an hour.
 
-      # These three rest on tests that stay valid however often they are read, so they need no `for`.
+      # These two rest on tests that stay valid however often they are read, so they need no `for`.
       - alert: ArmstreamSampleRatioMismatch
         expr: |
           max by (job, experiment) (armstream_sample_ratio_mismatch) == 1
@@ -101,11 +101,57 @@ groups:
         annotations:
           summary: In {{ $labels.experiment }}, {{ $labels.arm }} is worse than the control on {{ $labels.metric }}.
 
+      - alert: ArmstreamArmDisabled
+        expr: |
+          max by (job, experiment, arm) (armstream_arm_disabled) == 1
+          and on (job, experiment) armstream_experiment_state{state="running"} == 1
+        labels: { severity: warning }
+        annotations:
+          summary: In {{ $labels.experiment }}, {{ $labels.arm }} is disabled, and its units get the control.
+          next_step: Read why in `armstream status`. Once the arm is mended, `armstream experiment enable` gives it back.
+
+  # One alert for each verdict that needs a decision, in the verdict's own words.
+  # Those are looked up and not kept as labels, so that a change of wording does not fire it again.
+  - name: armstream-verdicts
+    rules:
       - alert: ArmstreamWinnerFound
         expr: |
-          max by (job, experiment, arm) (armstream_winner) == 1
+          max by (job, experiment, arm) (armstream_verdict{kind="ship"})
           and on (job, experiment) armstream_experiment_state{state="running"} == 1
-          unless on (job, experiment) (armstream_winner_beaten == 1 or armstream_sample_ratio_mismatch == 1)
         labels: { severity: info }
-        annotations:
-          summary: "{{ $labels.arm }} has won {{ $labels.experiment }}."
+        annotations: &verdict
+          summary: >-
+            {{ $labels.experiment }}:
+            {{ with printf "armstream_verdict_info{job=%q, experiment=%q}" $labels.job $labels.experiment | query -}}
+            {{ . | first | label "headline" }}{{ end }}.
+          next_step: >-
+            {{ with printf "armstream_verdict_info{job=%q, experiment=%q}" $labels.job $labels.experiment | query -}}
+            {{ . | first | label "next_step" }}{{ end }}
+
+      - alert: ArmstreamGoodEnough
+        expr: |
+          max by (job, experiment, arm) (armstream_verdict{kind="good_enough"})
+          and on (job, experiment) armstream_experiment_state{state="running"} == 1
+        labels: { severity: info }
+        annotations: *verdict
+
+      - alert: ArmstreamTradeOff
+        expr: |
+          max by (job, experiment, arm) (armstream_verdict{kind="trade_off"})
+          and on (job, experiment) armstream_experiment_state{state="running"} == 1
+        labels: { severity: warning }
+        annotations: *verdict
+
+      - alert: ArmstreamWinnerWithdrawn
+        expr: |
+          max by (job, experiment, arm) (armstream_verdict{kind="changed"})
+          and on (job, experiment) armstream_experiment_state{state="running"} == 1
+        labels: { severity: warning }
+        annotations: *verdict
+
+      - alert: ArmstreamCheckData
+        expr: |
+          max by (job, experiment, arm) (armstream_verdict{kind="check_data"})
+          and on (job, experiment) armstream_experiment_state{state="running"} == 1
+        labels: { severity: warning }
+        annotations: *verdict

@@ -159,14 +159,14 @@ tests:
             exp_annotations: { summary: "Units of e keep closing, but none had m for an hour." }
       - { alertname: ArmstreamConversionsStopped, eval_time: 140m }
 
-  - name: a mismatch and harm, until the experiment ends; the mismatch hides the winner
+  - name: a mismatch, harm and a disabled arm, until the experiment ends
     interval: 1m
     input_series:
       - { series: 'armstream_experiment_state{job="armstream", instance="a", experiment="e", state="running"}', values: 1 1 1 0 }
       - { series: 'armstream_experiment_state{job="armstream", instance="a", experiment="e", state="stopped"}', values: 0 0 0 1 }
       - { series: 'armstream_sample_ratio_mismatch{job="armstream", instance="a", experiment="e"}', values: 0 0 1 1 }
       - { series: 'armstream_harmed{job="armstream", instance="a", experiment="e", metric="m", arm="x"}', values: 0 0 1 1 }
-      - { series: 'armstream_winner{job="armstream", instance="a", experiment="e", arm="x"}', values: 0 0 1 1 }
+      - { series: 'armstream_arm_disabled{job="armstream", instance="a", experiment="e", arm="x"}', values: 0 0 1 1 }
     alert_rule_test:
       - { alertname: ArmstreamSampleRatioMismatch, eval_time: 1m }
       - alertname: ArmstreamSampleRatioMismatch
@@ -182,21 +182,66 @@ tests:
           - exp_labels: { severity: warning, job: armstream, experiment: e, metric: m, arm: x }
             exp_annotations: { summary: "In e, x is worse than the control on m." }
       - { alertname: ArmstreamWatchedMetricHarmed, eval_time: 3m }
-      - { alertname: ArmstreamWinnerFound, eval_time: 2m }
+      - { alertname: ArmstreamArmDisabled, eval_time: 1m }
+      - alertname: ArmstreamArmDisabled
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: armstream, experiment: e, arm: x }
+            exp_annotations:
+              summary: In e, x is disabled, and its units get the control.
+              next_step: Read why in `armstream status`. Once the arm is mended, `armstream experiment enable` gives it back.
+      - { alertname: ArmstreamArmDisabled, eval_time: 3m }
 
-  - name: a winner, except while it is beaten and once it is shipped
+  - name: each verdict raises its own alert in its own words, until the experiment ends; being ahead raises none
     interval: 1m
     input_series:
-      - { series: 'armstream_experiment_state{job="armstream", instance="a", experiment="e", state="running"}', values: 1 1 1 1 0 }
-      - { series: 'armstream_winner{job="armstream", instance="a", experiment="e", arm="x"}', values: 0 1 1 1 1 }
-      - { series: 'armstream_winner_beaten{job="armstream", instance="a", experiment="e"}', values: 0 0 1 0 0 }
+      - { series: 'armstream_experiment_state{job="armstream", instance="a", experiment="Ann''s \"e\"", state="running"}', values: 1x5 0 }
+      - { series: 'armstream_verdict{job="armstream", instance="a", experiment="Ann''s \"e\"", kind="ahead", arm="x"}', values: 1 stale }
+      - { series: 'armstream_verdict_info{job="armstream", instance="a", experiment="Ann''s \"e\"", headline="x is ahead", next_step="Wait."}', values: 1 stale }
+      - { series: 'armstream_verdict{job="armstream", instance="a", experiment="Ann''s \"e\"", kind="ship", arm="x"}', values: _ 1 stale }
+      - { series: 'armstream_verdict_info{job="armstream", instance="a", experiment="Ann''s \"e\"", headline="x wins", next_step="Ship x."}', values: _ 1 stale }
+      - { series: 'armstream_verdict{job="armstream", instance="a", experiment="Ann''s \"e\"", kind="changed", arm="x"}', values: _ _ 1 stale }
+      - { series: 'armstream_verdict_info{job="armstream", instance="a", experiment="Ann''s \"e\"", headline="x has lost its lead", next_step="Do not ship x."}', values: _ _ 1 stale }
+      - { series: 'armstream_verdict{job="armstream", instance="a", experiment="Ann''s \"e\"", kind="check_data"}', values: _ _ _ 1 stale }
+      - { series: 'armstream_verdict_info{job="armstream", instance="a", experiment="Ann''s \"e\"", headline="Check the data", next_step="Mend it."}', values: _ _ _ 1 stale }
+      - { series: 'armstream_verdict{job="armstream", instance="a", experiment="Ann''s \"e\"", kind="trade_off", arm="y"}', values: _ _ _ _ 1 stale }
+      - { series: 'armstream_verdict_info{job="armstream", instance="a", experiment="Ann''s \"e\"", headline="y wins at a price", next_step="Weigh it."}', values: _ _ _ _ 1 stale }
+      - { series: 'armstream_verdict{job="armstream", instance="a", experiment="Ann''s \"e\"", kind="good_enough", arm="y"}', values: _ _ _ _ _ 1 1 }
+      - { series: 'armstream_verdict_info{job="armstream", instance="a", experiment="Ann''s \"e\"", headline="y is good enough", next_step="Ship y."}', values: _ _ _ _ _ 1 1 }
     alert_rule_test:
       - { alertname: ArmstreamWinnerFound, eval_time: 0m }
       - alertname: ArmstreamWinnerFound
         eval_time: 1m
-        exp_alerts: &winner
-          - exp_labels: { severity: info, job: armstream, experiment: e, arm: x }
-            exp_annotations: { summary: x has won e. }
+        exp_alerts:
+          - exp_labels: { severity: info, job: armstream, experiment: Ann's "e", arm: "x" }
+            exp_annotations: { summary: 'Ann''s "e": x wins.', next_step: Ship x. }
       - { alertname: ArmstreamWinnerFound, eval_time: 2m }
-      - { alertname: ArmstreamWinnerFound, eval_time: 3m, exp_alerts: *winner }
+      - { alertname: ArmstreamWinnerWithdrawn, eval_time: 1m }
+      - alertname: ArmstreamWinnerWithdrawn
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: armstream, experiment: Ann's "e", arm: "x" }
+            exp_annotations: { summary: 'Ann''s "e": x has lost its lead.', next_step: Do not ship x. }
+      - { alertname: ArmstreamWinnerWithdrawn, eval_time: 3m }
+      - { alertname: ArmstreamCheckData, eval_time: 2m }
+      - alertname: ArmstreamCheckData
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: armstream, experiment: Ann's "e" }
+            exp_annotations: { summary: 'Ann''s "e": Check the data.', next_step: Mend it. }
+      - { alertname: ArmstreamCheckData, eval_time: 4m }
+      - { alertname: ArmstreamTradeOff, eval_time: 3m }
+      - alertname: ArmstreamTradeOff
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: armstream, experiment: Ann's "e", arm: "y" }
+            exp_annotations: { summary: 'Ann''s "e": y wins at a price.', next_step: Weigh it. }
+      - { alertname: ArmstreamTradeOff, eval_time: 5m }
+      - { alertname: ArmstreamGoodEnough, eval_time: 4m }
+      - alertname: ArmstreamGoodEnough
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: info, job: armstream, experiment: Ann's "e", arm: "y" }
+            exp_annotations: { summary: 'Ann''s "e": y is good enough.', next_step: Ship y. }
+      - { alertname: ArmstreamGoodEnough, eval_time: 6m }
       - { alertname: ArmstreamWinnerFound, eval_time: 4m }

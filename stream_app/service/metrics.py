@@ -12,7 +12,7 @@ from prometheus_client.samples import Sample
 from stream_app.engine.log.records import NEVER_MS
 from stream_app.engine.log.rows import Checkpoint, ExperimentRow
 from stream_app.model.reasons import FINAL_STATES, State
-from stream_app.model.status import Status
+from stream_app.model.status import Status, WarningCode
 from stream_app.service.backend import Backend
 from stream_app.service.statuses import StatusCache
 from stream_app.views.effects import against_control, finding
@@ -31,12 +31,21 @@ FAMILIES = {
     "units_total": "Units drawn into the arm.",
     "closed_units_total": "Units of the arm whose window has closed.",
     "propensity": "The chance that a new unit is drawn into the arm.",
-    "arm_active": "1 unless the arm is eliminated.",
-    "winner": "1 for the first arm to have beaten all others.",
-    "winner_beaten": "1 while another arm beats the winner.",
+    "arm_active": "1 while the arm is still in the race.",
+    "arm_disabled": "1 while the arm is disabled, by a guardrail or a command.",
+    "so_far": "The metric's total over all of the arm's units, open windows included. Not yet evidence.",
+    "first_results_timestamp_seconds": "When the first unit closes, or closed.",
+    "verdict": "1, with the present verdict's kind and arm.",
+    "verdict_info": "1, with the present verdict's headline and next step.",
+    "warning": "1 while the experiment's data has a warning with this code.",
+    "winner": "1 for the winner, while the claim stands.",
+    "winner_beaten": "1 from the withdrawal of a winner until there is a new one.",
     "effect_estimate": "The effect of arm over versus.",
     "effect_lower": "The lower limit of the effect's always-valid interval.",
     "effect_upper": "The upper limit of the effect's always-valid interval.",
+    "recent_effect_estimate": "The effect of arm over versus in the latest period alone.",
+    "recent_effect_lower": "The lower limit of the recent effect's interval.",
+    "recent_effect_upper": "The upper limit of the recent effect's interval.",
     "lift_estimate": "The effect over the control, as a share of the control's mean.",
     "lift_lower": "The lower limit of the lift's always-valid interval.",
     "lift_upper": "The upper limit of the lift's always-valid interval.",
@@ -104,7 +113,8 @@ def _readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
         yield "experiment_state", {"state": state}, state == status.state
     yield "epoch", {}, status.epoch
     yield "last_epoch_timestamp_seconds", {}, row.epoch_ms / 1000
-    yield "winner_beaten", {}, status.winner_beaten
+    if status.first_results_ms is not None:
+        yield "first_results_timestamp_seconds", {}, status.first_results_ms / 1000
     for part in ("estimate", "lower", "upper", "even_split"):
         yield f"regret_{part}", {}, getattr(status.regret, part)
     yield "sample_ratio_p_value", {}, status.sample_ratio.p_value
@@ -117,9 +127,23 @@ def _readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
         yield "closed_units_total", labels, arm.closed
         yield "propensity", labels, arm.propensity
         yield "arm_active", labels, arm.active
+        yield "arm_disabled", labels, arm.disabled
         yield "winner", labels, arm.arm == status.winner
+        for metric, total in arm.so_far.items():
+            yield "so_far", labels | {"metric": metric}, total
+    yield from _verdict_readings(status)
     yield from _metric_readings(row, status)
     yield from _pair_readings(row, status)
+
+
+def _verdict_readings(status: Status) -> Iterator[Reading]:
+    verdict, codes = status.verdict, {warning.code for warning in status.warnings}
+    yield "verdict", {"kind": verdict.kind, "arm": verdict.arm or ""}, 1
+    # The details and the warnings' texts have running figures, so as labels they would make endless series.
+    yield "verdict_info", {"headline": verdict.headline, "next_step": verdict.next_step}, 1
+    yield "winner_beaten", {}, status.winner_beaten
+    for code in get_args(WarningCode):
+        yield "warning", {"code": code}, code in codes
 
 
 def _metric_readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
@@ -148,6 +172,8 @@ def _pair_readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
             if effect.metric == config.metrics[0].name:
                 yield "pair_info", pair | {"pair": f"{effect.arm} vs {effect.versus}"}, 1
             labels = pair | {"metric": effect.metric}
-            yield "effect_estimate", labels, effect.estimate
-            yield "effect_lower", labels, effect.lower
-            yield "effect_upper", labels, effect.upper
+            for name, values in (("effect", effect), ("recent_effect", effect.recent)):
+                if values is not None:
+                    yield f"{name}_estimate", labels, values.estimate
+                    yield f"{name}_lower", labels, values.lower
+                    yield f"{name}_upper", labels, values.upper

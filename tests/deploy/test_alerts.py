@@ -5,6 +5,7 @@ from prometheus_client import generate_latest
 
 from stream_app.service.metrics import ExperimentCollector
 from stream_app.service.statuses import StatusCache
+from stream_app.views.kinds import NEED_A_DECISION
 from tests.support.prometheus import RULES, promtool
 from tools.kafka.local import REPO
 from tools.support.past import Past
@@ -27,6 +28,12 @@ def test_every_alert_has_a_case_that_fires_and_one_that_does_not():
     ]
     covered = {(case["alertname"], "exp_alerts" in case) for case in cases}
     assert covered == {(alert, fires) for alert in ALERTS for fires in (True, False)}
+
+
+def test_every_verdict_that_needs_a_decision_has_one_alert_and_no_other_has_any():
+    assert sorted(re.findall(r'armstream_verdict{kind="(\w+)"}', RULES.read_text())) == sorted(
+        NEED_A_DECISION
+    )
 
 
 def test_every_alert_has_a_runbook():

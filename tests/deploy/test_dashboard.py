@@ -93,7 +93,7 @@ def shop(worker):
     exposures = [{"experiment": NAME, "unit": unit} for unit in range(UNITS)]
     decisions = eventually(lambda: (reply := worker.request("/v1/assign", exposures))[0] == 200 and reply[1])
     outcomes = [
-        {"unit": decision["unit"], "metric": metric, "ts": decision["ts"], "value": 2}
+        {"unit": decision["unit"], "metric": metric, "ts": decision["ts"], "value": 1}
         for unit, decision in enumerate(decisions)
         if unit % 10 < (6 if decision["arm"] == GREEN else 1)
         for metric in ("purchase", "refund")
@@ -113,13 +113,21 @@ def check_panels(prometheus, status):
     }
     lines = panel_lines(prometheus, board, options)
     blank = {key for key, own in lines.items() if not any(map(math.isfinite, own.values()))}
-    assert blank == {("Winner", "{{arm}}, since beaten"), ("Sample ratio", "mismatch")}
+    stand_ins = {(title, "no data") for title in ("Verdict", "Next step", "State")}
+    assert blank == stand_ins | {("Warnings", "{{code}}"), ("Disabled arms", "{{arm}}")}
     for effect, part in itertools.product(status["effects"], ("estimate", "lower", "upper")):
         pair = f"{effect['arm']} vs {effect['versus']}"
         assert lines["$pair", part, effect["metric"], pair] == {(): effect[part]}
+        assert lines["$pair", "recent", effect["metric"], pair] == {(): effect["recent"]["estimate"]}
     assert lines["Allocation", "{{arm}}"] == {(arm["arm"],): arm["propensity"] for arm in status["arms"]}
     assert lines["Regret", "even split"] == {(): pytest.approx(status["regret"]["even_split"])}
-    assert lines["Winner", "{{arm}}"] == {(GREEN,): 1}
+    orange = 3
+    assert lines["Verdict", "{{headline}}"] == {(status["verdict"]["headline"],): orange}
+    assert lines["Next step", "{{next_step}}"] == {(status["verdict"]["next_step"],): 1}
+    assert lines["First results", "first results"] == {(): pytest.approx(status["first_results_ms"], abs=1)}
+    assert lines["So far per unit entered (not yet evidence)", "{{arm}}", "purchase"] == {
+        (arm["arm"],): pytest.approx(arm["so_far"]["purchase"] / arm["units"]) for arm in status["arms"]
+    }
     assert lines["Watched metrics", "{{metric}}: {{arm}}"] == {("refund", GREEN): 1, ("refund", "blue"): 0}
     assert lines["Closed units", "closed"] == {(): UNITS}
     assert lines["Dead letters", "{{reason}}"]["malformed",] > 0
@@ -147,10 +155,15 @@ def test_panels_and_alerts_follow_two_workers_through_an_experiment(kafka, tmp_p
             producer = KafkaProducer(bootstrap_servers=kafka.address)
             producer.send(f"{prefix}.outcomes", b"not JSON").get(30)
             producer.close()
-            alerts = {"ArmstreamWinnerFound", "ArmstreamWatchedMetricHarmed", "ArmstreamDeadLetters"}
+            alerts = {"ArmstreamTradeOff", "ArmstreamWatchedMetricHarmed", "ArmstreamDeadLetters"}
             closed = "sum(armstream_closed_units_total offset 2s)"
             eventually(lambda: prometheus.query(closed) == [({}, UNITS)] and firing(prometheus) == alerts)
             check_panels(prometheus, status)
+            raised = {alert["labels"]["alertname"]: alert for alert in prometheus.api("alerts")["alerts"]}
+            assert raised["ArmstreamTradeOff"]["annotations"] == {
+                "summary": f"{NAME}: {status['verdict']['headline']}.",
+                "next_step": status["verdict"]["next_step"],
+            }
             # A worker's own counters come from both. Everything else must come from one.
             own = "armstream_(events|dead_letters|expired|decision_latency|http|ready|learner).*"
             series = prometheus.query(f'{{__name__=~"armstream_.+", __name__!~"{own}"}}')

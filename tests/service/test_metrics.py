@@ -9,6 +9,7 @@ from stream_app.engine.learn.status import status_of
 from stream_app.service import statuses
 from stream_app.service.metrics import KEEP_FINISHED_S, MAX_ARMS_FOR_ALL_PAIRS, ExperimentCollector
 from tests.support.prometheus import promtool
+from tests.support.statuses import FIRST_RESULTS_MS, Overruled, eventful
 from tools.kafka.local import REPO
 from tools.support.past import Past
 
@@ -20,8 +21,8 @@ METRICS = [
 ODD = 'a "quoted" \\ {arm="x"} é'
 
 
-def registry_of(backend):
-    backend.health.registry.register(ExperimentCollector(backend, statuses.StatusCache()))
+def registry_of(backend, **overruled):
+    backend.health.registry.register(ExperimentCollector(backend, Overruled(overruled)))
     return backend.health.registry
 
 
@@ -38,7 +39,7 @@ def scrape(registry):
 @pytest.fixture(scope="module")
 def shop():
     rates = [[0.1, 0.2, 0.1], [0.2, 0.4, 0.02], [0.1, 0.3, 0.01]]
-    past = Past().add("shop", ["control", "green", ODD], METRICS, exploration_decay=0)
+    past = Past().add("shop", ["control", "green", ODD], METRICS, exploration_decay=0, cycle="none")
     return past.run("shop", rates, 30_000, rounds=10, late=2, unmatched=3)
 
 
@@ -58,12 +59,29 @@ def test_series_hold_the_numbers_of_the_status(shop):
             (e.arm, "shop", e.metric): getattr(e, field) for e in status.effects if e.versus == "control"
         }
     assert values["propensity"] == {(arm.arm, "shop"): arm.propensity for arm in status.arms}
-    assert values["winner"] == {("control", "shop"): 0, ("green", "shop"): 1, (ODD, "shop"): 0}
+    assert values["winner"] == {(arm.arm, "shop"): arm.arm == status.winner for arm in status.arms}
     assert sum(values["units_total"].values()) == sum(values["closed_units_total"].values()) == 30_000
     assert values["conversions_total"]["shop", "purchase"] == sum(shop.table.experiments["shop"].sums[0])
     assert values["late_outcomes_total"] == {("shop",): 20}
     assert values["unmatched_outcomes_total"] == {(): 30}
     assert values["sample_ratio_mismatch"] == {("shop",): 0}
+
+
+def test_series_hold_the_verdict_the_warnings_and_what_open_windows_show(shop):
+    status = eventful(shop.table.experiments["shop"], "trade_off")
+    status.arms[1].so_far["revenue"] = -12.5
+    values = scrape(registry_of(shop.backend(), shop=status))
+    assert values["verdict"] == {("green", "shop", "trade_off"): 1}
+    assert values["verdict_info"] == {("shop", "It is trade_off", "Act on trade_off."): 1}
+    assert [key for key, value in values["warning"].items() if value] == [("capped", "shop")]
+    assert values["arm_disabled"] == {("control", "shop"): 0, ("green", "shop"): 0, (ODD, "shop"): 1}
+    assert values["first_results_timestamp_seconds"] == {("shop",): FIRST_RESULTS_MS / 1000}
+    assert (len(values["so_far"]), values["so_far"]["green", "shop", "revenue"]) == (9, -12.5)
+    assert values["recent_effect_estimate"] == {
+        key: -value for key, value in values["effect_estimate"].items()
+    }
+    assert values["recent_effect_lower"] == {key: -value for key, value in values["effect_upper"].items()}
+    assert "recent_effect_upper" not in values
 
 
 def test_harm_follows_the_direction_of_each_watched_metric(shop):
@@ -135,12 +153,13 @@ def test_promtool_finds_no_fault(shop):
 
 
 def test_the_reference_lists_every_metric_with_its_labels(shop):
-    backend = shop.backend()
+    backend, status = shop.backend(), eventful(shop.table.experiments["shop"])
+    status.effects[0].recent.upper = 1
     backend.health.lag["topic", 0] = backend.health.watermarks_ms[0] = 1
     backend.health.count({("source_records", "web", "skipped"): 1})
     backend.health.request_latency.labels("/", 200).observe(1)
     exported = {}
-    for family in registry_of(backend).collect():
+    for family in registry_of(backend, shop=status).collect():
         name = family.name + ("_total" if family.type == "counter" else "")
         if name.startswith("armstream_"):
             exported[name] = {label for sample in family.samples for label in sample.labels} - {"le"}
