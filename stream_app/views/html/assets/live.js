@@ -46,7 +46,8 @@
       updatedAt = new Date();
       notice.textContent = "";
     } catch (error) {
-      notice.textContent = `Not updated since ${updatedAt.toLocaleTimeString()}: ${error.message}. Still trying.`;
+      const since = updatedAt.toISOString().slice(0, 19).replace("T", " ");
+      notice.textContent = `Not updated since ${since} UTC: ${error.message}. Still trying.`;
     } finally {
       setTimeout(update, INTERVAL_MS);
     }
