@@ -20,7 +20,7 @@ def test_the_manuals_examples_run_and_find_the_better_arm():
 
 def test_an_experiment_in_memory_learns_the_better_arm():
     rng, rates = np.random.default_rng(1), {"old": 0.1, "new": 0.2}
-    with Experiment("page", list(rates), ["click"], "1h") as experiment:
+    with Experiment("page", list(rates), ["click"], "1h", cycle="none") as experiment:
         for units in np.arange(10_000).reshape(10, -1):
             decisions = experiment.assign_many(units)
             experiment.track_many(Outcome(d.unit, "click") for d in decisions if rng.random() < rates[d.arm])

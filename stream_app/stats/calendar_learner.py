@@ -97,10 +97,13 @@ class CalendarLearner(Learner, Remembered):
         counts: Floats,
         sums: Floats,
         squares: Floats,
+        *,
+        was_sighted: bool = True,
     ) -> None:
         """`window` is an index into `windows`, and `sums` and `squares` have its metrics."""
         tally = Closed(propensities, self._floors_of(epoch), counts, sums, squares)
-        self.windows[window].cohorts.close(self._cohort(epoch), epoch, self.cycle.slot_start(drawn_ms), tally)
+        slot_ms = self.cycle.slot_start(drawn_ms)
+        self.windows[window].cohorts.close(self._cohort(epoch), epoch, slot_ms, tally, was_sighted)
 
     def advance(self, now_ms: int, *, has_ended: bool = False) -> bool:
         """Folds the closed units whose turn it is, and judges them. Returns whether there were any."""
@@ -305,7 +308,7 @@ class CalendarLearner(Learner, Remembered):
         unbeaten = race.contest(self.total + opened, self.enabled).active & (race.winner < 0)[..., None]
         least = np.minimum(self.settings.floor(self.entered.sum(axis=-1, keepdims=True)), hedge)
         floors = np.select([steered.active, unbeaten], [hedge, np.maximum(hedge / 2, least)], least)
-        return np.maximum(floors, self._watch_floors(steered.deficit.argmin(axis=-1)))
+        return np.asarray(np.maximum(floors, self._watch_floors(steered.deficit.argmin(axis=-1))))
 
     def _watch_floors(self, leader: Ints) -> Floats:
         """The control's and the leader's, while that is not known to harm a watched metric or to be safe."""

@@ -38,7 +38,7 @@ class Cohorts(Remembered):
     REMEMBERED = ("epochs", "drawn_ms", "propensities", "floors", "units", "sums", "squares", "closed")
 
     def __init__(self, arms: int, metrics: int, runs: tuple[int, ...], most_waiting: int) -> None:
-        self.epochs, self.drawn_ms = np.zeros(0, np.int64), np.zeros(0)  # the mean, of those that are open
+        self.epochs, self.drawn_ms = np.zeros(0, np.int64), np.zeros(0)  # the mean
         self.propensities, self.floors, self.units, self.squares = np.zeros((4, 0, *runs, arms))
         self.sums = np.zeros((0, *runs, metrics, arms))  # what the units would score if they closed now
         self.closed = 0.0
@@ -64,13 +64,13 @@ class Cohorts(Remembered):
             self.sums[index] += sums
             self.squares[index] += squares
 
-    def close(self, cohort: int, epoch: int, drawn_ms: int, tally: Closed) -> None:
+    def close(self, cohort: int, epoch: int, drawn_ms: int, tally: Closed, was_sighted: bool) -> None:
         """The tally takes the floors that its cohort was drawn under."""
         if (index := self._find(cohort)) is not None:
             tally = tally._replace(floors=self.floors[index].copy())
             self.units[index] -= tally.counts
-            self.sums[index] -= tally.sums
-            self.squares[index] -= tally.squares[..., 0, :]
+            self.sums[index] -= tally.sums * was_sighted
+            self.squares[index] -= tally.squares[..., 0, :] * was_sighted
             if not (self.units[index] > 0).any():
                 for name in self.REMEMBERED[:-1]:
                     setattr(self, name, np.delete(getattr(self, name), index, axis=0))

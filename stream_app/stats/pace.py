@@ -18,7 +18,7 @@ _EPOCHS_A_LONGEST_WINDOW = 128
 # Where cohorts would be shorter than this, their ages matter too little to start an epoch for.
 _SHORTEST_FORCED_MS = 15 * UNIT_MS["m"]
 # All of an experiment's statistics go into one Kafka record of 8 MiB.
-_MOST_NUMBERS = 900_000
+_MOST_NUMBERS = 850_000
 
 
 class Capacity(NamedTuple):
@@ -32,7 +32,7 @@ def capacity_of(config: ExperimentConfig) -> Capacity:
     """Only designs with some 50 arms or more get less than the most."""
     arms, metrics, windows = len(config.arms), len(config.metrics), len(config.windows())
     share = (_MOST_NUMBERS - arms**2 * (3 * metrics + windows)) // 6
-    cohorts = int(np.clip(share // (arms * (2 * metrics + 4 * windows)), _FEW_COHORTS, MAX_COHORTS))
+    cohorts = int(np.clip(share // (arms * (2 * metrics + 4 * windows)), _FEW_COHORTS / 2, MAX_COHORTS))
     return Capacity(
         moments=int(np.clip(share // (4 * arms**2), 2, 14)),
         watched_moments=int(np.clip(share // (16 * metrics * len(followed_pairs(arms))), 2, 7)),
@@ -62,7 +62,7 @@ class Pace(Remembered):
     def may_move(self, now_ms: int) -> bool:
         """At first with every few units, then as they grow by a share, and at last by the clock."""
         cohorts = self._longest.cohorts
-        if not self.units or len(cohorts) < _FEW_COHORTS:
+        if not self.units or len(cohorts) < min(_FEW_COHORTS, self._most_cohorts / 2):
             return True
         grown = self.units >= _GROWTH * cohorts.units.sum(axis=(0, -1)).mean()
         return len(cohorts) < self._most_cohorts and bool(

@@ -76,20 +76,25 @@ class Race(Remembered):
         return faded
 
     def review(self, total: Floats, recent: Stretches, last_cycle: Floats | None, enabled: Bools) -> Bools:
-        """Withdraws a winner that has lost the lead, and provably does worse than before, on some stretch."""
-        if not (self.winner >= 0).any():
+        """Withdraws a named arm that trails on some stretch, and provably does worse there than before it."""
+        named = np.maximum(self.winner, self.good_enough)
+        if not (named >= 0).any():
             return np.zeros_like(self.is_waiting)
-        level, after = CHANGE_LEVEL / self._arms, recent.since_each()
-        in_race = (recent.past_units.reshape(-1, *[1] * self.winner.ndim) >= self.start_units)[..., None]
-        first = in_race[..., 0].argmax(axis=0)[None, ..., None, None, None]
+        level, after, in_race = (
+            CHANGE_LEVEL / self._arms,
+            recent.since_each(),
+            recent.from_on(self.start_units),
+        )
+        first = in_race.argmax(axis=0)[None, ..., None, None, None]
         before = recent.past - np.take_along_axis(recent.past, first, axis=0)
-        was_at_least = np.maximum(row_of(pairs.lower_limits(before, level, self._sign), self.winner), 0)
-        is_at_most = -row_of(pairs.lower_limits(after, level, self._sign).mT, self.winner)
-        trails = row_of(pairs.advantages(after, self._sign), self.winner) <= 0
-        lost = (in_race & trails & (is_at_most < was_at_least)).any(axis=0) & enabled
+        was_at_least = np.maximum(row_of(pairs.lower_limits(before, level, self._sign), named), 0)
+        is_at_most = -row_of(pairs.lower_limits(after, level, self._sign).mT, named)
+        allowed = self._allowed(total - self.start) * (self.winner < 0)[..., None]
+        trails = row_of(ratio(pairs.advantages(after, self._sign), after[WEIGHT]), named) <= -allowed
+        lost = (in_race[..., None] & trails & (is_at_most < was_at_least)).any(axis=0) & enabled
         if last_cycle is not None:
-            lost &= row_of(self._sign * last_cycle, self.winner) < -_TRAILING
-        gone: Bools = (self.winner >= 0) & lost.any(axis=-1)
+            lost &= row_of(self._sign * last_cycle, named) < -_TRAILING
+        gone: Bools = (named >= 0) & lost.any(axis=-1)
         self._withdraw(gone, lost.argmax(axis=-1), total, recent.units)
         return gone
 
@@ -130,10 +135,14 @@ class Race(Remembered):
             )
         return result
 
+    def _allowed(self, sums: Floats) -> Floats:
+        """[..., 1]: the tolerance, for each unit."""
+        control = ratio(sums[TOTAL][..., 0, 1:].sum(axis=-1), sums[WEIGHT][..., 0, 1:].sum(axis=-1))
+        return np.asarray(self._tolerance * np.abs(control))[..., None]
+
     def _find_good_enough(self, sums: Floats, enabled: Bools, rivals: Bools) -> None:
         weight, advantage = sums[WEIGHT], pairs.advantages(sums, self._sign)
-        control = ratio(sums[TOTAL][..., 0, 1:].sum(axis=-1), weight[..., 0, 1:].sum(axis=-1))
-        allowed = (self._tolerance * np.abs(control))[..., None]
+        allowed = self._allowed(sums)
         limits = np.where(weight > 0, ratio(advantage - self._margins(sums), weight), -np.inf)
         least, estimate = (
             np.where(rivals, x, np.inf).min(axis=-1) for x in (limits, ratio(advantage, weight))
@@ -146,9 +155,10 @@ class Race(Remembered):
         self.good_enough = np.where(self.winner >= 0, NOBODY, np.where(stands, self.good_enough, best))
 
     def _withdraw(self, where: Bools, rival: Ints, total: Floats, units: float) -> None:
-        self.withdrawn = np.where(where, self.winner, self.withdrawn)
-        self.rival = np.where(where, rival, self.rival)
-        self.winner = np.where(where, NOBODY, self.winner)
+        had_won = where & (self.winner >= 0)
+        self.withdrawn = np.where(had_won, self.winner, self.withdrawn)
+        self.rival = np.where(had_won, rival, self.rival)
+        self.winner, self.good_enough = (np.where(where, NOBODY, x) for x in (self.winner, self.good_enough))
         self.restarts = self.restarts + where
         self.start_units = np.where(where, units, self.start_units)
         self.pass_over(total, where)

@@ -6,7 +6,7 @@ Intervals hold under any propensities that were fixed before the draw, so this m
 import numpy as np
 
 from stream_app.stats import pairs
-from stream_app.stats.arrays import Bools, Floats, ratio
+from stream_app.stats.arrays import Bools, Floats, Ints, ratio
 from stream_app.stats.cohorts import Cohorts
 from stream_app.stats.contest import Contest, contest_of
 from stream_app.stats.evidence import Scale
@@ -49,10 +49,10 @@ def steering_contest(
 ) -> Contest:
     """By all units since the race began, unless a recent stretch speaks against their leader."""
     leads = pairs.leads(recent.since_each() + opened, level, sign)
-    moments = recent.past_units.reshape(-1, *[1] * race.winner.ndim)
-    first = np.maximum((moments <= race.start_units).sum(axis=0) - 1, 0)
+    in_race = recent.from_on(race.start_units)
+    first = np.where(in_race.any(axis=0), in_race.argmax(axis=0), len(in_race) - 1)
     leader = contest_of(_pick(leads, first), enabled).deficit.argmin(axis=-1)
-    against = (pairs.row_of(leads.mT, leader) * enabled).max(axis=-1) * (moments > race.start_units)
+    against = (pairs.row_of(leads.mT, leader) * enabled).max(axis=-1) * in_race
     chosen = np.where(against.max(axis=0) > DOUBT, against.argmax(axis=0), first)
     return contest_of(_pick(leads, chosen), enabled)
 
@@ -66,6 +66,6 @@ def raised_to(propensities: Floats, floors: Floats) -> Floats:
     return raised
 
 
-def _pick(by_moment: Floats, moment: np.ndarray) -> Floats:
+def _pick(by_moment: Floats, moment: Ints) -> Floats:
     picked: Floats = np.take_along_axis(by_moment, moment[None, ..., None, None], axis=0)[0]
     return picked

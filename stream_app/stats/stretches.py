@@ -3,7 +3,7 @@
 import numpy as np
 
 from stream_app.model.config import UNIT_MS
-from stream_app.stats.arrays import Floats
+from stream_app.stats.arrays import Bools, Floats
 from stream_app.stats.memory import Remembered
 
 _FEWEST_UNITS = 32
@@ -41,6 +41,11 @@ class Stretches(Remembered):
         sums: Floats = self.total - self.past
         return sums
 
+    def from_on(self, units: Floats) -> Bools:
+        """[moment, ...]: those that are not before so many units had closed."""
+        later: Bools = self.past_units.reshape(-1, *[1] * units.ndim) >= units
+        return later
+
     def latest(self, cycle_ms: int) -> Floats:
         """Over about a cycle; without one, the last quarter of the units, or week if that is shorter."""
         by_time = _nearest(self.at_ms - self.past_ms.astype(np.float64), cycle_ms or _LONGEST_PERIOD_MS)
@@ -53,7 +58,7 @@ class Stretches(Remembered):
         units, times = np.append(self.past_units, self.units), np.append(self.past_ms, at_ms)
         keep = np.ones(len(past), bool)
         if len(past) > self._most:
-            ages = units_then - units
+            ages = units_then - units + 1
             keep[1 + int((ages[:-2] / ages[2:]).argmin())] = False
         self.past, self.past_units, self.past_ms = past[keep], units[keep], times[keep]
 

@@ -24,9 +24,42 @@ def test_defaults():
     metrics = Metric("purchase"), Metric("revenue", "sum", (0, 500)), Metric("refund", better="lower")
     assert parse_definitions(FILE).experiments == [
         ExperimentConfig(
-            "checkout", ("control", "green", "blue"), metrics, 3_600_000, 60_000, "exp3eg", 0.25, 0.95
+            *("checkout", ("control", "green", "blue"), metrics, 3_600_000, 60_000, "exp3eg", 0.25, 0.95),
+            skew_ms=10_000,
+            cycle_ms=7 * 86_400_000,
+            tolerance=0.02,
+            rules=2,
         )
     ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cycle_ms"),
+    [
+        ('window = "10m"', 604_800_000),
+        ('window = "599s"', 0),
+        ('window = "1h"\ncycle = "None"', 0),
+        ('window = "1s"\ncycle = "1d"', 86_400_000),
+    ],
+)
+def test_the_cycle_is_a_week_unless_the_window_is_short_or_it_is_given(settings, cycle_ms):
+    assert parse_definitions(FILE.replace('window = "1h"', settings)).experiments[0].cycle_ms == cycle_ms
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('window = "1h"', 'window = "1h"\ncycle = "weekly"', "cycle is 'weekly'.*or \"none\""),
+        ('window = "1h"', 'window = "1h"\ntolerance = 2', "tolerance, a share.* from 0 to 1"),
+        ('window = "1h"', 'window = "1h"\nskew = "2h"', "skew"),
+        ('better = "lower"', "guardrail = -0.1", "metric 'refund': guardrail"),
+        ('better = "lower"', "window = 5", "metric 'refund': window is 5"),
+        ('better = "lower"', "gaurdrail = 0.1", "did you mean 'guardrail'"),
+    ],
+)
+def test_a_bad_rule_is_refused_by_name(old, new, cause):
+    with pytest.raises(ArmstreamError, match=cause):
+        parse_definitions(FILE.replace(old, new))
 
 
 @pytest.mark.parametrize(

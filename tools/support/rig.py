@@ -3,7 +3,7 @@
 import json
 
 from stream_app.engine.learn.status import status_of
-from stream_app.engine.log.records import Apply, Change
+from stream_app.engine.log.records import Apply, Change, Switch
 from stream_app.model.config import build_experiment
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
@@ -34,6 +34,9 @@ class Rig:
 
     def change(self, state, arm=None):
         self.pipeline.execute(Change(T0, self.name, state, arm))
+
+    def switch(self, arm, disabled=True, why=""):
+        self.pipeline.execute(Switch(T0, self.name, arm, disabled, why))
 
     def expose(self, unit, at=0, **fields):
         return self.expose_all([unit], at, **fields)[0]

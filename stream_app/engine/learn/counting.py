@@ -62,7 +62,9 @@ class CurrentRules:
             self.arrivals.enter(drawn_ms)
         if numbers[:, cells.CLOSED].any():
             window, closed = self._windows.index(tally.metrics), _closed(numbers, self._steps[tally.metrics])
-            self.learner.close(window, tally.epoch, tally.drawn_ms, propensities, *closed)
+            # A shard that has yet to hear of the upgrade closes units that it has told nothing of.
+            place, was_sighted = (window, tally.epoch, tally.drawn_ms), tally.drawn_ms > 0
+            self.learner.close(*place, propensities, *closed, was_sighted=was_sighted)
             self.arrivals.close(tally.metrics, numbers)
 
     def sight(self, sightings: Sightings) -> None:

@@ -82,6 +82,8 @@ def _racing(facts: Facts) -> _Finding:
     config, contest = facts.row.config, facts.race.contest(facts.total, facts.enabled)
     leader, name = int(contest.deficit.argmin()), config.metrics[0].name
     details = [f"No arm has beaten every other on {name}."]
+    if facts.race.start.any():
+        details = [f"The race on {name} has started again, and no arm has beaten every other since."]
     if beaten := [config.arms[arm] for arm in np.flatnonzero(facts.enabled & ~contest.active)]:
         details.append(f"Beaten so far, and given little traffic: {wording.names(beaten)}.")
     if facts.enabled.sum() == 2:
