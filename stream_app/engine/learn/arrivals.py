@@ -53,10 +53,15 @@ class Arrivals(Remembered):
         np.copyto(self.last_ms, at_ms, where=heard)
         np.copyto(self.entered_by_last, entered, where=heard)
 
-    def close(self, metrics: list[int], numbers: cells.Cells) -> None:
-        closed, scored = numbers[:, cells.CLOSED], cells.squares_of(numbers).T > 0
-        self.closed[metrics] += closed
-        self.quiet_closed[metrics] = np.where(scored, 0, self.quiet_closed[metrics] + closed)
+    def close(self, metrics: list[int], tallies: cells.Cells) -> None:
+        """[tally, arm, column], oldest first."""
+        closed = tallies[..., cells.CLOSED, None]
+        scored = (tallies[..., cells.SQUARES_HIGH] | tallies[..., cells.SQUARES_LOW]) > 0
+        is_quiet = ~np.logical_or.accumulate(scored[::-1])[::-1]
+        self.closed[metrics] += closed.sum(axis=0).T
+        self.quiet_closed[metrics] = (
+            self.quiet_closed[metrics] * is_quiet[0].T + (closed * is_quiet).sum(axis=0).T
+        )
 
 
 def add_similar_names(held: dict[str, int], more: dict[str, int]) -> dict[str, int]:

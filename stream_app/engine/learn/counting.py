@@ -1,16 +1,22 @@
 """Hands an experiment's tallies to its learner, as the experiment's rules say."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 import numpy as np
 
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.learn.arrivals import Arrivals, add_similar_names
 from stream_app.engine.log import cells
-from stream_app.engine.log.records import Sightings, Tally
+from stream_app.engine.log.records import SIGHTING_ROW, Sightings, Tally
 from stream_app.engine.log.rows import ExperimentRow, pack_arrays, unpack_arrays
+from stream_app.errors import FormatError
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.arrays import Floats
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.learner import ALGORITHM_VERSION, Learner
+
+Counted = tuple[Tally, cells.Cells]
 
 
 class FirstRules:
@@ -21,12 +27,15 @@ class FirstRules:
         self._pending: dict[tuple[int, ...], cells.Cells] = {}  # by tickets
         self._pending_closed, self._folded = 0, False
 
-    def add(self, tally: Tally, numbers: cells.Cells) -> None:
-        key = tuple(tally.tickets)
-        self._pending[key] = self._pending[key] + numbers if key in self._pending else numbers
-        self._pending_closed += sum(numbers[:, cells.CLOSED].tolist())
-        if 2 * self._pending_closed > sum(self._row.closed):
-            self._fold()
+    def count(self, tallies: list[Tally], sightings: list[Sightings]) -> None:
+        if sightings:
+            raise FormatError(f"{self._row.config.name!r} has sightings, which its rules do not make")
+        for tally in tallies:
+            numbers, key = cells.cells_of(tally), tuple(tally.tickets)
+            self._pending[key] = self._pending[key] + numbers if key in self._pending else numbers
+            self._pending_closed += sum(numbers[:, cells.CLOSED].tolist())
+            if self._pending_closed > sum(self._row.closed):
+                self._fold()
 
     def settle(self, at_ms: int) -> bool:
         """Whether the learner has news."""
@@ -39,6 +48,7 @@ class FirstRules:
 
     def _fold(self) -> None:
         for tickets, numbers in self._pending.items():
+            _add_to_row(self._row, range(len(self._row.config.metrics)), numbers)
             if numbers[:, cells.CLOSED].any():
                 self._folded = True
                 self.learner.fold(np.array(tickets) / TICKETS, *_closed(numbers, _steps(self._row)))
@@ -46,45 +56,33 @@ class FirstRules:
 
 
 class CurrentRules:
-    """Units count from the moment that they enter."""
+    """Units count from the moment that they enter. The shards' reports are taken together, at a tick."""
 
     def __init__(self, row: ExperimentRow) -> None:
         learner = row.learner()
         assert isinstance(learner, CalendarLearner)
         self._row, self.learner, self.arrivals, self._steps = row, learner, arrivals_of(row), _steps(row)
         self._windows = list(row.config.windows().values())
+        self._tallies: list[tuple[int, Tally]] = []  # each with its place in its record
+        self._sightings: list[Sightings] = []
 
-    def add(self, tally: Tally, numbers: cells.Cells) -> None:
-        propensities = np.array(tally.tickets) / TICKETS
-        if (entered := numbers[:, cells.ENTERED]).any():
-            drawn_ms = tally.drawn_ms or self.learner.now_ms
-            self.learner.enter(tally.epoch, propensities, entered.astype(np.float64), drawn_ms)
-            self.arrivals.enter(drawn_ms)
-        if numbers[:, cells.CLOSED].any():
-            window, closed = self._windows.index(tally.metrics), _closed(numbers, self._steps[tally.metrics])
-            # A shard that has yet to hear of the upgrade closes units that it has told nothing of.
-            place, was_sighted = (window, tally.epoch, tally.drawn_ms), tally.drawn_ms > 0
-            self.learner.close(*place, propensities, *closed, was_sighted=was_sighted)
-            self.arrivals.close(tally.metrics, numbers)
-
-    def sight(self, sightings: Sightings) -> None:
-        row, rows = self._row, sightings.rows
-        parts = self._steps[rows["metric"], 0] * cells.PARTS_OF_A_STEP
-        sums, squares = rows["sum"] / parts, rows["squares"] / parts / parts
-        epochs, epoch_of_row = np.unique(rows["epoch"], return_inverse=True)
-        changes = np.zeros((2, len(epochs), *self.arrivals.squares.shape))
-        for change, amounts in zip(changes, [sums, squares], strict=True):
-            np.add.at(change, (epoch_of_row, rows["metric"], rows["arm"]), amounts)
-        for epoch, own_sums, own_squares in zip(epochs.tolist(), *changes, strict=True):
-            self.learner.sight(epoch, own_sums, own_squares)
-        self.arrivals.sight(rows, squares, row.units, self.learner.now_ms)
-        for metric, count in sightings.unmatched.items():
-            self.arrivals.unmatched[metric] += count
-        if sightings.similar_names:
-            row.similar_names = add_similar_names(row.similar_names, sightings.similar_names)
+    def count(self, tallies: list[Tally], sightings: list[Sightings]) -> None:
+        self._tallies += enumerate(tallies)
+        self._sightings += sightings
 
     def settle(self, at_ms: int) -> bool:
         row, learner = self._row, self.learner
+        # In the order of their draws, as nearly as that is known.
+        self._tallies.sort(key=lambda placed: (placed[1].drawn_ms, placed[0]))
+        tallies = [(tally, cells.cells_of(tally)) for _, tally in self._tallies]
+        self._enter([each for each in tallies if any(each[1][:, cells.ENTERED].tolist())])
+        self._sight(at_ms)
+        closed = [each for each in tallies if any(each[1][:, cells.CLOSED].tolist())]
+        if any(tally.metrics not in self._windows for tally, _ in closed):
+            raise FormatError(f"a tally of {row.config.name!r} is of no one window's metrics")
+        for window, metrics in enumerate(self._windows):
+            self._close(window, [each for each in closed if each[0].metrics == metrics])
+        self._tallies, self._sightings = [], []
         has_ended = row.state in FINAL_STATES
         if learner.advance(at_ms, has_ended=has_ended) and not has_ended:
             for metric, arm in np.argwhere(learner.past_guardrails()[0]).tolist():
@@ -95,6 +93,65 @@ class CurrentRules:
         _store(self._row, self.learner)
         self._row.arrivals = pack_arrays(self.arrivals.save(""))
 
+    def _enter(self, tallies: list[Counted]) -> None:
+        by_epoch: dict[int, list[Counted]] = defaultdict(list)
+        for each in tallies:
+            by_epoch[each[0].epoch].append(each)
+        for epoch, own in by_epoch.items():
+            first, counts = own[0][0], np.sum([numbers[:, cells.ENTERED] for _, numbers in own], axis=0)
+            drawn_ms = first.drawn_ms or self.learner.now_ms
+            self.learner.enter(epoch, np.array(first.tickets) / TICKETS, counts.astype(np.float64), drawn_ms)
+            self.arrivals.enter(drawn_ms)
+            self._row.units = (counts + self._row.units).tolist()
+
+    def _sight(self, at_ms: int) -> None:
+        row, (metrics, arms) = self._row, self.arrivals.squares.shape
+        rows = np.frombuffer(b"".join(each.packed_rows for each in self._sightings), SIGHTING_ROW)
+        named = [int(rows["metric"].max(initial=0)), *(m for each in self._sightings for m in each.unmatched)]
+        if rows["arm"].max(initial=0) >= arms or not all(0 <= metric < metrics for metric in named):
+            raise FormatError(f"sightings of {row.config.name!r} are of other arms or metrics than it has")
+        for each in self._sightings:
+            for metric, count in each.unmatched.items():
+                self.arrivals.unmatched[metric] += count
+            if each.similar_names:
+                row.similar_names = add_similar_names(row.similar_names, each.similar_names)
+        if not len(rows):
+            return
+        parts = self._steps[rows["metric"], 0] * cells.PARTS_OF_A_STEP
+        sums, squares = rows["sum"] / parts, rows["squares"] / parts / parts
+        epochs, epoch_of_row = np.unique(rows["epoch"], return_inverse=True)
+        changes = np.zeros((2, len(epochs), metrics, arms))
+        for change, amounts in zip(changes, [sums, squares], strict=True):
+            np.add.at(change, (epoch_of_row, rows["metric"], rows["arm"]), amounts)
+        for epoch, own_sums, own_squares in zip(epochs.tolist(), *changes, strict=True):
+            self.learner.sight(epoch, own_sums, own_squares)
+        self.arrivals.sight(rows, squares, row.units, at_ms)
+
+    def _close(self, window: int, tallies: list[Counted]) -> None:
+        if not tallies:
+            return
+        learner, metrics = self.learner, self._windows[window]
+        stacked = np.array([numbers for _, numbers in tallies])
+        stacked[..., cells.ENTERED] = 0
+        _add_to_row(self._row, metrics, stacked.sum(axis=0))
+        self.arrivals.close(metrics, stacked)
+        sizes = stacked[..., cells.CLOSED].sum(axis=1)
+        before = int(learner.windows[window].cohorts.closed) + sizes.cumsum() - sizes
+        together: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+        for index, ((tally, _), closed) in enumerate(zip(tallies, before.tolist(), strict=True)):
+            together[tally.epoch, learner.cycle.slot_start(tally.drawn_ms), closed.bit_length()].append(index)
+        for indices in together.values():
+            first, numbers = tallies[indices[0]][0], stacked[indices].sum(axis=0)
+            learner.close(
+                window,
+                first.epoch,
+                first.drawn_ms,
+                np.array(first.tickets) / TICKETS,
+                *_closed(numbers, self._steps[metrics]),
+                # A shard that has yet to hear of the upgrade closes units that it has told nothing of.
+                was_sighted=first.drawn_ms > 0,
+            )
+
 
 def arrivals_of(row: ExperimentRow) -> Arrivals:
     arrivals = Arrivals(len(row.config.arms), len(row.config.metrics))
@@ -104,6 +161,16 @@ def arrivals_of(row: ExperimentRow) -> Arrivals:
         arrivals.closed[:] = row.closed
         arrivals.first_drawn_ms = row.created_ms if any(row.units) else 0
     return arrivals
+
+
+def _add_to_row(row: ExperimentRow, metrics: Sequence[int], numbers: cells.Cells) -> None:
+    row.units = (numbers[:, cells.ENTERED] + row.units).tolist()
+    if metrics[0] == 0:
+        row.closed = (numbers[:, cells.CLOSED] + row.closed).tolist()
+    for place, metric in enumerate(metrics):
+        row.sums[metric] = (numbers[:, cells.SUMS][:, place] + row.sums[metric]).tolist()
+        row.remainders[metric] = (numbers[:, cells.REMAINDERS][:, place] + row.remainders[metric]).tolist()
+        row.capped[metric] += int(numbers[:, cells.CAPPED][:, place].sum())
 
 
 def _store(row: ExperimentRow, learner: Learner) -> None:

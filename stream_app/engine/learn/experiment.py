@@ -6,7 +6,6 @@ from stream_app.engine.hashing import to_tickets
 from stream_app.engine.learn.commands import GUARDRAIL, change_refusal, config_refusal, switch_refusal
 from stream_app.engine.learn.counting import CurrentRules, FirstRules
 from stream_app.engine.learn.history import extend_history
-from stream_app.engine.log import cells
 from stream_app.engine.log.records import Change, Epoch, Sightings, Switch, Tally
 from stream_app.engine.log.rows import Disabled, ExperimentRow, pack_arrays
 from stream_app.errors import FormatError
@@ -22,8 +21,8 @@ class RunningExperiment:
     def __init__(self, row: ExperimentRow) -> None:
         self.row = row
         self._rules = _rules_of(row)
-        self._arms, self._metrics = list(range(len(row.config.arms))), list(range(len(row.config.metrics)))
-        self._windows = list(row.config.windows().values())
+        self._arms = list(range(len(row.config.arms)))
+        self._shapes = [list(range(len(row.config.metrics))), *row.config.windows().values()]
         self._commanded = False
 
     @classmethod
@@ -89,32 +88,11 @@ class RunningExperiment:
         )
         return Switch(at_ms, config.name, config.arms[arm], disabled=True, why=why, by=GUARDRAIL)
 
-    def add(self, tally: Tally) -> None:
-        row, numbers = self.row, cells.cells_of(tally)
-        shapes = self._windows if numbers[:, cells.CLOSED].any() else [self._metrics]
-        if tally.arms != self._arms or tally.metrics not in shapes:
-            raise FormatError(f"a tally of {tally.experiment!r} is of other arms or metrics than it has")
-        row.units = (numbers[:, cells.ENTERED] + row.units).tolist()
-        if numbers[:, cells.CLOSED].any():
-            if tally.metrics[0] == 0:
-                row.closed = (numbers[:, cells.CLOSED] + row.closed).tolist()
-            for place, metric in enumerate(tally.metrics):
-                row.sums[metric] = (numbers[:, cells.SUMS][:, place] + row.sums[metric]).tolist()
-                remainders = numbers[:, cells.REMAINDERS][:, place]
-                row.remainders[metric] = (remainders + row.remainders[metric]).tolist()
-                row.capped[metric] += int(numbers[:, cells.CAPPED][:, place].sum())
-        self._rules.add(tally, numbers)
-
-    def sight(self, sightings: Sightings) -> None:
-        rows = sightings.rows
-        metrics = [*sightings.unmatched, rows["metric"].max(initial=0)]
-        if (
-            not isinstance(self._rules, CurrentRules)
-            or rows["arm"].max(initial=0) not in self._arms
-            or any(metric not in self._metrics for metric in metrics)
-        ):
-            raise FormatError(f"sightings of {sightings.experiment!r} do not fit its design")
-        self._rules.sight(sightings)
+    def count(self, tallies: list[Tally], sightings: list[Sightings]) -> None:
+        for tally in tallies:
+            if tally.arms != self._arms or tally.metrics not in self._shapes:
+                raise FormatError(f"a tally of {tally.experiment!r} is of other arms or metrics than it has")
+        self._rules.count(tallies, sightings)
 
     def settle(self, position: int, at_ms: int) -> Epoch | None:
         """Bring the row up to this record of the tally log. Returns the epoch that then starts, if any."""
@@ -140,6 +118,9 @@ class RunningExperiment:
         is_due, may_move = False, True
         if isinstance(learner, CalendarLearner):
             is_due, may_move = learner.needs_epoch, learner.pace.may_move(learner.now_ms)
+            claims = int(learner.race.winner), bool(learner.race.withdrawn >= 0)
+            if not (is_due or may_move or self._commanded) and claims == (row.winner, row.winner_beaten):
+                return False
         allocation = learner.allocate()
         enabled = [arm not in row.disabled for arm in self._arms]
         tickets, active = to_tickets(allocation.propensities, enabled), allocation.active.tolist()

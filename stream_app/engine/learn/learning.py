@@ -3,11 +3,11 @@
 Each row keeps its own place in the log, so learn can start from any mix of old and new rows.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from stream_app.engine.learn import commands
 from stream_app.engine.learn.experiment import RunningExperiment
-from stream_app.engine.log import cells
 from stream_app.engine.log.records import (
     Apply,
     Change,
@@ -89,13 +89,12 @@ class Learn:
         return learned
 
     def _count(self, position: int, record: Tallies) -> None:
-        by_experiment: dict[str, list[Tally | Sightings]] = {
-            name: [] for name in record.late | record.outside_window
-        }
-        items: list[Tally | Sightings] = [*record.tallies, *record.sightings]
-        for item in sorted(items, key=_life_stage):
-            by_experiment.setdefault(item.experiment, []).append(item)
-        for name, items in by_experiment.items():
+        tallies, sightings = defaultdict[str, list[Tally]](list), defaultdict[str, list[Sightings]](list)
+        for tally in record.tallies:
+            tallies[tally.experiment].append(tally)
+        for each in record.sightings:
+            sightings[each.experiment].append(each)
+        for name in record.late | record.outside_window | tallies | sightings:
             if name not in self._experiments:
                 raise FormatError(
                     f"record {position} of the tally log counts for unknown experiment {name!r}"
@@ -105,11 +104,7 @@ class Learn:
                 self._touched[name] = experiment
                 experiment.row.late += record.late.get(name, 0)
                 experiment.row.outside_window += record.outside_window.get(name, 0)
-                for item in items:
-                    if isinstance(item, Tally):
-                        experiment.add(item)
-                    else:
-                        experiment.sight(item)
+                experiment.count(tallies[name], sightings[name])
         if _is_news(self._checkpoint, record):
             self._checkpoint.unmatched += record.unmatched
             self._checkpoint.next_close_ms[record.shard] = record.next_close_ms
@@ -196,13 +191,6 @@ class Learn:
 
 def _calls_for_a_command(row: ExperimentRow) -> bool:
     return row.state not in FINAL_STATES and (row.config.rules < RULES or bool(row.tripped))
-
-
-def _life_stage(item: Tally | Sightings) -> int:
-    """A unit enters, has its outcomes sighted and closes."""
-    if isinstance(item, Sightings):
-        return 1
-    return 2 if cells.cells_of(item)[:, cells.CLOSED].any() else 0
 
 
 def _is_news(row: ExperimentRow | Checkpoint, record: Tallies) -> bool:
