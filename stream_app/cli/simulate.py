@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from stream_app.cli.options import AsJson
 from stream_app.cli.output import console, print_json
 from stream_app.errors import ArmstreamError
+from stream_app.model.config import DEFAULT_TOLERANCE
 
 if TYPE_CHECKING:
     from stream_app.simulation import Study
@@ -17,27 +18,60 @@ FRONTIER_DECAYS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.6, 1.0)
 RewardKind = Literal["bernoulli", "gaussian", "revenue"]
 
 
+def _in_calendar(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Calendar time")
+
+
 def simulate(
     means: Annotated[str, typer.Option(help="Each arm's true mean, such as 0.03,0.04.")],
-    units: Annotated[int, typer.Option(help="Units in one run.")],
+    units: Annotated[
+        int | None, typer.Option(help="Units in one run. Alone, it gives a run with no calendar.")
+    ] = None,
     policy: Annotated[
         list[str] | None,
         typer.Option(help="exp3eg unless given. Repeat it, or use commas, to compare several."),
     ] = None,
     exploration_decay: Annotated[float, typer.Option(help="0 is an even split, 1 the least regret.")] = 0.25,
     confidence: Annotated[float, typer.Option(help="For all pairs at all times.")] = 0.95,
+    tolerance: Annotated[
+        float, typer.Option(help="An arm is good enough within this share of the control's mean.")
+    ] = DEFAULT_TOLERANCE,
     runs: Annotated[int, typer.Option(help="Independent runs.")] = 1000,
     epochs: Annotated[
-        int | None, typer.Option(help="Updates of the policy: 200 unless given, and at most one a unit.")
+        int | None,
+        typer.Option(help="Equal steps, at most one a unit. Without a calendar, 200 unless given."),
     ] = None,
     drift: Annotated[
         float, typer.Option(help="All means move together, from -DRIFT to +DRIFT times their average.")
     ] = 0.0,
-    delay: Annotated[int, typer.Option(help="Epochs from a unit's draw to its closing.")] = 0,
+    delay: Annotated[
+        int, typer.Option(help="Epochs from a unit's draw to its closing, without a calendar.")
+    ] = 0,
     rewards: Annotated[RewardKind, typer.Option(help="The rewards' distribution.")] = "bernoulli",
     deviation: Annotated[float, typer.Option(help="Of gaussian rewards.")] = 1.0,
     median_order: Annotated[float, typer.Option(help="Of revenue rewards.")] = 30.0,
     cap: Annotated[float, typer.Option(help="Of revenue rewards: the top of the metric's range.")] = 500.0,
+    better: Annotated[Literal["higher", "lower"], typer.Option(help="Which means are better.")] = "higher",
+    watched: Annotated[
+        str | None, typer.Option(help="Each arm's rate of something bad, such as refunds: 0.01,0.012.")
+    ] = None,
+    units_per_day: Annotated[
+        float | None, _in_calendar("New units a day. Give two of this, --days and --units.")
+    ] = None,
+    days: Annotated[float | None, _in_calendar("The length of a run.")] = None,
+    window: Annotated[str | None, _in_calendar("The attribution window: 1h unless given.")] = None,
+    cycle: Annotated[
+        str | None, _in_calendar("As in an experiment: 7d, or none for a window under 10m, unless given.")
+    ] = None,
+    mean_delays: Annotated[
+        str | None, _in_calendar("Mean delay of outcomes, for all arms or for each: 12h,48h.")
+    ] = None,
+    change: Annotated[
+        list[str] | None,
+        _in_calendar("DAY:MEANS, the means from that day on: 8:0.05,0.04. Repeat it for more."),
+    ] = None,
+    weekend: Annotated[str | None, _in_calendar("Each arm's mean on Saturdays and Sundays.")] = None,
+    start_day: Annotated[str | None, _in_calendar("The first day of a run: monday unless given.")] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same study.")] = 0,
     frontier: Annotated[
         bool, typer.Option("--frontier", help="Also run the first policy across exploration_decay.")
@@ -55,7 +89,7 @@ def simulate(
     from stream_app.simulation.rewards import Rewards
     from stream_app.stats.learner import Learner, Scale
 
-    arm_means = _numbers(means)
+    arm_means, changes = _numbers("means", means), _changes(change or [])
     names = list(dict.fromkeys(name.strip().lower() for name in ",".join(policy or ["exp3eg"]).split(",")))
     # Refuse what is wrong before the first long study, not after it.
     for name in names:
@@ -87,6 +121,17 @@ def simulate(
                 drift=drift,
                 delay=delay,
                 rewards=distributions[rewards],
+                tolerance=tolerance,
+                better=better,
+                watched=None if watched is None else _numbers("watched", watched),
+                units_per_day=units_per_day,
+                days=days,
+                window=window,
+                cycle=cycle,
+                mean_delays=mean_delays,
+                changes=changes or None,
+                weekend=None if weekend is None else _numbers("weekend", weekend),
+                start_day=start_day,
                 seed=seed,
                 progress=lambda done: bar.update(task, completed=len(results) + done),
             )
@@ -104,29 +149,76 @@ def simulate(
         plots.save(plots.draw(studies, sweep), plot)
 
 
-def _numbers(text: str) -> list[float]:
+def _numbers(name: str, text: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:
-        raise ArmstreamError(f"means is {text!r}; write numbers with commas, such as 0.03,0.04") from None
+        raise ArmstreamError(f"{name} is {text!r}; write numbers with commas, such as 0.03,0.04") from None
+
+
+def _changes(texts: Sequence[str]) -> dict[float, Sequence[float]]:
+    changes: dict[float, Sequence[float]] = {}
+    for text in texts:
+        try:
+            spelled, means = text.split(":")
+            day = float(spelled)
+        except ValueError:
+            raise ArmstreamError(
+                f"change is {text!r}; write a day and the means, such as 8:0.05,0.04"
+            ) from None
+        if day in changes:
+            raise ArmstreamError(f"day {day:g} has two changes")
+        changes[day] = _numbers(f"the change on day {day:g}", means)
+    return changes
 
 
 def _print_table(studies: Sequence["Study"]) -> None:
     from stream_app.views.terminal import table
 
-    view = table(["policy"], ["decay", "regret", "error", "+/-", "missed", "winner at", "named", "wrong"])
-    for study in studies:
-        view.add_row(
-            study.policy,
-            f"{study.exploration_decay:g}",
-            f"{study.regret:,.1f}",
-            f"{study.max_pair_error:.3g}",
-            f"{study.half_width:.3g}",
-            f"{study.miscoverage:.1%}",
-            f"{study.units_to_winner:,.0f}" if study.units_to_winner else "none",
-            f"{study.winner_rate:.0%}",
-            f"{study.wrong_winner_rate:.1%}",
-        )
-    first = studies[0]
-    size = f"{first.runs:,} runs of {first.units:,} units"
+    first, rows = studies[0], [_cells(study) for study in studies]
+    view = table(["policy"], list(rows[0]))
+    for study, cells in zip(studies, rows, strict=True):
+        view.add_row(study.policy, *cells.values())
+    size = f"{first.runs:,} runs of {first.units:,} units" + (
+        f" in {first.days:g} days" if first.days else ""
+    )
     console().print(view, f"\n{size}. An even split's regret is {first.even_split_regret:,.1f}.")
+    # Only what happened is told, which keeps the table narrow.
+    for study in studies:
+        if events := _events(study):
+            decay = (
+                f" at {study.exploration_decay:g}" if len({s.exploration_decay for s in studies}) > 1 else ""
+            )
+            console().print(f"{study.policy}{decay}: {'; '.join(events)}.")
+
+
+def _cells(study: "Study") -> dict[str, str]:
+    winner_at = f"{study.units_to_winner:,.0f}" if study.units_to_winner else "none"
+    return {
+        "decay": f"{study.exploration_decay:g}",
+        "regret": f"{study.regret:,.1f}",
+        "error": f"{study.max_pair_error:.3g}",
+        "+/-": f"{study.half_width:.3g}",
+        "missed": f"{study.miscoverage:.1%}",
+        "winner at": _day(study.days_to_winner) if study.days_to_winner else winner_at,
+        "named": f"{study.winner_rate:.0%}",
+        "wrong": f"{study.wrong_winner_rate:.1%}",
+    }
+
+
+def _events(study: "Study") -> list[str]:
+    found = [
+        ("a winner was withdrawn", study.withdrawn_rate, study.days_to_withdrawal),
+        ("the winner at the end is not the best", study.outdated_winner_rate, None),
+        ("an arm was good enough before any winner", study.good_enough_rate, study.days_to_good_enough),
+        ("harm to the watched metric was proven", study.alarm_rate, study.days_to_alarm),
+    ]
+    return [
+        f"{what} in {rate:.1%} of runs" + (f" (half of all runs by {_day(day)})" if day else "")
+        for what, rate, day in found
+        if rate
+    ]
+
+
+def _day(day: float) -> str:
+    return f"day {day:,.1f}" if day >= 1 else f"day {day:.2g}"

@@ -1,7 +1,7 @@
 """Studies of a design before it meets users, run with the production policies and estimators."""
 
-from stream_app.simulation.planning import Plan, plan
+from stream_app.simulation.planning import Plan, Power, plan
 from stream_app.simulation.rewards import Bernoulli, Gaussian, Revenue
 from stream_app.simulation.study import Curves, Study, simulate
 
-__all__ = ["Bernoulli", "Curves", "Gaussian", "Plan", "Revenue", "Study", "plan", "simulate"]
+__all__ = ["Bernoulli", "Curves", "Gaussian", "Plan", "Power", "Revenue", "Study", "plan", "simulate"]

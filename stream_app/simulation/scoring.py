@@ -5,22 +5,32 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stream_app.simulation.calendar import DAY_MS
+from stream_app.simulation.driver import Driver
+from stream_app.simulation.loop import play
+from stream_app.simulation.verdicts import Verdicts, first
 from stream_app.simulation.world import World
-from stream_app.stats.arrays import Bools, Floats, Ints
-from stream_app.stats.learner import Learner
+from stream_app.stats.arrays import Bools, Floats, ratio
+from stream_app.stats.evidence import Evidence
 
 CHECKPOINTS = 200
 
 
 @dataclass(frozen=True)
 class Scores:
-    # One value a run.
+    # One value a run. A time is infinite if the thing never happened.
     regret: Floats
+    even_split_regret: Floats
     worst_error: Floats  # of any pair, at the end
     half_width: Floats  # of the widest interval, at the end
-    missed: Bools  # whether any interval ever missed
-    named_at: Floats  # units assigned when the winner was named; infinite if none was
-    wrong_winner: Bools  # a winner that is not strictly the best
+    missed: Bools  # whether any interval of the first metric ever missed
+    named_at: Floats  # units assigned when a winner was first named
+    named_day: Floats
+    wrong_winner: Bools
+    outdated_winner: Bools
+    withdrawn_day: Floats
+    good_enough_day: Floats
+    alarm_day: Floats  # when some arm was first proven worse than the control on the watched metric
     # One row a checkpoint, summed over runs so that batches add up.
     units: Floats
     regret_sums: Floats
@@ -28,43 +38,70 @@ class Scores:
     error_sums: Floats  # [checkpoint, arm, arm]
 
 
+class _Truth:
+    """What the intervals promise to hold: each pair's effect over closed units, under the pair's weights."""
+
+    def __init__(self, world: World, evidence: Evidence) -> None:
+        self._world, self._evidence = world, evidence
+        self._weight, self._total = np.zeros((2, *evidence.pair_weight.shape))
+        self.effects = _differences(world.means) + self._total
+
+    def add(self, means: Floats) -> None:
+        if self._world.effects_change:
+            weight = self._evidence.pair_weight.copy()
+            self._total = self._total + (weight - self._weight) * _differences(means)
+            self._weight, self.effects = weight, ratio(self._total, weight)
+
+
 def score(
-    world: World, learner: Learner, rng: np.random.Generator, on_epoch: Callable[[], None] = lambda: None
+    world: World, driver: Driver, rng: np.random.Generator, on_step: Callable[[], None] = lambda: None
 ) -> Scores:
-    """Looks at every interval after every epoch. The learner must have been made with `runs`."""
+    """Looks at every interval after every step."""
+    learner = driver.learner
     (runs,) = learner.settings.runs
-    means = np.broadcast_to(world.means, (runs, learner.settings.arms))
-    truth = means[:, :, None] - means[:, None, :]
-    gaps = truth.max(axis=-2)
-    regret, named_at = np.zeros(runs), np.full(runs, np.inf)
-    missed = np.zeros(truth.shape, dtype=np.bool_)
+    truth, verdicts = _Truth(world, learner.evidence), Verdicts(world, runs)
+    regret, even_split_regret, alarm_day = np.zeros(runs), np.zeros(runs), np.full(runs, np.inf)
+    missed = np.zeros(truth.effects.shape, dtype=np.bool_)
     checkpoints = set(np.ceil(np.linspace(0, world.epochs, CHECKPOINTS + 1)).tolist())
     rows = []
-    for epoch, step in enumerate(world.play(learner, rng), start=1):
+    for number, step in enumerate(play(world, driver, rng, truth.add), start=1):
+        gaps = world.gaps(step.means)
         regret += np.vecdot(step.counts, gaps)
-        named_at = np.where(np.isinf(named_at) & (step.allocation.winner >= 0), step.units, named_at)
-        estimate, lower, upper = (array[:, 0] for array in learner.effects())
+        even_split_regret += step.counts.sum(axis=-1) * gaps.mean(axis=-1)
+        verdicts.note(step)
+        effects = learner.effects()
+        estimate, lower, upper = (array[:, 0] for array in effects)
         # [j, i]'s lower limit is minus [i, j]'s upper one, so this sees both sides.
-        missed |= truth < lower
-        if epoch in checkpoints:
-            errors = np.abs(estimate - truth)
+        missed |= truth.effects < lower
+        if world.watched is not None:
+            alarm_day = first(alarm_day, (effects.lower[:, 1, 1:, 0] > 0).any(axis=-1), step.end_ms / DAY_MS)
+        if number in checkpoints:
+            errors = np.abs(estimate - truth.effects)
             rows.append(
                 (np.sum(step.units + np.zeros(runs)), regret.sum(), step.propensities.sum(0), errors.sum(0))
             )
-        on_epoch()
+        on_step()
+    units, regret_sums, propensity_sums, error_sums = (np.array(x) for x in zip(*rows, strict=True))
     return Scores(
-        regret,
-        errors.max(axis=(-2, -1)),
-        (upper - lower).max(axis=(-2, -1)) / 2,
-        np.asarray(missed.any(axis=(-2, -1))),
-        named_at,
-        _wrong(step.allocation.winner, gaps),
-        *(np.array(column) for column in zip(*rows, strict=True)),
+        regret=regret,
+        even_split_regret=even_split_regret,
+        worst_error=errors.max(axis=(-2, -1)),
+        half_width=(upper - lower).max(axis=(-2, -1)) / 2,
+        missed=np.asarray(missed.any(axis=(-2, -1))),
+        named_at=verdicts.named_at,
+        named_day=verdicts.named_day,
+        wrong_winner=verdicts.wrong,
+        outdated_winner=verdicts.outdated(),
+        withdrawn_day=verdicts.withdrawn_day,
+        good_enough_day=verdicts.good_enough_day,
+        alarm_day=alarm_day,
+        units=units,
+        regret_sums=regret_sums,
+        propensity_sums=propensity_sums,
+        error_sums=error_sums,
     )
 
 
-def _wrong(winner: Ints, gaps: Floats) -> Bools:
-    best = gaps == 0
-    right = (best.sum(axis=-1) == 1) & (winner == best.argmax(axis=-1))
-    wrong: Bools = (winner >= 0) & ~right
-    return wrong
+def _differences(means: Floats) -> Floats:
+    differences: Floats = means[..., :, None] - means[..., None, :]
+    return differences

@@ -1,26 +1,31 @@
 """Many runs of one design, summed up."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import count
+from typing import Any
 
 import numpy as np
 
 from stream_app.errors import ArmstreamError
-from stream_app.model.config import check_range
+from stream_app.model.config import DEFAULT_TOLERANCE, check_range
+from stream_app.simulation.calendar import MAX_UNITS, Calendar, CalendarWorld, check_means
+from stream_app.simulation.driver import LiveDriver
 from stream_app.simulation.rewards import Bernoulli, Rewards
 from stream_app.simulation.scoring import Scores, score
+from stream_app.simulation.verdicts import time_by
 from stream_app.simulation.world import World
 from stream_app.stats.arrays import Floats
-from stream_app.stats.learner import Learner
+from stream_app.stats.pace import MAX_COHORTS
 from stream_app.stats.policies.base import MAX_ARMS
 
 DEFAULT_EPOCHS = 200
-MAX_WORK = 10**11  # runs x epochs x arms^2; a core does some 10^7 a second
+MAX_WORK = 10**11  # runs x epochs x arms^2; a core does some 10^6 a second
 
-# Runs go in batches whose arrays stay in the processor's cache, and whose open tallies fit in memory.
-_BATCH_PAIRS = 50_000
-_BATCH_OPEN_CELLS = 4_000_000
+# Runs go in batches whose arrays stay in the processor's cache, and whose open units fit in memory.
+_BATCH_PAIRS = 8_000
+_BATCH_OPEN_CELLS = 1_000_000
+_SUMS = ("units", "regret_sums", "error_sums", "propensity_sums")
 
 
 @dataclass(frozen=True)
@@ -40,14 +45,24 @@ class Study:
     means: tuple[float, ...]
     units: int
     runs: int
-    regret: float  # mean reward lost against giving every unit the best arm
+    regret: float  # mean reward lost against giving every unit the best arm of the moment
     even_split_regret: float
     max_pair_error: float  # the worst pair's mean absolute error at the end
     half_width: float  # of the widest interval at the end, in the median run
     miscoverage: float  # the share of runs in which any interval missed at any epoch
     units_to_winner: float | None  # in the median run; None if that run names no winner
     winner_rate: float
-    wrong_winner_rate: float
+    wrong_winner_rate: float  # runs that ever named an arm that was not the best over the days that named it
+    outdated_winner_rate: float  # runs that end with a winner that is not the best by then
+    withdrawn_rate: float
+    good_enough_rate: float  # runs that found an arm good enough before any winner
+    alarm_rate: float | None  # runs that proved harm to the watched metric; None without one
+    # None without a calendar. Each but the first is of the median run, and None if that has no such day.
+    days: float | None
+    days_to_winner: float | None
+    days_to_withdrawal: float | None
+    days_to_good_enough: float | None
+    days_to_alarm: float | None
     curves: Curves = field(repr=False, compare=False)
 
     def figures(self) -> dict[str, object]:
@@ -57,89 +72,165 @@ class Study:
 
 def simulate(
     means: Sequence[float],
-    units: int,
+    units: int | None = None,
     *,
     policy: str = "exp3eg",
     exploration_decay: float = 0.25,
     confidence: float = 0.95,
+    tolerance: float = DEFAULT_TOLERANCE,
     runs: int = 1000,
     epochs: int | None = None,
     drift: float = 0.0,
     delay: int = 0,
     rewards: Rewards = Bernoulli(),  # noqa: B008 (frozen)
+    better: str = "higher",
+    watched: Sequence[float] | None = None,
+    units_per_day: float | None = None,
+    days: float | None = None,
+    window: str | None = None,
+    cycle: str | None = None,
+    mean_delays: Sequence[str] | str | None = None,
+    changes: Mapping[float, Sequence[float]] | None = None,
+    weekend: Sequence[float] | None = None,
+    start_day: str | None = None,
     seed: int = 0,
     progress: Callable[[float], None] = lambda done: None,
 ) -> Study:
     """Runs an experiment on arms with known `means`, `runs` times. The same seed gives the same study.
 
-    Propensities change `epochs` times: 200 by default, or `units` for after every unit. A unit closes `delay`
-    epochs after its draw. `drift` moves all means together, from -drift to +drift times their average.
-    `progress` is told the share that is done.
+    Any two of `units`, `units_per_day` and `days` put it in calendar time, with an experiment's `window` and
+    `cycle`. `changes` gives the means from a day on, and `weekend` those of Saturdays and Sundays.
+
+    With `units` alone there is no cycle. Propensities change `epochs` times: 200 by default, or `units` for
+    after every unit. A unit closes `delay` epochs after its draw.
+
+    `drift` moves all means together, from -drift to +drift times their average. `watched` is each arm's rate
+    of something bad, such as refunds. `progress` is told the share that is done.
     """
     arms = len(means)
     check_range("the number of means", arms, 2, MAX_ARMS)
-    for mean in means:
-        check_range("a mean", mean, -(10**12), 10**12)
-    check_range("units", units, 1, 10**12)
-    epochs = min(DEFAULT_EPOCHS, units) if epochs is None else epochs
-    check_range("epochs", epochs, 1, min(units, 10**6))
+    check_means("means", means, arms)
     check_range("runs", runs, 1, 10**6)
     check_range("drift", drift, -100, 100)
-    check_range("delay", delay, 0, epochs)
     check_range("seed", seed, 0, 2**64)
-    if runs * epochs * arms**2 > MAX_WORK:
-        raise ArmstreamError(
-            f"runs x epochs x arms^2 is {runs * epochs * arms**2:.2g}; it must be at most {MAX_WORK:.0e}"
-        )
+    if better not in ("higher", "lower"):
+        raise ArmstreamError(f"better is {better!r}; it must be higher or lower")
+    if watched is not None:
+        for rate in watched:
+            check_range("a watched rate", rate, 0, 1)
+        check_means("watched", watched, arms)
+    calendar = _calendar_of(
+        units,
+        units_per_day,
+        days,
+        window=window,
+        cycle=cycle,
+        mean_delays=mean_delays.split(",") if isinstance(mean_delays, str) else mean_delays,
+        changes=changes,
+        weekend=weekend,
+        start_day=start_day,
+    )
+    size = calendar.units if calendar else units or 0
+    if epochs is not None:
+        check_range("epochs", epochs, 1, min(size, 10**6))
+    settings: dict[str, Any] = {
+        "drift": drift,
+        "rewards": rewards,
+        "higher_is_better": better == "higher",
+        "watched": None if watched is None else np.array(watched, dtype=np.float64),
+    }
+    if calendar is None:
+        epochs = epochs or min(DEFAULT_EPOCHS, size)
+        check_range("delay", delay, 0, epochs)
+        world = World(np.array(means, dtype=np.float64), size, epochs, delay=delay, **settings)
+    elif delay:
+        raise ArmstreamError("delay counts epochs; in calendar time, give window and mean_delays")
+    else:
+        world = calendar.world(np.array(means, dtype=np.float64), epochs=epochs, **settings)
+    if (work := runs * world.epochs * arms**2) > MAX_WORK:
+        raise ArmstreamError(f"runs x epochs x arms^2 is {work:.2g}; it must be at most {MAX_WORK:.0e}")
 
-    world = World(np.array(means, dtype=np.float64), units, epochs, drift, delay, rewards)
-    scales, rng = [world.scale()], np.random.default_rng(seed)
-    batch = max(min(_BATCH_PAIRS // arms**2, _BATCH_OPEN_CELLS // (arms * (delay + 1))), 1)
-    starts, steps = range(0, runs, batch), count(1)
+    rng, sizes, steps = np.random.default_rng(seed), batch_sizes(world, runs), count(1)
     batches = (
         score(
             world,
-            Learner(arms, scales, policy, exploration_decay, confidence, runs=min(batch, runs - start)),
+            LiveDriver(world, size, policy, exploration_decay, confidence, tolerance),
             rng,
-            lambda: progress(next(steps) / (len(starts) * epochs)),
+            lambda: progress(next(steps) / (len(sizes) * world.epochs)),
         )
-        for start in starts
+        for size in sizes
     )
     return study_of(world, policy, exploration_decay, batches)
 
 
+def _calendar_of(
+    units: int | None, units_per_day: float | None, days: float | None, **options: Any
+) -> Calendar | None:
+    given = {name: value for name, value in options.items() if value is not None}
+    if units is not None:
+        check_range("units", units, 1, MAX_UNITS)
+    for name, value in (("units_per_day", units_per_day), ("days", days)):
+        if value is not None and not value > 0:
+            raise ArmstreamError(f"{name} is {value}; it must be above 0")
+    if units and not units_per_day and not days:
+        if given:
+            raise ArmstreamError(f"{next(iter(given))} needs calendar time: give units_per_day or days too")
+        return None
+    if units_per_day and days and not units:
+        return Calendar(units_per_day, days, **given)
+    if units and units_per_day and not days:
+        return Calendar(units_per_day, units / units_per_day, **given)
+    if units and days and not units_per_day:
+        return Calendar(units / days, days, **given)
+    raise ArmstreamError("give units alone, or two of units, units_per_day and days")
+
+
+def batch_sizes(world: World, runs: int) -> list[int]:
+    arms = world.means.shape[-1]
+    open_steps = max(step + 1 - world.closed_by(step) for step in range(world.epochs)) + 1
+    open_cells = arms * (open_steps + arms * min(open_steps, MAX_COHORTS))
+    most = max(min(_BATCH_PAIRS // arms**2, _BATCH_OPEN_CELLS // open_cells), 1)
+    return [min(most, runs - start) for start in range(0, runs, most)]
+
+
 def study_of(world: World, policy: str, exploration_decay: float, batches: Iterable[Scores]) -> Study:
     """Sums up the scores of a world whose runs all have the same means and units."""
-    by_run: list[Floats] = []
-    sums: list[Floats] = []
+    by_run: dict[str, list[Floats]] = {each.name: [] for each in fields(Scores) if each.name not in _SUMS}
+    sums: dict[str, Any] = dict.fromkeys(_SUMS, 0)
     for scores in batches:
-        by_run.append(
-            np.array([scores.regret, scores.half_width, scores.missed, scores.named_at, scores.wrong_winner])
-        )
-        parts = [scores.units, scores.regret_sums, scores.error_sums, scores.propensity_sums]
-        sums = [total + part for total, part in zip(sums, parts, strict=True)] if sums else parts
-    regret, half_width, missed, named_at, wrong = np.concatenate(by_run, axis=1)
-    units, regrets, errors, propensities = (total / len(regret) for total in sums)
+        for name, parts in by_run.items():
+            parts.append(getattr(scores, name))
+        sums = {name: total + getattr(scores, name) for name, total in sums.items()}
+    joined = Scores(**{name: np.concatenate(parts) for name, parts in by_run.items()} | sums)
+    runs, days = len(joined.regret), world.calendar.days if isinstance(world, CalendarWorld) else None
+    units, regrets, errors, propensities = (total / runs for total in sums.values())
     curves = Curves(units, regrets, errors.max(axis=(-2, -1)), propensities)
     return Study(
         policy=policy,
         exploration_decay=exploration_decay,
         means=tuple(world.means.tolist()),
         units=int(world.units),
-        runs=len(regret),
-        regret=float(regret.mean()),
-        even_split_regret=float(world.units * (world.means.max() - world.means).mean()),
+        runs=runs,
+        regret=float(joined.regret.mean()),
+        even_split_regret=float(joined.even_split_regret.mean()),
         max_pair_error=float(curves.max_pair_error[-1]),
-        half_width=float(np.median(half_width)),
-        miscoverage=float(missed.mean()),
-        units_to_winner=median_time(named_at),
-        winner_rate=float(np.isfinite(named_at).mean()),
-        wrong_winner_rate=float(wrong.mean()),
+        half_width=float(np.median(joined.half_width)),
+        miscoverage=float(joined.missed.mean()),
+        units_to_winner=time_by(joined.named_at),
+        winner_rate=_rate(joined.named_at),
+        wrong_winner_rate=float(joined.wrong_winner.mean()),
+        outdated_winner_rate=float(joined.outdated_winner.mean()),
+        withdrawn_rate=_rate(joined.withdrawn_day),
+        good_enough_rate=_rate(joined.good_enough_day),
+        alarm_rate=None if world.watched is None else _rate(joined.alarm_day),
+        days=days,
+        days_to_winner=days and time_by(joined.named_day),
+        days_to_withdrawal=days and time_by(joined.withdrawn_day),
+        days_to_good_enough=days and time_by(joined.good_enough_day),
+        days_to_alarm=days and time_by(joined.alarm_day),
         curves=curves,
     )
 
 
-def median_time(named_at: Floats) -> float | None:
-    """The units by which half of the runs have a winner, if they ever do."""
-    middle = float(np.sort(named_at)[(len(named_at) - 1) // 2])
-    return middle if np.isfinite(middle) else None
+def _rate(times: Floats) -> float:
+    return float(np.isfinite(times).mean())

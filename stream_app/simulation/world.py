@@ -1,68 +1,81 @@
-"""Simulated traffic, and the loop that feeds it to a learner."""
+"""Simulated traffic in equal epochs, with no calendar."""
 
-from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from stream_app.simulation.rewards import Bernoulli, Rewards
 from stream_app.stats.arrays import Floats, Ints
-from stream_app.stats.learner import Allocation, Learner, Scale
+from stream_app.stats.evidence import Scale
 
-
-class Step(NamedTuple):
-    """One epoch, after whatever closed during it was folded."""
-
-    units: Ints  # assigned so far
-    propensities: Floats  # that this epoch was drawn with
-    counts: Ints
-    means: Floats  # true in this epoch
-    allocation: Allocation  # for the next one
+# Without a calendar, time only puts things in order.
+_EPOCH_MS = 1_000
 
 
 @dataclass(frozen=True)
 class World:
     means: Floats  # [K], or [runs, K] to give each run its own
     units: int | Ints  # likewise one number or one a run
-    epochs: int = 200
+    epochs: int = 200  # the steps of the simulation; propensities can change after each
     drift: float = 0.0  # all means move together, from -drift to +drift times their average
-    delay: int = 0  # epochs from a unit's draw to its closing
+    delay: int = 0  # epochs from a unit's draw to its closing, when its outcome is seen
     rewards: Rewards = Bernoulli()  # noqa: RUF009 (frozen)
+    higher_is_better: bool = True
+    watched: Floats | None = None  # each arm's rate of a second metric, of which less is better
+
+    @property
+    def window_ms(self) -> int:
+        return max(self.delay * _EPOCH_MS, 1)
+
+    @property
+    def cycle_ms(self) -> int:
+        return 0
+
+    @property
+    def effects_change(self) -> bool:
+        return False
 
     def scale(self) -> Scale:
-        extremes = np.stack([self.means_at(0), self.means_at(self.epochs - 1)])
-        return self.rewards.scale(float(extremes.min()), float(extremes.max()))
+        extremes = np.stack([self.means_at(step) for step in self._extreme_steps()])
+        scale = self.rewards.scale(float(extremes.min()), float(extremes.max()))
+        return Scale(scale.low, scale.high, self.higher_is_better)
 
-    def means_at(self, epoch: int) -> Floats:
-        position = (2 * epoch + 1) / self.epochs - 1
-        means: Floats = self.means + self.drift * position * self.means.mean(axis=-1, keepdims=True)
+    def gaps(self, means: Floats) -> Floats:
+        """How far each arm is behind the best."""
+        signed = means if self.higher_is_better else -means
+        gaps: Floats = signed.max(axis=-1, keepdims=True) - signed
+        return gaps
+
+    def means_at(self, step: int) -> Floats:
+        position = (self.end_ms(step - 1) + self.end_ms(step)) / self.end_ms(self.epochs - 1) - 1
+        means: Floats = self._undrifted(step) + self.drift * position * self.means.mean(-1, keepdims=True)
         return means
 
-    def units_by(self, epoch: int) -> Ints:
-        """The units assigned by the end of an epoch."""
-        return np.asarray(self.units * (epoch + 1) // self.epochs)
+    def average_means(self, start_ms: Floats, end_ms: float) -> Floats:
+        """Since each run's own start, with every day alike and weekends spread over the week."""
+        return self.means
 
-    def open_after(self, epoch: int) -> int:
-        """How many of the latest epochs have not closed by the end of an epoch."""
-        return self.delay
+    def units_by(self, step: int) -> Ints:
+        """The units assigned by the end of a step."""
+        return np.asarray(self.units * (step + 1) // self.epochs)
 
-    def play(self, learner: Learner, rng: np.random.Generator) -> Iterator[Step]:
-        """Runs the experiment. The last step comes after every unit has closed."""
-        open_tallies: deque[tuple[Floats, Floats, Floats, Floats]] = deque()
-        allocation = learner.allocate()
-        assigned = np.zeros_like(self.units)
-        for epoch in range(self.epochs):
-            due = self.units_by(epoch)
-            propensities, means = allocation.propensities, self.means_at(epoch)
-            counts = rng.multinomial(due - assigned, propensities)
-            assigned = due
-            sums, squares = self.rewards.draw(rng, counts, means)
-            open_tallies.append(
-                (propensities, counts.astype(np.float64), sums[..., None, :], squares[..., None, :])
-            )
-            while len(open_tallies) > (self.open_after(epoch) if epoch < self.epochs - 1 else 0):
-                learner.fold(*open_tallies.popleft())
-                allocation = learner.allocate()
-            yield Step(due, propensities, counts, means, allocation)
+    def end_ms(self, step: int) -> int:
+        """Step -1 ends at 0."""
+        return (step + 1) * _EPOCH_MS
+
+    def closed_by(self, step: int) -> int:
+        """How many steps' units have closed by the end of a step. All close before the last look."""
+        return self.epochs if step == self.epochs - 1 else max(step + 1 - self.delay, 0)
+
+    def shares_seen(self, drawn: Ints, step: int) -> Floats | None:
+        """[drawn, K]: the share of those steps' outcomes that have come by the end of `step`.
+
+        None if they are only seen when their units close.
+        """
+        return None
+
+    def _undrifted(self, step: int) -> Floats:
+        return self.means
+
+    def _extreme_steps(self) -> list[int]:
+        return [0, self.epochs - 1]

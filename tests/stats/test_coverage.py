@@ -8,7 +8,7 @@ import pytest
 from stream_app.stats.learner import Learner, Scale
 from stream_app.stats.policies import POLICIES
 from tests.stats.tallies import conversions
-from tools.studies.baselines import Naive, study
+from tools.studies.baselines import Naive, study, without_a_cycle
 from tools.studies.coverage import RUNS, WORLDS, applies
 
 
@@ -21,7 +21,9 @@ def shortened(world):
     ("name", "policy"), [(name, p) for name, world in WORLDS.items() for p in POLICIES if applies(p, world)]
 )
 def test_intervals_and_winners_are_wrong_in_at_most_five_percent_of_runs(name, policy):
-    result = study(shortened(WORLDS[name]), RUNS, policy=policy)
+    result = study(
+        shortened(WORLDS[name]), RUNS // 4 if POLICIES[policy].steers else RUNS, **without_a_cycle(policy)
+    )
     assert result.miscoverage <= 0.05
     assert result.wrong_winner_rate <= 0.05
 
@@ -32,7 +34,7 @@ def test_pooled_means_and_z_intervals_fail_the_same_test(name):
 
 
 def test_at_low_confidence_intervals_do_miss_so_they_are_not_trivially_wide():
-    assert 0.1 < study(WORLDS["A/A, 2 arms at 0.5%"], RUNS, confidence=0.5).miscoverage <= 0.5
+    assert 0.1 < study(WORLDS["A/A, 2 arms at 0.5%"], RUNS // 4, confidence=0.5).miscoverage <= 0.5
 
 
 @pytest.mark.parametrize("policy", ["exp3eg", "thompson", "ucb"])

@@ -4,17 +4,32 @@ import argparse
 import re
 import time
 
-from tools.studies import comparison, coverage, exp3eg_claims, held_out, ucb_inf_claims, upworthy
+from tools.studies import (
+    comparison,
+    coverage,
+    engine_scenarios,
+    exp3eg_claims,
+    held_out,
+    naming,
+    promises,
+    scenarios,
+    ucb_inf_claims,
+    upworthy,
+)
 from tools.studies.page import PAGE
 
 SECTIONS = {
+    "scenarios": scenarios.section,
+    "untuned": scenarios.untuned_section,
+    "promises": promises.section,
+    "naming": naming.section,
+    "engine": engine_scenarios.section,
     "coverage": coverage.section,
     "comparison": comparison.section,
     "upworthy": upworthy.section,
     "held-out": held_out.section,
     "rates": exp3eg_claims.rates_section,
     "bias": exp3eg_claims.bias_section,
-    "naming": exp3eg_claims.naming_section,
     "ucb-inf": ucb_inf_claims.section,
 }
 

@@ -1,26 +1,70 @@
-"""Other ways to run and read an experiment, in the shape of a Learner so that the same code scores them."""
+"""Other ways to run and read an experiment, in a shape that lets the same code score them."""
+
+from itertools import accumulate
 
 import numpy as np
 from scipy.special import ndtri
 
+from stream_app.simulation.driver import LiveDriver, Standing
 from stream_app.simulation.scoring import score
-from stream_app.simulation.study import study_of
+from stream_app.simulation.study import batch_sizes, study_of
 from stream_app.stats.learner import Allocation, Interval, Learner
+from stream_app.stats.policies import POLICIES
 from stream_app.stats.quadrature import chance_highest
 
 
-def scores_of(world, runs, seed=0, kind=Learner, **settings):
-    learner = kind(world.means.shape[-1], [world.scale()], runs=runs, **settings)
-    return score(world, learner, np.random.default_rng(seed))
+class ClosedOnly:
+    """Drives a plain `Learner`: it sees closed units alone, has no cycle, and never withdraws a winner."""
+
+    sees_open_windows = False
+
+    def __init__(self, learner):
+        self.learner = learner
+        self._allocate()
+
+    def enter(self, batch):
+        return batch
+
+    def sight(self, batch, sums, squares):
+        pass
+
+    def close(self, batch, sums, squares, now_ms):
+        self.learner.fold(batch.propensities, batch.counts, sums, squares)
+        self._allocate()
+
+    def settle(self, now_ms):
+        runs = len(self.propensities)
+        return Standing(self._winner, np.full(runs, -1), np.zeros(runs))
+
+    def _allocate(self):
+        allocation = self.learner.allocate()
+        self.propensities, self._winner = allocation.propensities, allocation.winner
 
 
-def study(world, runs, seed=0, kind=Learner, **settings):
-    """Like `simulate`, for any kind of learner. Runs go a thousand at a time."""
+def driver_of(world, runs, kind=None, **settings):
+    """The engine's own, unless `kind` is a class of `Learner`."""
+    if kind is None:
+        return LiveDriver(world, runs, **settings)
+    return ClosedOnly(kind(world.means.shape[-1], [world.scale()], runs=runs, **settings))
+
+
+def scores_of(world, runs, seed=0, kind=None, **settings):
+    return score(world, driver_of(world, runs, kind, **settings), np.random.default_rng(seed))
+
+
+def study(world, runs, seed=0, kind=None, **settings):
+    """Like `simulate`, for any kind of learner."""
+    sizes = [min(1000, runs - start) for start in range(0, runs, 1000)] if kind else batch_sizes(world, runs)
     batches = (
-        scores_of(world, min(1000, runs - start), (seed, start), kind, **settings)
-        for start in range(0, runs, 1000)
+        scores_of(world, size, (seed, start), kind, **settings)
+        for size, start in zip(sizes, accumulate([0, *sizes]), strict=False)
     )
-    return study_of(world, kind.__name__, settings.get("exploration_decay", 0.25), batches)
+    return study_of(world, settings.get("policy", "exp3eg"), settings.get("exploration_decay", 0.25), batches)
+
+
+def without_a_cycle(policy):
+    """A policy that does not steer then has a plain `Learner`'s intervals and first winner, which cost less."""
+    return {"policy": policy, "kind": None if POLICIES[policy].steers else Learner}
 
 
 def z_intervals(means, variances, ready, level):
@@ -74,7 +118,9 @@ class GrowthBook(Learner):
     def allocate(self):
         means, variances, ready = self.posterior()
         arms = self.settings.arms
-        best = np.where(ready[:, None], chance_highest(means, np.sqrt(variances)), 1 / arms)
+        best = np.where(
+            ready[:, None], chance_highest(self.evidence.scales[0].sign * means, np.sqrt(variances)), 1 / arms
+        )
         sure = (self.named < 0) & (best.max(-1) >= self.settings.confidence)
         self.named = np.where(sure, best.argmax(-1), self.named)
         return Allocation(0.01 + (1 - 0.01 * arms) * best, best >= 0, self.named, False)
@@ -85,7 +131,7 @@ class GrowthBook(Learner):
 
 DESIGNS = {
     "default": {},
-    "thompson": {"policy": "thompson"},
-    "even split": {"policy": "uniform"},
+    "thompson": without_a_cycle("thompson"),
+    "even split": without_a_cycle("uniform"),
     "GrowthBook": {"kind": GrowthBook},
 }

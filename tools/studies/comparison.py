@@ -11,8 +11,9 @@ from tools.studies.held_out import PLAIN, AlteredLearner
 from tools.studies.page import IMAGES, table, units_text
 
 # The worst of many pairs' errors is itself noisy and biased upwards: at 1,000 runs the price moves by 5%.
-DEFAULT_RUNS = 10_000
+DEFAULT_RUNS = 4000
 RUNS = 2000
+PICTURE_RUNS = 400
 
 # Each with the drift that it is also run under.
 INSTANCES = {
@@ -63,6 +64,12 @@ def section():
 
 def _draw():
     means = [0.03, 0.032, 0.034, 0.036, 0.042]
-    policies = [simulate(means, 10**6, policy=name) for name in ("exp3eg", "thompson", "uniform", "ucb")]
-    frontier = [simulate(means, 10**6, exploration_decay=decay) for decay in (0, 0.1, 0.2, 0.3, 0.4, 0.6, 1)]
+    policies = [
+        simulate(means, 10**6, policy=name, runs=PICTURE_RUNS)
+        for name in ("exp3eg", "thompson", "uniform", "ucb")
+    ]
+    frontier = [
+        simulate(means, 10**6, exploration_decay=decay, runs=PICTURE_RUNS)
+        for decay in (0, 0.1, 0.2, 0.3, 0.4, 0.6, 1)
+    ]
     plots.save(plots.draw(policies, frontier), IMAGES / "simulate.png")

@@ -5,7 +5,7 @@ import numpy as np
 from stream_app.simulation import Gaussian, Revenue
 from stream_app.simulation.world import World
 from stream_app.stats.policies import POLICIES
-from tools.studies.baselines import Naive, study
+from tools.studies.baselines import Naive, study, without_a_cycle
 from tools.studies.page import table
 
 RUNS = 1000
@@ -38,7 +38,7 @@ def applies(policy, world):
 def section():
     rows, wrong = [], []
     for seed, (name, world) in enumerate(WORLDS.items()):
-        studies = {p: study(world, RUNS, seed, policy=p) for p in POLICIES if applies(p, world)}
+        studies = {p: study(world, RUNS, seed, **without_a_cycle(p)) for p in POLICIES if applies(p, world)}
         wrong += [each.wrong_winner_rate for each in studies.values()]
         cells = [f"{studies[p].miscoverage:.1%}" if p in studies else "" for p in POLICIES]
         rows.append([name, *cells, f"{study(world, RUNS, seed, Naive).miscoverage:.1%}"])

@@ -6,9 +6,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from stream_app.simulation import plots
+from stream_app.simulation.loop import play
 from stream_app.simulation.world import World
 from stream_app.stats.learner import Learner
-from tools.studies.baselines import study
+from tools.studies.baselines import driver_of, study, without_a_cycle
 from tools.studies.page import IMAGES, table
 
 RUNS = 1000
@@ -19,8 +20,8 @@ DESIGNS = {"exp3e-paper": [0.2, 0.8], "exp3eg-paper": [0.2, 0.5, 0.8], "exp3eg":
 class Growing(World):
     """Epochs that grow geometrically, so that one run spans many orders of magnitude."""
 
-    def units_by(self, epoch):
-        return np.asarray(round(self.units ** ((epoch + 1) / self.epochs)) + epoch)
+    def units_by(self, step):
+        return np.asarray(round(self.units ** ((step + 1) / self.epochs)) + step)
 
 
 class WithPaperEstimate(Learner):
@@ -34,7 +35,8 @@ class WithPaperEstimate(Learner):
 def rates(policy, decay, runs=RUNS, units=10**15, epochs=600):
     """The curves, and the slopes of regret, error and error x sqrt(regret) over the last two decades."""
     world = Growing(np.array(DESIGNS[policy]), units, epochs)
-    curves = study(world, runs, kind=WithPaperEstimate, policy=policy, exploration_decay=decay).curves
+    kind = None if policy == "exp3eg" else WithPaperEstimate
+    curves = study(world, runs, kind=kind, policy=policy, exploration_decay=decay).curves
     lines = [curves.regret, curves.max_pair_error, curves.max_pair_error * np.sqrt(curves.regret)]
     late = curves.units >= units / 100
     return curves.units, lines, [np.polyfit(np.log(curves.units[late]), np.log(y[late]), 1)[0] for y in lines]
@@ -60,10 +62,10 @@ def rates_section():
     return table(["Policy", "alpha", "Slope of regret", "Slope of error", "Slope of the product"], rows)
 
 
-def finished(world, runs, **settings):
-    learner = Learner(len(world.means), [world.scale()], runs=runs, **settings)
-    deque(world.play(learner, np.random.default_rng(0)), maxlen=0)
-    return learner
+def finished(world, runs, policy="exp3eg", **settings):
+    driver = driver_of(world, runs, **without_a_cycle(policy), **settings)
+    deque(play(world, driver, np.random.default_rng(0)), maxlen=0)
+    return driver.learner
 
 
 def bias_section():
@@ -86,33 +88,3 @@ def bias_section():
         errors = [100 * (estimate / (means[1] - means[0]) - 1) for estimate in estimates]
         rows.append([name, *(f"{e.mean():+.2f} ± {e.std() / runs**0.5:.2f} ({e.std():.0f})" for e in errors)])
     return table(["Experiment", "The printed estimate", "armstream's estimate", "Sample means"], rows)
-
-
-def at_naming(means, units, runs):
-    """The best arm's lead over the second best at the look that named it, in the runs that did.
-
-    Returns the estimates' excess over the truth, as a share of it, and whether each interval held zero.
-    """
-    world = World(np.array(means), units)
-    learner = Learner(len(means), [world.scale()], runs=runs)
-    estimates, lowers = np.full(runs, np.nan), np.full(runs, np.nan)
-    for step in world.play(learner, np.random.default_rng(0)):
-        fresh = np.isnan(estimates) & (step.allocation.winner == len(means) - 1)
-        estimates[fresh], lowers[fresh], _ = (x[fresh, 0, -1, -2] for x in learner.effects())
-    named = ~np.isnan(estimates)
-    return estimates[named] / (means[-1] - means[-2]) - 1, lowers[named] <= 0
-
-
-def naming_section():
-    cases = {
-        ".05 .06; 100k": ([0.05, 0.06], 100_000),
-        ".030 .032 .034 .036 .042; 400k": ([0.03, 0.032, 0.034, 0.036, 0.042], 400_000),
-        ".05 .055; 100k": ([0.05, 0.055], 100_000),
-        ".05 .0525; 100k": ([0.05, 0.0525], 100_000),
-    }
-    rows, runs = [], 4000
-    for name, (means, units) in cases.items():
-        excess, holds_zero = at_naming(means, units, runs)
-        bias = f"{excess.mean():+.0%} ± {100 * excess.std() / len(excess) ** 0.5:.0f}"
-        rows.append([name, f"{len(excess) / runs:.0%}", bias, f"{holds_zero.mean():.0%}"])
-    return table(["Means; units", "Named the best arm", "Bias at naming", "Interval holds zero"], rows)

@@ -13,5 +13,9 @@ def table(headings, rows, labels=1):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [headings, rule, *rows])
 
 
+def day_text(day):
+    return f"{day:.1f}" if day else "none"
+
+
 def units_text(units):
     return f"{units:,.0f}" if units else "none"

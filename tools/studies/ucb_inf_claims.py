@@ -5,12 +5,14 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from stream_app.simulation import Gaussian, plots
+from stream_app.simulation.loop import play
 from stream_app.simulation.world import World
 from stream_app.stats.arrays import highest
 from stream_app.stats.evidence import Evidence, Scale
 from stream_app.stats.learner import Allocation
 from stream_app.stats.policies import POLICIES, Policy, Settings
 from stream_app.stats.policies.ucb_inf import UcbInf
+from tools.studies.baselines import ClosedOnly
 from tools.studies.page import IMAGES, table
 
 ARMS, UNITS, RUNS = 10, 2000, 1000
@@ -107,7 +109,7 @@ def trace(rule, world):
     """[point, run] regret and errors, and the first run's choices and variance estimates."""
     learner, gaps = Bare(rule, world), world.means.max(-1, keepdims=True) - world.means
     evidence, choices, points = learner.evidence, [], []
-    for step in world.play(learner, np.random.default_rng(2)):
+    for step in play(world, ClosedOnly(learner), np.random.default_rng(2)):
         choices.append(step.counts[0].argmax())
         if step.units % EVERY == 0:
             variances = evidence.variances()[:, 0]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stream_app.simulation.study import median_time
+from stream_app.simulation.verdicts import time_by
 from stream_app.simulation.world import World
 from tools.studies.baselines import DESIGNS, scores_of
 from tools.studies.page import ROOT, table, units_text
@@ -62,7 +62,7 @@ def section():
                     f"{error.mean():.4f}",
                     f"{missed.mean():.1%}",
                     f"{np.isfinite(named_at).mean():.0%}",
-                    units_text(median_time(named_at)),
+                    units_text(time_by(named_at)),
                     f"{wrong.mean():.1%}",
                 ]
             )
