@@ -49,18 +49,22 @@ def test_every_other_flag_is_listed_under_its_command():
 def test_the_keys_and_their_defaults_are_those_of_the_parser():
     (example,) = parse_definitions(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1]).experiments
     keys = {key: row for key, *row in rows("Key")}
-    fields = set(example.__struct_fields__) - {"name", "skew_ms"}  # the file cannot set that rule
+    fields = set(example.__struct_fields__) - {"name", "rules"}  # the release sets those
     assert keys.keys() == {field.removesuffix("_ms") for field in fields}
-    assert [key for key, *_ in rows("Key of a metric")] == list(config.Metric.__struct_fields__)
+    assert [key for key, *_ in rows("Key of a metric")] == [
+        field.removesuffix("_ms") for field in config.Metric.__struct_fields__
+    ]
     assert all(f"`{policy}`" in PAGE for policy in POLICIES)
     defaults = "".join(
-        f"{key} = {row[0]}\n" for key, row in keys.items() if row[0] not in ("required", "none")
+        f"{key} = {row[0]}\n"
+        for key, row in keys.items()
+        if row[0] not in ("required", "none", "see meaning")
     )
     assert parse_definitions(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1] + defaults).experiments == [
         example
     ]
     for field in fields:
-        is_frozen = config.frozen_field_changed(example, msgspec.structs.replace(example, **{field: "other"}))
+        is_frozen = config.frozen_field_changed(example, msgspec.structs.replace(example, **{field: ()}))
         assert keys[field.removesuffix("_ms")][1] == ("No" if is_frozen else "Yes")
 
 
@@ -71,6 +75,7 @@ def test_the_limits_are_those_in_force():
         config.MAX_EXPERIMENTS,
         config.MAX_ARMS,
         config.MAX_METRICS,
+        config.MAX_WINDOWS,
         config.MAX_NAME_CHARS,
         config.MAX_WINDOW_MS // day_ms,
         config.MAX_GRACE_MS // day_ms,

@@ -109,6 +109,7 @@ def test_a_deployment_that_was_killed_with_windows_open_carries_on(runtime, old,
     with Worker(*arguments) as worker:
         assert {name: arms_of(worker, name, "sticky") for name in arms} == arms
         assert set(arms_of(worker, "ended", "shipped")) == {"b"}
+        eventually(lambda: sum(arm["so_far"]["spend"] for arm in worker.status("slow")["arms"]) > 706.9)
         worker.request("/v1/outcomes", spend(UNITS[::2], 1.01))  # repeats, by their ids
         assert (
             worker.request("/v1/sources/web", [{"user": unit, "total": 4.04} for unit in UNITS[::5]])[0]
