@@ -1,7 +1,7 @@
 """Compiles the engine's loops, or loads them from numba's cache, before any event waits for them."""
 
 from stream_app.engine.log.records import Apply
-from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.config import RULES, ExperimentConfig, Metric
 from stream_app.model.events import MIN_TS_MS
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
@@ -10,9 +10,11 @@ from stream_app.runtime.embedded.store import Store
 def warm_up() -> None:
     store = Store(None, create=True, shards=2)  # with one, nothing would be split by shard
     pipeline = Pipeline(store)
-    pipeline.execute(Apply(MIN_TS_MS, [ExperimentConfig("e", ("a", "b"), (Metric("m"),), window_ms=1)]))
+    config = ExperimentConfig("e", ("a", "b"), (Metric("m"),), window_ms=1, rules=RULES)
+    pipeline.execute(Apply(MIN_TS_MS, [config]))
     for units in (10, 1_000):  # the second makes tables grow that already have rows
         pipeline.assign([b'{"experiment":"e","unit":%d}' % unit for unit in range(units)], MIN_TS_MS)
+    pipeline.advance(MIN_TS_MS)  # so that the outcome is of a unit that was reported before
     pipeline.record([b'{"unit":1,"metric":"m"}'], MIN_TS_MS)
     pipeline.advance(2 * MIN_TS_MS)
     store.close()

@@ -70,7 +70,7 @@ def test_every_outcome_of_a_window_has_its_fate_before_and_after_the_close(ann):
     ann.do(999, ts_ms=2_500)
     ann.do(1_000, ts_ms=2_000, value=30)
     ann.see(2_000)
-    ann.do(2_100, ts_ms=1_999)
+    ann.do(2_100, ts_ms=-8_000)
     ann.do(3_000, value=25, id="order")
     ann.do(3_000, value=25, id="order")
     ann.do(3_002, "click")
@@ -87,7 +87,8 @@ def test_every_outcome_of_a_window_has_its_fate_before_and_after_the_close(ann):
     ]
     rewards = [Reward("purchase", 0, False), Reward("revenue", 50, True)]
     story = ann.story()
-    assert story.window == Window("open", START_MS + 2_000, START_MS + 7_000, START_MS + 8_000)
+    times = START_MS + 2_000, START_MS + 7_000, START_MS + 8_000
+    assert story.windows == [Window("open", *times, 10_000, ["purchase", "revenue"])]
     assert (fates(story), story.rewards) == (within, rewards)
     assert "Result so far:" in "".join(story_lines(story))
 

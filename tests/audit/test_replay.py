@@ -235,6 +235,18 @@ def test_repeats_are_counted_and_a_repeat_with_other_contents_is_named(logs):
     assert_differs(logs, f"record {index} of the tally log")
 
 
+def test_an_altered_sighting_is_named(logs):
+    def count_one_more(record):
+        rows = record.sightings[0].rows.copy()
+        rows["counted"][0] += 1
+        record.sightings[0].packed_rows = rows.tobytes()
+
+    records = [logs.record("tally", index) for index in logs.indices("tally", Tallies)]
+    nth = next(n for n, each in enumerate(records) if each.sightings and each.sightings[0].packed_rows)
+    index = logs.alter("tally", Tallies, nth, count_one_more)
+    assert_differs(logs, f"record {index} of the tally log, .* in the sightings of")
+
+
 def test_a_tally_that_another_overtook_is_named(logs):
     own = [index for index in logs.indices("tally", Tallies) if logs.record("tally", index).shard == 0]
     entries = logs.entries["tally", 0]

@@ -49,10 +49,10 @@ class Routing:
         )
 
 
-def fetch(topic, records, stamps_ms=T0):
+def fetch(topic, records, stamps_ms=T0, by_broker=0):
     count = len(records)
     zeros = np.zeros(count, np.int64)
-    chunk = Chunk(Lines.of(records), zeros, np.arange(count), zeros + stamps_ms, zeros)
+    chunk = Chunk(Lines.of(records), zeros, np.arange(count), zeros + stamps_ms, zeros + by_broker)
     return [Fetch(topic, [Read(0, count, count, T0, 0)], lambda: [chunk], [])]
 
 
@@ -83,6 +83,13 @@ def test_a_producers_stamp_is_held_between_the_mark_and_now_and_moves_nothing():
         routing.stage.step(fetch("outcomes", records, [T0 - 9_000, T0 + 50, T0 + 9_000]), None, T0 + 100)
     )
     assert block.rows["arrival"].tolist() == [mark_ms, T0 + 50, T0 + 100]
+
+
+@pytest.mark.parametrize(("by_broker", "exact"), [([1, 1], True), ([1, 0], False), ([0, 0], False)])
+def test_a_blocks_arrivals_are_exact_only_if_the_broker_stamped_them_all(by_broker, exact):
+    fetches = fetch("outcomes", [{"unit": 1, "metric": "m"}] * 2, by_broker=by_broker)
+    (block,) = logged(Routing().stage.step(fetches, None, T0))
+    assert block.exact_arrivals is exact
 
 
 def test_an_experiment_is_unknown_only_to_a_table_that_is_complete():

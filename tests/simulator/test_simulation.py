@@ -30,8 +30,19 @@ EXERCISED = {
     *("future stamp", "past stamp", "HTTP exposure", "repeated row"),
     *("assign resumed", "handed over", "snapshot", "route waited for the table", "later event of a record"),
     *("refused by its sender", "refused by learn"),
-    *("new", "sticky", "paused", "stopped", "shipped", "window dropped"),
-    *("counted", "capped", "repeated id", "outside the window", "late", "waited too long", "unmatched"),
+    *("new", "sticky", "paused", "stopped", "shipped", "disabled", "window dropped"),
+    *(
+        "counted",
+        "capped",
+        "repeated id",
+        "early",
+        "after the window",
+        "late",
+        "waited too long",
+        "unmatched",
+    ),
+    *("skew allowed", "a metric's own window", "sighted after an upgrade"),
+    *(f"sighted as {counter}" for counter in ("counted", "late", "early", "just_after")),
 }
 
 

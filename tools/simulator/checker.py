@@ -5,6 +5,7 @@ from collections import Counter
 from fractions import Fraction
 
 from stream_app.engine.learn.learning import Learn
+from stream_app.engine.learn.status import status_of
 from stream_app.engine.log import cells
 from stream_app.engine.log.records import Apply, Change, Command, Tallies, read_tally_record
 from stream_app.engine.policy_table import PolicyTable
@@ -77,8 +78,9 @@ def _check_tallies(records, expected):
         for arm, row in enumerate(cells.cells_of(tally).tolist()):
             cell = tally.experiment, tally.epoch, arm
             got["entered"][cell] += row[cells.ENTERED]
-            got["closed"][cell] += row[cells.CLOSED]
-            for index, metric in enumerate(expected.configs[tally.experiment].metrics):
+            for index, id_ in enumerate(tally.metrics):
+                metric = expected.configs[tally.experiment].metrics[id_]
+                got["closed"][*cell, metric.name] += row[cells.CLOSED]
                 steps = Fraction(metric.steps_per_unit)
                 square = (row[cells.SQUARES_HIGH][index] << cells.LOW_BITS) + row[cells.SQUARES_LOW][index]
                 got["sums"][*cell, metric.name] += row[cells.SUMS][index] / steps
@@ -86,11 +88,47 @@ def _check_tallies(records, expected):
                 got["capped"][*cell, metric.name] += row[cells.CAPPED][index]
     for name, numbers in got.items():
         _demand_equal(f"tallies of {name}", numbers, getattr(expected, name))
+    _check_sightings(firsts.values(), expected)
+    _check_drawn_times(firsts.values(), expected)
+
+
+def _check_sightings(records, expected):
+    sums, squares, counters = Counter(), Counter(), Counter()
+    for sightings in (each for record in records for each in record.sightings):
+        name = sightings.experiment
+        for row in sightings.rows:
+            metric, arm = expected.configs[name].metrics[row["metric"]], int(row["arm"])
+            cell, parts = (
+                (name, int(row["epoch"]), arm, metric.name),
+                metric.steps_per_unit * cells.PARTS_OF_A_STEP,
+            )
+            sums[cell] += row["sum"] / parts
+            squares[cell] += row["squares"] / parts**2
+            for counter in ("counted", "late", "early", "just_after"):
+                counters[name, arm, metric.name, counter] += int(row[counter])
+    _demand_close("sighted sums", sums, expected.sighted_sums)
+    _demand_close("sighted squares", squares, expected.sighted_squares)
+    _demand_equal("sighted outcomes", counters, expected.counters)
+
+
+def _check_drawn_times(records, expected):
+    for record in records:
+        for tally in record.tallies:
+            arrivals = expected.arrivals[record.shard, tally.experiment, tally.epoch]
+            may_lack_it = expected.first_rules[tally.experiment, tally.epoch]
+            demand(
+                tally.drawn_ms in arrivals or (may_lack_it and not tally.drawn_ms), "a wrong drawn_ms", tally
+            )
 
 
 def _check_results(table, expected):
     got = {name: Counter() for name in ("entered", "closed", "sums", "capped", "late", "outside")}
+    so_far = Counter()
     for name, row in table.experiments.items():
+        for arm in status_of(row).arms:
+            so_far.update(
+                {(name, row.config.arms.index(arm.arm), m): total for m, total in arm.so_far.items()}
+            )
         got["late"][name], got["outside"][name] = row.late, row.outside_window
         for arm in range(len(row.config.arms)):
             got["entered"][name, arm], got["closed"][name, arm] = row.units[arm], row.closed[arm]
@@ -100,12 +138,26 @@ def _check_results(table, expected):
     for name, kept in {"entered": (0, 2), "closed": (0, 2), "sums": (0, 2, 3), "capped": (0, 3)}.items():
         wanted = Counter()
         for cell, number in getattr(expected, name).items():
+            if name == "closed" and cell[3] != expected.configs[cell[0]].metrics[0].name:
+                continue
             wanted[tuple(cell[index] for index in kept)] += number
         _demand_equal(f"results for {name}", got[name], wanted)
+    _check_so_far(so_far, table, expected)
     _demand_equal("results for late", got["late"], expected.late)
     _demand_equal("results outside the window", got["outside"], expected.outside_window)
     unmatched = table.checkpoint.unmatched
     demand(unmatched == expected.unmatched, "results for unmatched differ", unmatched, expected.unmatched)
+
+
+def _check_so_far(so_far, table, expected):
+    """Once every window has closed, it is the total. What an ended experiment dropped may still be in it."""
+    wanted = Counter()
+    for (name, _, arm, metric), total in expected.sums.items():
+        wanted[name, arm, metric] += total
+    live = {name for name, row in table.experiments.items() if row.state in ("running", "paused")}
+    _demand_close(
+        "results so far", *({k: v for k, v in each.items() if k[0] in live} for each in (so_far, wanted))
+    )
 
 
 def _check_commands(records, table, expected):
@@ -152,6 +204,12 @@ def _check_replay(records, cluster):
     for key, data in compacted(cluster.policies).items():
         # learn writes a live policy again if it starts without one, and then from a later row.
         demand(key.startswith("policy/") or data == rows[key], "a policy row is not what the log gives", key)
+
+
+def _demand_close(what, got, wanted):
+    for key in dict.fromkeys([*wanted, *got]):
+        pair = got.get(key, 0), float(wanted.get(key, 0))
+        demand(abs(pair[0] - pair[1]) < 1e-6, f"{what} differ (where, published, expected)", key, *pair)
 
 
 def _demand_equal(what, got, wanted, absent=0):

@@ -4,6 +4,7 @@ It shares no logic with the engine. From the shard log it takes only what the do
 the order of records, and the arrival of a row that no broker stamped, which it holds within bounds.
 """
 
+from bisect import bisect
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -12,6 +13,9 @@ from itertools import accumulate
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from stream_app.engine.log.records import Epochs, Exposures, Watermark, read_shard_record
+from tools.simulator.window import Window
+
+FOREVER = float("inf")
 
 
 class Violation(AssertionError):
@@ -39,7 +43,8 @@ class Enrolment:
     propensity: float
     ts: int
     arrival: int
-    grace: int
+    position: int
+    config: object  # as it was then
 
 
 @dataclass
@@ -52,6 +57,7 @@ class Sent:
     ts: int
     arrival: int
     position: int
+    exact: bool  # a broker stamped it
     matched: bool = False
 
 
@@ -60,12 +66,17 @@ class Expected:
     decisions: dict = field(default_factory=dict)  # by id
     epochs: dict = field(default_factory=dict)  # by experiment and number
     configs: dict = field(default_factory=dict)
-    # By experiment, epoch and arm; the last three also by metric.
+    first_rules: dict = field(default_factory=dict)  # by experiment and epoch: whether it was under them
+    # By experiment, epoch and arm; all but the first also by metric.
     entered: Counter = field(default_factory=Counter)
     closed: Counter = field(default_factory=Counter)
     sums: Counter = field(default_factory=Counter)
     squares: Counter = field(default_factory=Counter)
     capped: Counter = field(default_factory=Counter)
+    sighted_sums: Counter = field(default_factory=Counter)
+    sighted_squares: Counter = field(default_factory=Counter)
+    counters: Counter = field(default_factory=Counter)  # by experiment, arm, metric and the counter's name
+    arrivals: dict = field(default_factory=lambda: defaultdict(list))  # by shard, experiment and epoch
     late: Counter = field(default_factory=Counter)
     outside_window: Counter = field(default_factory=Counter)
     unmatched: int = 0
@@ -91,12 +102,15 @@ class _ShardReading:
         self.watermark, self.declared_at, self.declared, self.marks = 0, 0, {}, defaultdict(int)
         self.current, self.configs = {}, {}  # by experiment
         self.ended = {}  # the position and the watermark at which an experiment became final
+        self.upgraded = {}  # the position at which an experiment left the first rules
+        self.reports = []  # at each watermark: its position, the configs and the time
         self.enrolled = {}  # by experiment and unit
         self.outcomes = defaultdict(list)  # by unit
 
     def take(self, position, record):
         if isinstance(record, Watermark):
             self._advance(record)
+            self.reports.append((position, dict(self.configs), self.watermark))
         elif isinstance(record, Epochs):
             for epoch in record.epochs:
                 self._adopt(position, epoch)
@@ -105,11 +119,14 @@ class _ShardReading:
                 unit, ts = str(event["unit"]), event.get("ts", stamp)
                 demand(shard_of(unit, len(self.cluster.shard_logs)) == self.shard, "wrong shard", unit)
                 if isinstance(record, Exposures):
-                    self._decide(f"{self.shard}-{position}-{index}", event["experiment"], unit, ts, arrival)
+                    self._decide(position, index, event["experiment"], unit, ts, arrival)
                 else:
                     id_ = str(event["id"]) if "id" in event else None
                     value = Fraction(str(event.get("value", 1)))
-                    self.outcomes[unit].append(Sent(event["metric"], value, id_, ts, arrival, position))
+                    exact = self.cluster.topics[record.inputs[0][0]].stamped_by_broker
+                    self.outcomes[unit].append(
+                        Sent(event["metric"], value, id_, ts, arrival, position, exact)
+                    )
 
     def _advance(self, record):
         if record.at_ms >= self.declared_at:
@@ -127,13 +144,17 @@ class _ShardReading:
         name = epoch.experiment
         first = self.expected.epochs.setdefault((name, epoch.number), epoch)
         demand(first == epoch, "an epoch was repeated with other contents", first, epoch)
-        demand(min(epoch.tickets) >= 1 and sum(epoch.tickets) == 10**9, "bad propensities", epoch)
+        tickets = epoch.tickets
+        demand(tickets[0] > 0 and min(tickets) >= 0 and sum(tickets) == 10**9, "bad propensities", epoch)
         last = self.current[name].number if name in self.current else -1
         demand(epoch.number <= last + 1, "a shard missed an epoch", epoch)
         if epoch.number > last:
             demand(name not in self.ended, "a final state was left", epoch)
             self.current[name] = epoch
             self.expected.configs[name] = self.configs[name] = epoch.config or self.configs[name]
+            self.expected.first_rules[name, epoch.number] = self.configs[name].rules == 1
+            if self.configs[name].rules > 1:
+                self.upgraded.setdefault(name, position)
             if epoch.state in ("stopped", "shipped"):
                 self.ended[name] = position, self.watermark
 
@@ -170,19 +191,25 @@ class _ShardReading:
                 self.expected.cases["later event of a record"] += name[-1] > 0
                 yield index, entry.events[kind][name[-1]], entry.stamp_ms, arrival
 
-    def _decide(self, id_, name, unit, ts, arrival):
+    def _decide(self, position, index, name, unit, ts, arrival):
+        id_ = f"{self.shard}-{position}-{index}"
         demand(name in self.current, "an exposure came before its experiment's first epoch", name)
         epoch, config, known = self.current[name], self.configs[name], self.enrolled.get((name, unit))
         if name in self.ended or (epoch.state == "paused" and not known):
             reason, number, propensity = epoch.state, epoch.number, None
             arm = epoch.shipped_arm if epoch.state == "shipped" else 0
+        elif known and not epoch.tickets[known.arm]:
+            reason, number, propensity, arm = "disabled", epoch.number, None, 0
         else:
             reason = "sticky" if known else "new"
             if not known:
                 arm = draw(name, unit, epoch.tickets)
-                known = Enrolment(epoch.number, arm, epoch.tickets[arm] / 10**9, ts, arrival, config.grace_ms)
+                known = Enrolment(
+                    epoch.number, arm, epoch.tickets[arm] / 10**9, ts, arrival, position, config
+                )
                 self.enrolled[name, unit] = known
                 self.expected.entered[name, epoch.number, arm] += 1
+                self.expected.arrivals[self.shard, name, epoch.number].append(arrival)
             arm, number, propensity = known.arm, known.epoch, known.propensity
         self.expected.cases[reason] += 1
         self.expected.decisions[id_] = {
@@ -197,42 +224,60 @@ class _ShardReading:
         }
 
     def close_windows(self):
-        expected, forever = self.expected, float("inf")
         for (name, unit), enrolment in self.enrolled.items():
-            config, cell = self.configs[name], (name, enrolment.epoch, enrolment.arm)
-            end_position, end_watermark = self.ended.get(name, (forever, forever))
-            if enrolment.arrival + config.window_ms + enrolment.grace > end_watermark:
-                expected.cases["window dropped"] += 1
-                continue
-            expected.closed[cell] += 1
-            for metric in config.metrics:
+            end_position, end_watermark = self.ended.get(name, (FOREVER, FOREVER))
+            for metric in enrolment.config.metrics:
+                window = Window(enrolment, metric)
+                cell = name, enrolment.epoch, enrolment.arm, metric.name
                 sent = [
                     o for o in self.outcomes[unit] if o.metric == metric.name and o.position < end_position
                 ]
-                values = list(self._counted(config, enrolment, sent))
-                total = sum(values) if metric.kind == "sum" else int(any(value > 0 for value in values))
-                reward = min(max(total, Fraction(metric.range[0])), Fraction(metric.range[1]))
-                expected.sums[*cell, metric.name] += reward
-                expected.squares[*cell, metric.name] += reward**2
-                expected.capped[*cell, metric.name] += reward != total
-                expected.cases["capped"] += reward != total
-        expected.unmatched += sum(not sent.matched for each in self.outcomes.values() for sent in each)
+                self._sight(cell, window, sent, end_position)
+                if window.closes > end_watermark:
+                    self.expected.cases["window dropped"] += 1
+                else:
+                    self._close(cell, window, sent)
+        self.expected.unmatched += sum(not sent.matched for each in self.outcomes.values() for sent in each)
 
-    def _counted(self, config, enrolment, outcomes):
-        ids = set()
-        for sent in sorted(outcomes, key=lambda sent: (sent.arrival, sent.ts, sent.value)):
-            if sent.arrival < enrolment.arrival - enrolment.grace:
-                case = "waited too long"
-            elif sent.arrival >= enrolment.arrival + config.window_ms + enrolment.grace:
-                case = "late"
-                self.expected.late[config.name] += 1
-            elif sent.id is not None and sent.id in ids:
-                case = "repeated id"
-            else:
-                ids.add(sent.id)
-                case = "counted" if 0 <= sent.ts - enrolment.ts < config.window_ms else "outside the window"
-                self.expected.outside_window[config.name] += case != "counted"
-            sent.matched |= case != "waited too long"
-            self.expected.cases[case] += 1
-            if case == "counted":
-                yield sent.value
+    def _close(self, cell, window, outcomes):
+        expected, name = self.expected, cell[0]
+        for sent, fate in zip(outcomes, window.fates(outcomes), strict=True):
+            sent.matched |= fate != "waited too long"
+            expected.late[name] += fate == "late"
+            expected.outside_window[name] += fate in ("early", "after the window")
+            expected.cases[fate] += 1
+            expected.cases["skew allowed"] += fate == "counted" and sent.ts < window.enrolment.ts
+        reward, capped = window.reward(outcomes)
+        expected.closed[cell] += 1
+        expected.sums[cell] += reward
+        expected.squares[cell] += reward**2
+        expected.capped[cell] += capped
+        expected.cases["capped"] += capped
+        expected.cases["a metric's own window"] += window.metric.window_ms is not None
+
+    def _sight(self, cell, window, outcomes, end_position):
+        """An outcome is seen at the first watermark after it, its exposure and the upgrade."""
+        expected, (name, _, arm, metric), enrolment = self.expected, cell, window.enrolment
+        since, seen, id_fates = max(enrolment.position, self.upgraded.get(name, FOREVER)), [], {}
+        if self.upgraded.get(name, 0) > enrolment.position and window.closes <= self.watermark_at(since):
+            return
+        for sent in outcomes:
+            report = bisect(self.reports, max(since, sent.position), key=lambda report: report[0])
+            if report == len(self.reports) or self.reports[report][0] > end_position:
+                break
+            seen.append(sent)
+            fate = window.fates(seen)[-1]
+            counter = window.counter(sent, fate, self.reports[report][1][name])
+            # A copy that takes another's place is counted only if its fate is another.
+            if sent.id is not None and fate in ("counted", "early", "after the window"):
+                counter, id_fates[sent.id] = None if id_fates.get(sent.id) == fate else counter, fate
+            if counter:
+                expected.counters[name, arm, metric, counter] += 1
+                expected.cases[f"sighted as {counter}"] += 1
+        reward, _ = window.reward(seen)
+        expected.sighted_sums[cell] += reward
+        expected.sighted_squares[cell] += reward**2
+        expected.cases["sighted after an upgrade"] += bool(reward) and since > enrolment.position
+
+    def watermark_at(self, position):
+        return max((watermark for at, _, watermark in self.reports if at < position), default=0)

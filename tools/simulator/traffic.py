@@ -7,10 +7,10 @@ from datetime import UTC, datetime, timedelta
 from msgspec.structs import replace
 
 from stream_app.engine.learn import commands
-from stream_app.engine.log.records import Apply, Change, TopicStart
+from stream_app.engine.log.records import Apply, Change, Switch, TopicStart
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError
-from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.config import RULES, ExperimentConfig, Metric, with_current_rules
 from stream_app.model.definitions import parse_definitions
 from stream_app.stats.policies import POLICIES
 from tools.simulator.cluster import GRAIN_MS, Entry
@@ -22,7 +22,13 @@ METRICS = [
 ]
 VALUES = [0, 1, 0.01, 19.99, 30, 50, 75.5, -0.25, -20, -60]
 INVALID = [b"", b"{", b"\xff\xfe", b"[]", b'{"unit":null}', b'{"experiment":"nobody","unit":1}']
+ACTIONS = [
+    *("paused", "running", "running", "stopped", "shipped"),
+    *("create", "retune", "redesign", "disable", "disable", "enable"),
+]
 LONGEST_GRACE_MS = 1_000
+LONGEST_SKEW_MS = 10_000
+WINDOWS_MS = [GRAIN_MS, 500, 1_000, 3_000, 5_000]
 DAY_MS = 86_400_000
 SOURCE = """
 [sources.web]
@@ -43,8 +49,10 @@ class Traffic:
         self.cluster, self.rng = cluster, rng
         self.configs, self._table, self._has_source = {}, PolicyTable(), False
         self._units, self._outcomes = [0], []
-        # Outcomes wait for the longest grace of any live experiment. This one keeps that constant.
-        first = replace(self._design("steady"), grace_ms=LONGEST_GRACE_MS)
+        # Outcomes wait for the longest grace or skew of any live experiment. This one keeps those constant.
+        first = replace(
+            self._design("steady"), grace_ms=LONGEST_GRACE_MS, skew_ms=LONGEST_SKEW_MS, rules=RULES
+        )
         self._apply(first, *(self._design(name) for name in ['é"\\', "third"][: rng.randint(0, 2)]))
         self._first_names = list(self.configs)
         if rng.random() < 0.5:
@@ -53,9 +61,7 @@ class Traffic:
     def command(self):
         rng, name = self.rng, self.rng.choice(list(self.configs))
         config = self.configs[name]
-        action = rng.choice(
-            ["paused", "running", "running", "stopped", "shipped", "create", "retune", "redesign"]
-        )
+        action = rng.choice(ACTIONS)
         if not self._has_source:
             self._add_source()
         elif action == "redesign":
@@ -65,8 +71,10 @@ class Traffic:
         elif action == "create":
             self._apply(self._design(f"later-{len(self.configs)}"))
         elif action == "retune":
-            grace_ms = config.grace_ms if name == "steady" else self._grace_ms()
-            self._apply(replace(config, grace_ms=grace_ms, policy=self._policy(len(config.arms))))
+            config = replace(with_current_rules(config), policy=self._policy(len(config.arms)))
+            self._apply(config if name == "steady" else self._retimed(config))
+        elif action in ("disable", "enable"):
+            self._submit(Switch(self.cluster.now_ms, name, rng.choice(config.arms[1:]), action == "disable"))
         elif name != "steady" or action in ("paused", "running"):
             arm = rng.choice(config.arms) if action == "shipped" else None
             self._submit(Change(self.cluster.now_ms, name, action, arm))
@@ -157,8 +165,17 @@ class Traffic:
     def _design(self, name):
         rng, arms = self.rng, ("control", "grün", 'b"', "d")[: self.rng.randint(2, 4)]
         metrics = tuple(rng.sample(METRICS, rng.choice([1, 2, 3, 3])))
-        window_ms = rng.choice([GRAIN_MS, 500, 1_000, 3_000, 5_000])
-        return ExperimentConfig(name, arms, metrics, window_ms, self._grace_ms(), self._policy(len(arms)))
+        window_ms = rng.choice(WINDOWS_MS)
+        config = ExperimentConfig(name, arms, metrics, window_ms, self._grace_ms(), self._policy(len(arms)))
+        if rng.random() < 0.3:  # as an earlier release logged it
+            return config
+        others = [None] * 6 + [ms for ms in WINDOWS_MS if ms != window_ms]
+        metrics = tuple(replace(metric, window_ms=rng.choice(others)) for metric in metrics)
+        return self._retimed(replace(config, metrics=metrics, rules=RULES))
+
+    def _retimed(self, config):
+        skew_ms, cycle_ms = self.rng.choice([0, 200, 2_000]), self.rng.choice([0, 2_000, 84_000])
+        return replace(config, grace_ms=self._grace_ms(), skew_ms=skew_ms, cycle_ms=cycle_ms)
 
     def _grace_ms(self):
         return self.rng.choice([0, 200, LONGEST_GRACE_MS])

@@ -47,8 +47,8 @@ class Shard(ShardState):
         super().__init__(header, stored)
         self._similar_names: similar_names.SimilarNames | None = None
         self._labels = Labels()
-        for config in header.configs:
-            self._labels.add(config)
+        # Not as stored: the labels of another release start elsewhere.
+        self.experiments.rows["first_label"] = [self._labels.add(config) for config in header.configs]
         self._slots = {config.name: slot for slot, config in enumerate(header.configs)}
         self._index_experiments()
 

@@ -3,7 +3,9 @@
 Each pair of a window and an outcome is visited once, at the first watermark that finds both.
 """
 
+from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 
@@ -102,8 +104,9 @@ def _new_pairs(state: ShardState) -> Iterator[tuple[Rows, Integers]]:
 def _by_experiment(cells: Rows) -> dict[int, Rows]:
     cells = cells[np.lexsort([cells[name] for name in ("metric", "arm", "epoch", "experiment")])]
     rows = cells[list(SIGHTING_ROW.names or ())].astype(SIGHTING_ROW)
-    slots, starts = np.unique(cells["experiment"], return_index=True)
-    return dict(zip(slots.tolist(), np.split(rows, starts[1:]), strict=True))
+    counts = Counter(cells["experiment"].tolist())
+    ends = accumulate(counts.values())
+    return {slot: rows[end - count : end] for (slot, count), end in zip(counts.items(), ends, strict=True)}
 
 
 @compiled

@@ -75,7 +75,7 @@ def _slot_ranks(configs: Sequence[ExperimentConfig], draws: Draws) -> Integers |
 def _ranked(keys: Integers) -> tuple[Integers, Integers]:
     """The distinct keys in order, and each key's place among them."""
     ordered = np.sort(keys)
-    distinct = ordered[np.diff(ordered, prepend=-1) != 0]
+    distinct = np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
     return distinct, distinct.searchsorted(keys)
 
 
