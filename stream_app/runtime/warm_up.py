@@ -14,7 +14,7 @@ def warm_up() -> None:
     pipeline.execute(Apply(MIN_TS_MS, [config]))
     for units in (10, 1_000):  # the second makes tables grow that already have rows
         pipeline.assign([b'{"experiment":"e","unit":%d}' % unit for unit in range(units)], MIN_TS_MS)
-    pipeline.advance(MIN_TS_MS)  # so that the outcome is of a unit that was reported before
-    pipeline.record([b'{"unit":1,"metric":"m"}'], MIN_TS_MS)
+        pipeline.record([b'{"unit":%d,"metric":"m"}' % unit for unit in range(units)], MIN_TS_MS)
+        pipeline.advance(MIN_TS_MS)
     pipeline.advance(2 * MIN_TS_MS)
     store.close()
