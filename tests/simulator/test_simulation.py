@@ -29,7 +29,7 @@ EXERCISED = {
     *("old write landed again", "partition added", "topic recreated", "transaction held open"),
     *("future stamp", "past stamp", "HTTP exposure", "repeated row"),
     *("assign resumed", "handed over", "snapshot", "route waited for the table", "later event of a record"),
-    *("refused by its sender", "refused by learn"),
+    *("refused by its sender", "refused by learn", "upgrade"),
     *("new", "sticky", "paused", "stopped", "shipped", "disabled", "window dropped"),
     *(
         "counted",

@@ -2,13 +2,15 @@
 
 import json
 from collections import Counter
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from stream_app.engine.learn.learning import Learn
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log import cells
-from stream_app.engine.log.records import Apply, Change, Command, Tallies, read_tally_record
+from stream_app.engine.log.records import Apply, Change, Command, Switch, Tallies, Upgrade, read_tally_record
 from stream_app.engine.policy_table import PolicyTable
+from stream_app.model.config import RULES, with_current_rules
 from tools.simulator.cluster import compacted
 from tools.simulator.oracle import demand, expect
 
@@ -160,30 +162,74 @@ def _check_so_far(so_far, table, expected):
     )
 
 
+@dataclass
+class _Commanded:
+    """What the accepted commands make of an experiment."""
+
+    config: object
+    state: tuple = ("running", None)
+    disabled: set = field(default_factory=set)
+
+    @property
+    def is_live(self):
+        return self.state[0] in ("running", "paused")
+
+
+def _is_allowed(command, experiments):
+    match command:
+        case Apply():
+            known = [each for each in command.experiments if each.name in experiments]
+            return all(experiments[each.name].config.window_ms == each.window_ms for each in known)
+        case Change():
+            own = experiments[command.experiment]
+            return command.arm not in own.disabled and (
+                own.is_live or own.state == (command.state, command.arm)
+            )
+        case Switch():
+            return experiments[command.experiment].is_live
+    return True
+
+
+def _obey(command, experiments):
+    match command:
+        case Apply():
+            for config in command.experiments:
+                if experiments.setdefault(config.name, _Commanded(config)).is_live:
+                    experiments[config.name].config = config
+        case Change():
+            experiments[command.experiment].state = command.state, command.arm
+        case Switch() if command.disabled:
+            own = experiments[command.experiment]
+            own.config, own.disabled = with_current_rules(own.config), own.disabled | {command.arm}
+        case Switch():
+            experiments[command.experiment].disabled.discard(command.arm)
+        case Upgrade():
+            for own in (own for own in experiments.values() if own.is_live):
+                own.config = with_current_rules(own.config)
+
+
 def _check_commands(records, table, expected):
-    states, configs = {}, {}
+    experiments = {}
     for position, record in enumerate(records):
         if not isinstance(record, Command):
             continue
-        if isinstance(record, Apply):
-            allowed = all(configs.get(c.name, c).window_ms == c.window_ms for c in record.experiments)
-        else:
-            state = states[record.experiment]
-            allowed = state[0] in ("running", "paused") or state == (record.state, record.arm)
-        accepted = allowed and not record.refusal
+        accepted = _is_allowed(record, experiments) and not record.refusal
         demand(table.receipt(position).accepted == accepted, "a command has the wrong receipt", position)
         expected.cases["refused by its sender" if record.refusal else "refused by learn"] += not accepted
-        if accepted and isinstance(record, Change):
-            states[record.experiment] = record.state, record.arm
-        for config in record.experiments if accepted and isinstance(record, Apply) else ():
-            if states.setdefault(config.name, ("running", None))[0] in ("running", "paused"):
-                configs[config.name] = config
-    demand(states.keys() == table.experiments.keys(), "a refused command made an experiment", states)
-    for name, state in states.items():
-        row = table.experiments[name]
+        expected.cases["upgrade"] += isinstance(record, Upgrade)
+        if accepted:
+            _obey(record, experiments)
+    demand(
+        experiments.keys() == table.experiments.keys(), "a refused command made an experiment", experiments
+    )
+    for name, own in experiments.items():
+        row, state = table.experiments[name], own.state
         epoch = expected.epochs[name, row.epoch]
         shipped = row.config.arms[epoch.shipped_arm] if epoch.state == "shipped" else None
-        demand((epoch.state, shipped) == state and row.config == configs[name], "a command was lost", name)
+        demand((epoch.state, shipped) == state and row.config == own.config, "a command was lost", name)
+        without = {arm for arm, tickets in zip(row.config.arms, epoch.tickets, strict=True) if not tickets}
+        demand(without == own.disabled, "the arms without tickets are not the disabled ones", epoch, own)
+        demand(not own.is_live or row.config.rules == RULES, "an experiment was never upgraded", name)
         demand((name, row.epoch + 1) not in expected.epochs, "the table is behind the shards", name)
         live = table.rows[f"policy/{name}"]
         shares = [
