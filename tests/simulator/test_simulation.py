@@ -142,7 +142,7 @@ def trust_a_table_that_is_behind(patch):
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
-        (count_repeated_tallies, "results for entered differ"),
+        (count_repeated_tallies, "results for entered differ|an epoch was repeated"),
         (skip_a_row, "a row was lost"),
         (forget_arms_on_recovery, "decisions differ|repeated with other bytes"),
         (take_any_fetch_for_the_end, "wrong arrival"),

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from stream_app.engine.assign import snapshots
 from stream_app.engine.assign.stage import AssignStage
+from stream_app.engine.learn.learning import Learn
 from tools.simulator import workers
 from tools.simulator.cluster import GRAIN_MS, Cluster
 from tools.simulator.traffic import Traffic, encode
@@ -67,7 +68,15 @@ class Simulation:
         }
         # Each run has its own mix, so that a rare fault is common in some of them.
         actions |= {fault: weight * rng.choice([0, 1, 1, 3]) for fault, weight in faults.items()}
-        for action in rng.choices(list(actions), list(actions.values()), k=steps):
+        chosen, upgrade_step = (
+            rng.choices(list(actions), list(actions.values()), k=steps),
+            rng.randrange(steps),
+        )
+        # As under an earlier release, experiments with the first rules keep them for a while.
+        with patch.object(Learn, "own_commands", return_value=[]):
+            for action in chosen[:upgrade_step]:
+                action()
+        for action in chosen[upgrade_step:]:
             action()
         self._heal()
         return self.cluster

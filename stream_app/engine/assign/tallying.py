@@ -95,7 +95,8 @@ class _Sheet:
         self.table = np.zeros((self._bounds[-1], widest), "<i8")
         self.table[:, count_column] = np.bincount(self.row, minlength=len(self.table))
         self._drawn_ms = np.where(state.experiments.rows["sights"][slots], NEVER_MS, 0)
-        np.minimum.at(self._drawn_ms, tally, draws.arrival_ms)
+        # numba's int64 is not numpy's own, and without the view this takes a path thirty times slower.
+        np.minimum.at(self._drawn_ms, tally, draws.arrival_ms.view(np.int64))
 
     def tallies(self, metrics: list[list[int]]) -> list[Tally]:
         """`metrics` has the ids that each one covers."""
