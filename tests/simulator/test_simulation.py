@@ -29,9 +29,20 @@ EXERCISED = {
     *("old write landed again", "partition added", "topic recreated", "transaction held open"),
     *("future stamp", "past stamp", "HTTP exposure", "repeated row"),
     *("assign resumed", "handed over", "snapshot", "route waited for the table", "later event of a record"),
-    *("refused by its sender", "refused by learn"),
-    *("new", "sticky", "paused", "stopped", "shipped", "window dropped"),
-    *("counted", "capped", "repeated id", "outside the window", "late", "waited too long", "unmatched"),
+    *("refused by its sender", "refused by learn", "upgrade"),
+    *("new", "sticky", "paused", "stopped", "shipped", "disabled", "window dropped"),
+    *(
+        "counted",
+        "capped",
+        "repeated id",
+        "early",
+        "after the window",
+        "late",
+        "waited too long",
+        "unmatched",
+    ),
+    *("skew allowed", "a metric's own window", "sighted after an upgrade"),
+    *(f"sighted as {counter}" for counter in ("counted", "late", "early", "just_after")),
 }
 
 
@@ -131,7 +142,7 @@ def trust_a_table_that_is_behind(patch):
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
-        (count_repeated_tallies, "results for entered differ"),
+        (count_repeated_tallies, "results for entered differ|an epoch was repeated"),
         (skip_a_row, "a row was lost"),
         (forget_arms_on_recovery, "decisions differ|repeated with other bytes"),
         (take_any_fetch_for_the_end, "wrong arrival"),

@@ -75,7 +75,7 @@ def _slot_ranks(configs: Sequence[ExperimentConfig], draws: Draws) -> Integers |
 def _ranked(keys: Integers) -> tuple[Integers, Integers]:
     """The distinct keys in order, and each key's place among them."""
     ordered = np.sort(keys)
-    distinct = ordered[np.diff(ordered, prepend=-1) != 0]
+    distinct = np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
     return distinct, distinct.searchsorted(keys)
 
 
@@ -95,7 +95,8 @@ class _Sheet:
         self.table = np.zeros((self._bounds[-1], widest), "<i8")
         self.table[:, count_column] = np.bincount(self.row, minlength=len(self.table))
         self._drawn_ms = np.where(state.experiments.rows["sights"][slots], NEVER_MS, 0)
-        np.minimum.at(self._drawn_ms, tally, draws.arrival_ms)
+        # numba's int64 is not numpy's own, and without the view this takes a path thirty times slower.
+        np.minimum.at(self._drawn_ms, tally, draws.arrival_ms.view(np.int64))
 
     def tallies(self, metrics: list[list[int]]) -> list[Tally]:
         """`metrics` has the ids that each one covers."""
