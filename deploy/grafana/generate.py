@@ -7,7 +7,7 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 
-from stream_app.views.kinds import TONES
+from stream_app.views.verdict_style import TONES
 
 OUTPUT = Path(__file__).parent / "dashboards/armstream.json"
 SOURCE = options.DataSourceRef("prometheus", "${datasource}")

@@ -75,14 +75,27 @@ def effect_rows(metric: Metric, effects: Sequence[Effect], judged: Status | None
 def _finding_under(status: Status, effect: Effect, metric: Metric) -> Finding:
     """The verdict's test can prove a lead before the interval does, and a row must not contradict it."""
     by_interval, pair = finding(effect, metric), (effect.arm, effect.versus)
-    leader = status.verdict.arm if status.verdict.kind in ("ship", "ahead") else status.winner
-    if leader not in pair:
+    leader = status.verdict.arm
+    if leader not in pair or not _is_proven_ahead(status, metric, pair):
         return by_interval
     if any(arm.disabled for arm in status.arms if arm.arm in pair):  # a leader need not have beaten those
         return "disabled" if by_interval == "not proven" else by_interval
     if leader == effect.arm:
         return "better" if by_interval == "better" else "ahead"
     return "worse" if by_interval == "worse" else "behind"
+
+
+def _is_proven_ahead(status: Status, metric: Metric, pair: tuple[str, str]) -> bool:
+    """Whether the verdict claims that its arm leads the other one of the pair."""
+    verdict, lead = status.verdict, status.verdict.lead
+    if verdict.kind in ("ship", "ahead") or verdict.arm == status.winner:
+        return True
+    if lead is None:
+        return False
+    # A trade-off or a near-tie may have beaten some arms and not others.
+    if lead.versus in pair:
+        return lead.at_least > 0 if metric.better == "higher" else lead.at_least < 0
+    return [arm.arm for arm in status.arms if arm.active] == [verdict.arm]
 
 
 def _figures(metric: Metric, some: Sequence[Effect | Recent]) -> list[Figures]:

@@ -13,9 +13,9 @@ from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.model.status import Status
 from stream_app.views.design import experiment_settings, metric_settings
 from stream_app.views.effects import EffectRow, effects_table
-from stream_app.views.kinds import TONES, Tone
 from stream_app.views.regret import regret_sentence
 from stream_app.views.so_far import first_results, so_far
+from stream_app.views.verdict_style import TONES, Tone, details_beside_warnings
 
 BAR_CELLS = 24
 METRICS_A_TABLE = 3
@@ -51,9 +51,9 @@ def verdict_view(status: Status) -> RenderableType:
     verdict = status.verdict
     return Group(
         _text(f"{verdict.headline}.", HEADLINE_STYLES[TONES[verdict.kind]]),
-        *map(_text, verdict.details),
+        *map(_text, details_beside_warnings(status)),
         *(_text(f"Warning: {each.text}", "red" if each.holds_back else "yellow") for each in status.warnings),
-        *([Text.assemble(("Next: ", "bold"), *plain(verdict.next_step))] if verdict.next_step else []),
+        Text.assemble(("Next: ", "bold"), *plain(verdict.next_step)),
     )
 
 

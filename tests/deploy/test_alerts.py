@@ -5,7 +5,7 @@ from prometheus_client import generate_latest
 
 from stream_app.service.metrics import ExperimentCollector
 from stream_app.service.statuses import StatusCache
-from stream_app.views.kinds import NEED_A_DECISION
+from stream_app.views.verdict_style import NEED_A_DECISION
 from tests.support.prometheus import RULES, promtool
 from tools.kafka.local import REPO
 from tools.support.past import Past

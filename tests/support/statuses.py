@@ -11,7 +11,7 @@ WARNING = DataWarning("capped", "Most units were capped.", None, holds_back=True
 
 
 def verdict(kind, arm=None):
-    headline, details, next_step = f"It is {kind}", ["One detail.", "Another."], f"Act on {kind}."
+    headline, details, next_step = f"It is {kind}", ["One detail.", WARNING.text], f"Act on {kind}."
     return Verdict(kind, arm, " ".join([f"{headline}.", *details, next_step]), headline, details, next_step)
 
 

@@ -48,8 +48,7 @@ def test_the_terminal_and_the_page_show_the_same_verdict_pairs_and_figures(arms,
         WARNING.text,
         "disabled: it <b>broke",
     ):
-        assert words in text
-        assert words in page
+        assert text.count(words) == page.count(words) == 1
 
 
 @pytest.mark.parametrize("width", [60, 160])

@@ -6,7 +6,7 @@ from enum import IntEnum
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Status
-from stream_app.views.kinds import NEED_A_DECISION
+from stream_app.views.verdict_style import NEED_A_DECISION
 
 StatusOf = Callable[[ExperimentRow], Status]
 

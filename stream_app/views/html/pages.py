@@ -18,9 +18,9 @@ from stream_app.views.effects import effects_table
 from stream_app.views.html import charts
 from stream_app.views.html.colours import arm_colours
 from stream_app.views.html.listing import Group, StatusOf, in_order
-from stream_app.views.kinds import TONES
 from stream_app.views.regret import regret_sentence
 from stream_app.views.so_far import first_results, so_far
+from stream_app.views.verdict_style import TONES, details_beside_warnings
 
 EXPERIMENTS_A_PAGE = 50
 # With more rows of effects than this, the watched metrics start folded.
@@ -68,6 +68,7 @@ def report_page(
         config=config,
         created_ms=row.created_ms,
         status=status,
+        details=details_beside_warnings(status),
         colours=dict(zip(config.arms, colours, strict=True)),
         effects=effects if any(each.estimate is not None for each in status.effects) else None,
         crowded=sum(len(rows) for _, rows in effects) > MAX_ROWS_UNFOLDED,

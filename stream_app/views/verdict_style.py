@@ -1,8 +1,8 @@
-"""How each kind of verdict is presented. The verdict itself is the engine's."""
+"""How a verdict is presented. The verdict itself is the engine's."""
 
 from typing import Literal
 
-from stream_app.model.status import VerdictKind
+from stream_app.model.status import Status, VerdictKind
 
 Tone = Literal["open", "hopeful", "good", "caution", "bad"]
 
@@ -18,3 +18,9 @@ TONES: dict[VerdictKind, Tone] = {
 }
 # The kinds that wait for a person, the most urgent first.
 NEED_A_DECISION: tuple[VerdictKind, ...] = ("check_data", "changed", "trade_off", "ship", "good_enough")
+
+
+def details_beside_warnings(status: Status) -> list[str]:
+    """A verdict repeats the warnings that hold it back, and a view shows those once, as warnings."""
+    warned = {warning.text for warning in status.warnings}
+    return [detail for detail in status.verdict.details if detail not in warned]
