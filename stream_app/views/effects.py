@@ -11,7 +11,7 @@ from stream_app.model.status import Effect, Recent, Status
 # With more arms than this, only the pairs against the control are shown. JSON has them all.
 MAX_ARMS_FOR_ALL_PAIRS = 6
 
-Finding = Literal["better", "worse", "ahead", "behind", "disabled", "not proven"]
+Finding = Literal["better", "worse", "ahead", "behind", "was better", "was worse", "disabled", "not proven"]
 _NOTHING_RECENT = Recent(None, None, None)
 
 
@@ -30,7 +30,7 @@ class EffectRow:
     lift: str
 
 
-def finding(effect: Effect, metric: Metric) -> Finding:
+def finding(effect: Effect | Recent, metric: Metric) -> Finding:
     """What the interval proves about `arm` next to `versus`."""
     rose, fell = (effect.lower or 0) > 0, (effect.upper or 0) < 0
     if not (rose or fell):
@@ -76,7 +76,14 @@ def _finding_under(status: Status, effect: Effect, metric: Metric) -> Finding:
     """The verdict's test can prove a lead before the interval does, and a row must not contradict it."""
     by_interval, pair = finding(effect, metric), (effect.arm, effect.versus)
     leader = status.verdict.arm
-    if leader not in pair or not _is_proven_ahead(status, metric, pair):
+    if leader not in pair:
+        return by_interval
+    if status.verdict.kind == "changed":
+        # The all-time effect can go on favouring a winner long after it was withdrawn.
+        in_favour = "better" if leader == effect.arm else "worse"
+        if by_interval == in_favour != finding(effect.recent or _NOTHING_RECENT, metric):
+            return "was better" if leader == effect.arm else "was worse"
+    if not _is_proven_ahead(status, metric, pair):
         return by_interval
     if any(arm.disabled for arm in status.arms if arm.arm in pair):  # a leader need not have beaten those
         return "disabled" if by_interval == "not proven" else by_interval

@@ -53,7 +53,7 @@ def verdict_view(status: Status) -> RenderableType:
         _text(f"{verdict.headline}.", HEADLINE_STYLES[TONES[verdict.kind]]),
         *map(_text, details_beside_warnings(status)),
         *(_text(f"Warning: {each.text}", "red" if each.holds_back else "yellow") for each in status.warnings),
-        Text.assemble(("Next: ", "bold"), *plain(verdict.next_step)),
+        Text.assemble(("Next step. ", "bold"), *plain(verdict.next_step)),
     )
 
 

@@ -20,20 +20,23 @@ def test_before_any_window_closes_it_says_how_long_to_wait(tmp_path):
         experiment.assign("ann")
     text = printed("status", "--data-dir", tmp_path)
     assert "1 unit entered. Each counts 1h 1m after" in text
-    assert "Regret" not in text
+    assert "Learning has" not in text
 
 
 def test_it_names_the_shipped_arm_a_harmed_metric_and_a_misspelt_one(tmp_path):
-    metrics = ["click", {"name": "refund", "better": "lower"}, "[red]spend"]
+    metrics = ["click", {"name": "refund", "better": "lower"}, "[b]spend"]
     with Experiment("page", ["a", "b"], metrics, "1h", data_dir=tmp_path) as experiment:
-        chosen = [each.unit for each in experiment.assign_many(range(2_000)) if each.arm == "b"]
-        experiment.track_many(Outcome(unit, name) for unit in chosen for name in ("click", "refund", "spnd"))
+        decisions = experiment.assign_many(range(2_000))
+        chosen = [each.unit for each in decisions if each.arm == "b" or each.unit.endswith("0")]
+        experiment.track_many(
+            Outcome(unit, name) for unit in chosen for name in ("click", "refund", "[b]Spend")
+        )
         experiment.skip()
         experiment.ship("b")
     text = printed("status", "--data-dir", tmp_path)
     assert "page shipped b," in text
-    assert "Significantly worse than a on refund: b." in text
-    assert "No outcome has counted for [red]spend." in text
+    assert "but harms refund" in text
+    assert "No outcome has counted for [b]spend." in text
 
 
 def test_with_no_deployment_at_hand_it_names_both_ways_to_choose_one(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from tools.support.workers import Worker, eventually, new_prefix
 
 TOKEN = "s3cret-0f-the-tests"
-NAMES = ("checkout", "shipped", "paused", "stopped", "prefetch", "mapped", "page", "a b{ü}")
+NAMES = ("checkout", "shipped", "paused", "stopped", "prefetch", "mapped", "page", "switch", "a b{ü}")
 CONFIG = "".join(
     f'[experiments."{name}"]\narms = ["control", "green"]\n'
     'metrics = [{ name = "purchase" }]\nwindow = "1h"\n'

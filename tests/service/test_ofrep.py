@@ -5,7 +5,7 @@ from openfeature.evaluation_context import EvaluationContext
 from openfeature.exception import ErrorCode
 from openfeature.flag_evaluation import Reason
 
-from tools.support.workers import armstream
+from tools.support.workers import armstream, eventually
 
 FLAGS = "/ofrep/v1/evaluate/flags"
 
@@ -33,6 +33,17 @@ def test_a_flag_is_the_arm_that_assign_then_repeats(worker, flag):
     )
     assert (details.flag_metadata["reason"], decision["reason"]) == ("new", "sticky")
     assert details.flag_metadata["propensity"] == decision["propensity"]
+
+
+def test_a_unit_of_a_disabled_arm_gets_the_control_as_a_value_and_not_the_default(embedded):
+    _, decisions = embedded.request("/v1/assign", [{"experiment": "switch", "unit": n} for n in range(60)])
+    unit = next(decision["unit"] for decision in decisions if decision["arm"] == "green")
+    assert armstream("experiment", "disable", "switch", "green", *embedded.target).returncode == 0
+    eventually(lambda: embedded.status("switch")["arms"][1]["disabled"])
+    details = evaluate(embedded, "switch", unit)
+    assert (details.value, details.reason) == ("control", Reason.STATIC)
+    assert details.flag_metadata["reason"] == "disabled"
+    assert "propensity" not in details.flag_metadata
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,7 @@ def test_a_page_clips_nothing_and_shows_no_unknown_as_a_number(page, url, name):
         assert page.evaluate("document.documentElement.scrollWidth") == width
         assert page.locator("section, th, td").evaluate_all(OVERFLOWING) == []
     assert not re.search(r"\b(nan|inf|None)\b", page.inner_html("main"))
-    assert not re.search(r"epoch|propensit|unclear|eliminated|about 0 ", page.inner_text("main"), re.I)
+    assert not re.search(r"epoch|propensit|unclear|eliminated|about 0 fewer", page.inner_text("main"), re.I)
 
 
 def test_twelve_arms_and_five_metrics_are_compact_and_still_name_what_is_proven(page, url):

@@ -45,6 +45,11 @@ def test_an_arm_that_is_no_winner_is_ahead_of_those_that_it_has_beaten(kind, at_
     assert findings(kind, lead=Lead("a", 0.5, None, at_least), active=active)[0] == expected
 
 
+def test_a_withdrawn_winner_is_not_called_better_for_its_past():
+    assert findings("changed", limits=(1, 2)) == [["was better", "better", "better"], ["better"] * 3]
+    assert findings("changed", limits=(-2, -1))[0] == ["worse", "worse", "was worse"]
+
+
 def test_a_new_winner_is_not_called_worse_for_its_past():
     assert findings("ship", "b", (1, 2)) == [["better", "better", "behind"], ["better"] * 3]
 

@@ -35,12 +35,14 @@ class Axis:
         return cls(low - room, high + room) if high > low else cls(-1, 1)
 
     @classmethod
-    def of_effects(cls, effects: Iterable[Effect]) -> "Axis":
-        """Recent intervals are left out: they are the wider ones, and would squeeze the others."""
-        values = []
-        for each in effects:
-            values += [each.estimate, each.lower, each.upper, each.recent.estimate if each.recent else None]
-        return cls.around(values)
+    def of_effects(cls, effects: Sequence[Effect]) -> "Axis":
+        """A recent interval can be far wider than the others, so it may stretch the axis only so far."""
+        recents = [each.recent for each in effects if each.recent]
+        needed = [value for each in effects for value in (each.estimate, each.lower, each.upper)]
+        needed += [each.estimate for each in recents]
+        widest = cls.around(needed, margin=0.4)
+        limits = [value for each in recents for value in (each.lower, each.upper) if value is not None]
+        return cls.around([*needed, *(min(max(value, widest.low), widest.high) for value in limits)])
 
     def span(self, lower: float | None, upper: float | None) -> tuple[float, float]:
         """The places of an interval's ends, within the box. None is unbounded."""
