@@ -45,7 +45,7 @@ class Display:
 
 def progress_line(status: Status) -> str:
     shares = ", ".join(f"{arm.arm} {arm.propensity:.0%}" for arm in status.arms)
-    regret = "" if status.regret.estimate is None else f"; regret {status.regret.estimate:,.0f}"
+    regret = f"; regret {status.regret.estimate:,.0f}" if status.regret.estimate else ""
     counts = f"{status.units:,} units, {status.closed:,} closed"
     return f"{counts}; new ones go {shares}{regret}. {status.verdict.headline}."
 

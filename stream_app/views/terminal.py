@@ -68,7 +68,8 @@ class EffectsView:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         has_recent = any(row.recent for _, rows in self.metrics for row in rows)
         is_wide = options.max_width >= MIN_WIDTH_FOR_RECENT_INTERVALS
-        recent_headings = ["recent", "its interval"][: 2 if is_wide else 1] if has_recent else []
+        spare_columns = 2 if is_wide else 0 if self.truth else 1
+        recent_headings = ["recent", "its interval"][:spare_columns] if has_recent else []
         headings = ["effect", wording.interval_name(self.confidence), "lift", *recent_headings]
         view = table(["metric", "pair"], [*headings, "truth"] if self.truth else headings)
         for metric, rows in self.metrics:

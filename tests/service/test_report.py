@@ -62,7 +62,7 @@ def updates_until(page, words, selector="main"):
     """Hurries the page's clock, so that no test waits for its next update."""
 
     def is_shown():
-        page.clock.fast_forward(1_000)
+        page.clock.fast_forward(2_500)
         return words in page.inner_text(selector)
 
     eventually(is_shown, 30, lambda: f"{words!r} in {page.inner_text('body')}")

@@ -49,7 +49,7 @@ def measure(experiments: int, arms: int, metrics: int) -> dict[str, float]:
         "series": sum(not line.startswith(b"#") for line in lines),
         "scrape_ms_all_changed": median_cpu_ms(lambda: generate_latest(empty_caches())),
         "scrape_ms_none_changed": median_cpu_ms(lambda: generate_latest(warm)),
-        "list_page_ms": median_cpu_ms(lambda: list_page(rows, status_of, 1)),
+        "list_page_ms": median_cpu_ms(lambda: list_page(rows, StatusCache().of, 1)),
         "report_page_ms": median_cpu_ms(lambda: report_page(first, status_of(first), 0)),
     }
 

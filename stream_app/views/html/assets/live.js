@@ -2,6 +2,8 @@
 (() => {
   const INTERVAL_MS = 5000;
   const TIMEOUT_MS = 15000;
+  // A page that is slow to make is fetched less often, so that it takes little of a worker's time.
+  const REST_FOR_EACH_MS_TAKEN = 10;
   const main = document.querySelector("main");
   const notice = document.getElementById("stale");
   let updatedAt = new Date();
@@ -40,16 +42,19 @@
   }
 
   async function update() {
+    const started = performance.now();
+    let restMs = INTERVAL_MS;
     try {
       if (document.hidden) return;
       show(await fetchPage());
+      restMs = Math.max(restMs, REST_FOR_EACH_MS_TAKEN * Math.min(performance.now() - started, TIMEOUT_MS));
       updatedAt = new Date();
       notice.textContent = "";
     } catch (error) {
       const since = updatedAt.toISOString().slice(0, 19).replace("T", " ");
       notice.textContent = `Not updated since ${since} UTC: ${error.message}. Still trying.`;
     } finally {
-      setTimeout(update, INTERVAL_MS);
+      setTimeout(update, restMs);
     }
   }
 
