@@ -13,9 +13,9 @@ from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.model.status import Status
 from stream_app.views.design import experiment_settings, metric_settings
 from stream_app.views.effects import EffectRow, effects_table
-from stream_app.views.kinds import TONES, Tone
 from stream_app.views.regret import regret_sentence
 from stream_app.views.so_far import first_results, so_far
+from stream_app.views.verdict_style import TONES, Tone, details_beside_warnings
 
 BAR_CELLS = 24
 METRICS_A_TABLE = 3
@@ -51,9 +51,9 @@ def verdict_view(status: Status) -> RenderableType:
     verdict = status.verdict
     return Group(
         _text(f"{verdict.headline}.", HEADLINE_STYLES[TONES[verdict.kind]]),
-        *map(_text, verdict.details),
+        *map(_text, details_beside_warnings(status)),
         *(_text(f"Warning: {each.text}", "red" if each.holds_back else "yellow") for each in status.warnings),
-        *([Text.assemble(("Next: ", "bold"), *plain(verdict.next_step))] if verdict.next_step else []),
+        Text.assemble(("Next step. ", "bold"), *plain(verdict.next_step)),
     )
 
 
@@ -68,7 +68,8 @@ class EffectsView:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         has_recent = any(row.recent for _, rows in self.metrics for row in rows)
         is_wide = options.max_width >= MIN_WIDTH_FOR_RECENT_INTERVALS
-        recent_headings = ["recent", "its interval"][: 2 if is_wide else 1] if has_recent else []
+        spare_columns = 2 if is_wide else 0 if self.truth else 1
+        recent_headings = ["recent", "its interval"][:spare_columns] if has_recent else []
         headings = ["effect", wording.interval_name(self.confidence), "lift", *recent_headings]
         view = table(["metric", "pair"], [*headings, "truth"] if self.truth else headings)
         for metric, rows in self.metrics:
