@@ -56,7 +56,8 @@ class Cohorts(Remembered):
                 setattr(self, name, np.insert(getattr(self, name), index, 0, axis=0))
             self.epochs[index], self.propensities[index], self.floors[index] = epoch, propensities, floors
         self.units[index] += counts
-        self.drawn_ms[index] += (drawn_ms - self.drawn_ms[index]) * counts.sum() / self.units[index].sum()
+        share = counts.sum() / max(self.units[index].sum(), counts.sum(), 1)
+        self.drawn_ms[index] += (drawn_ms - self.drawn_ms[index]) * share
 
     def sight(self, epoch: int, sums: Floats, squares: Floats) -> None:
         """`squares` is of the window's first metric alone."""

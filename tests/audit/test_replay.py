@@ -16,7 +16,7 @@ from stream_app.audit.findings import Difference
 from stream_app.audit.logs import Entry
 from stream_app.audit.replay import replay
 from stream_app.engine.assign.trace import TracedShard
-from stream_app.engine.learn import experiment
+from stream_app.engine.learn import counting, experiment
 from stream_app.engine.learn import learning as learn
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.cells import CLOSED, cells_of
@@ -37,7 +37,7 @@ from stream_app.engine.log.rows import Checkpoint, ExperimentRow, PackedArray
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import FormatError
 from stream_app.model.published import LivePolicy, Receipt
-from stream_app.stats.learner import Learner
+from stream_app.stats.evidence import Evidence
 from tests.audit.forgery import Copy, adding
 from tools.support.shop import START_MS, folder_logs, run_shop
 
@@ -293,11 +293,15 @@ def test_a_gap_before_later_output_is_never_awaited(logs):
 
 
 def test_another_processors_rounding_is_no_difference(tmp_path, monkeypatch):
-    fold, to_tickets = Learner.fold, experiment.to_tickets
+    errors_of, to_tickets = Evidence.errors_of, experiment.to_tickets
     with monkeypatch.context() as other:
-        other.setattr(Learner, "fold", lambda self, p, n, s, q: fold(self, p, n, s * (1 + 1e-13), q))
         other.setattr(
-            experiment, "to_tickets", lambda p: (to_tickets(p) + np.r_[1, -1, 0][: len(p)]).tolist()
+            Evidence, "errors_of", lambda self, p, n, s, q: errors_of(self, p, n, s * (1 + 1e-13), q)
+        )
+        other.setattr(
+            experiment,
+            "to_tickets",
+            lambda p, enabled: (to_tickets(p, enabled) + np.r_[1, -1, 0][: len(p)]).tolist(),
         )
         run_shop(tmp_path)
     with folder_logs(tmp_path) as logs:
@@ -306,9 +310,9 @@ def test_another_processors_rounding_is_no_difference(tmp_path, monkeypatch):
 
 def test_an_older_algorithms_epochs_are_facts_and_its_counts_are_still_checked(logs, monkeypatch):
     monkeypatch.setattr(learning, "ALGORITHM_VERSION", learning.ALGORITHM_VERSION + 1)
-    for module in (learn, experiment):
+    for module in (learn, counting):
         monkeypatch.setattr(module, "ALGORITHM_VERSION", learning.ALGORITHM_VERSION)
-    monkeypatch.setattr(experiment, "to_tickets", lambda p: [10**9 // len(p)] * len(p))
+    monkeypatch.setattr(experiment, "to_tickets", lambda p, _: [10**9 // len(p)] * len(p))
     counts = replay(logs).counts
     assert (counts.epochs.matched, counts.policy_rows.unchecked, counts.decisions.matched) == (0, 2, 672)
     assert counts.epochs.unchecked > 5

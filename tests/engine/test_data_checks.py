@@ -2,7 +2,7 @@
 
 import pytest
 
-from tools.support.shop import HOUR, MINUTE, Shop
+from tools.support.visitors import HOUR, MINUTE, Shop
 
 REVENUE = {"name": "revenue", "kind": "sum", "range": [0, 500]}
 

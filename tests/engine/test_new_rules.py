@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from stream_app.engine.learn.learning import Learn
 from stream_app.runtime.embedded.pipeline import Pipeline
-from tools.support import shop as shops
+from tools.support import visitors
 from tools.support.rig import design
-from tools.support.shop import DAY, HOUR, Shop
+from tools.support.visitors import DAY, HOUR, Shop
 
 
 def first_rules(**settings):
@@ -17,7 +17,7 @@ def first_rules(**settings):
 @pytest.fixture
 def old_release(monkeypatch):
     """Until it is undone, experiments are made under the first rules and learn leaves them so."""
-    monkeypatch.setattr(shops, "design", first_rules)
+    monkeypatch.setattr(visitors, "design", first_rules)
     monkeypatch.setattr(Learn, "own_commands", lambda *_: [])
     return monkeypatch
 

@@ -6,7 +6,7 @@ import pytest
 
 from stream_app.errors import ArmstreamError
 from tools.support.rig import T0, design
-from tools.support.shop import DAY, HOUR, MINUTE, Shop
+from tools.support.visitors import DAY, HOUR, MINUTE, Shop
 
 PURCHASE, REFUND = {"name": "purchase"}, {"name": "refund", "better": "lower"}
 ERROR = {"name": "error", "better": "lower", "window": "5m", "guardrail": 0.25}

@@ -8,7 +8,7 @@ from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.pace import MAX_COHORTS
 from tools.support.rig import T0, design
-from tools.support.shop import DAY, HOUR
+from tools.support.visitors import DAY, HOUR
 
 EVEN, TEN = np.array([0.5, 0.5]), np.array([10.0, 10.0])
 

@@ -40,7 +40,8 @@ class Window:
                 return "late"
         if fate in ("late", "after the window"):
             return "just_after" if 0 <= sent.ts - ts - self.length < max(self.length, MINUTE_MS) else None
-        return fate if fate in ("counted", "early") else None
+        is_mistimed = fate == "early" and sent.arrival >= self.enrolment.arrival
+        return fate if fate == "counted" or is_mistimed else None
 
     def _fate(self, sent, earlier_ids):
         exposure, rules = self.enrolment, self.enrolment.config

@@ -1,56 +1,73 @@
-"""Visitors who act on the arms that the whole engine gives them."""
+"""A small past for a data folder, with its own books to check an audit against."""
 
-from itertools import count
+import json
+import random
+from collections import Counter
+from contextlib import closing, contextmanager
 
-import numpy as np
+from stream_app.audit.folder import FolderLogs
+from stream_app.engine.log.records import Apply, Change
+from stream_app.model.definitions import parse_definitions
+from stream_app.runtime.embedded.pipeline import Pipeline
+from stream_app.runtime.embedded.store import Store
 
-from tools.support.rig import T0, Rig, design
+START_MS = 1_767_225_600_000
+ROUND_MS = 4_000
+CONFIG = """
+[experiments.checkout]
+arms = ["control", "green", "blue"]
+metrics = [{ name = "purchase" }, { name = "revenue", kind = "sum", range = [-10, 50] }]
+window = "5s"
+grace = "1s"
 
-MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
+[experiments."bannière [b]"]
+arms = ["old", 'the "new" one']
+metrics = [{ name = "click" }, { name = "purchase" }]
+window = "9s"
+grace = "1s"
+policy = "thompson"
+"""
+BANNER = "bannière [b]"
+RATES = {"control": 0.2, "green": 0.6, "blue": 0.3}
+PRICES_CENTS = (499, 1999, 7550, -300)
 
 
-class Shop(Rig):
-    """`now` is in ms after T0."""
+def events(*dicts):
+    return [json.dumps(each).encode() for each in dicts]
 
-    def __init__(self, seed=0, shards=2, **settings):
-        super().__init__(design(**{"metrics": [{"name": "purchase"}]} | settings), shards=shards)
-        self.rng, self.now, self._numbers = np.random.default_rng(seed), 0, count()
 
-    def visit(self, units, *, value=1, after=100, clock=0, **rates):
-        """New units come. Each keyword is a metric, with the arms' chances of an outcome `after` so many ms.
-
-        `after`, and `clock` by which the outcomes' `ts` is off, may be by arm. `value` may be a function.
-        """
-        decisions = self.expose_all([f"u{next(self._numbers)}" for _ in range(units)], self.now)
-        names = self.pipeline.table.experiments[self.name].config.arms
-        arms = np.array([names.index(decision["arm"]) for decision in decisions])
-        delays, offsets = np.broadcast_to(after, len(names)), np.broadcast_to(clock, len(names))
-        for arm in np.argsort(delays):
-            at = self.now + int(delays[arm])
-            events = [
-                {
-                    "unit": decisions[index]["unit"],
-                    "metric": metric,
-                    "value": value(arm) if callable(value) else value,
-                    "ts": T0 + at + int(offsets[arm]),
-                }
-                for metric, chances in rates.items()
-                for index in np.flatnonzero((arms == arm) & (self.rng.random(units) < chances[arm]))
+def run_shop(folder, shards=2, rounds=8, units=40):
+    """Returns {(unit, metric): value} for `checkout`. The banner is paused, resumed and then shipped."""
+    rng, books = random.Random(3), Counter()
+    changes = {2: ("paused", None), 3: ("running", None), rounds - 2: ("shipped", "old")}
+    with closing(Store(folder, create=True, shards=shards)) as store:
+        pipeline = Pipeline(store)
+        pipeline.execute(Apply(START_MS, parse_definitions(CONFIG).experiments))
+        for round_ in range(rounds):
+            now_ms = START_MS + round_ * ROUND_MS
+            if round_ in changes:
+                pipeline.execute(Change(now_ms, BANNER, *changes[round_]))
+            fresh = [f"u{round_ * units + number}" for number in range(units)]
+            visitors = [*fresh, 'ü"\n', "u0"]
+            exposures = [
+                {"experiment": name, "unit": unit} for unit in visitors for name in ("checkout", BANNER)
             ]
-            if events:
-                self.record_all(events, at)
-        self.now += int(delays.max())
-        return decisions
+            outcomes = [{"unit": "nobody", "metric": "purchase"}]
+            for decision in map(json.loads, pipeline.assign(events(*exposures), now_ms)):
+                unit = decision["unit"]
+                if decision["experiment"] == BANNER:
+                    outcomes += [{"unit": unit, "metric": "click"}] * (rng.random() < 0.3)
+                elif decision["reason"] == "new" and rng.random() < RATES[decision["arm"]]:
+                    cents = rng.choice(PRICES_CENTS)
+                    books[unit, "purchase"], books[unit, "revenue"] = 1, min(cents, 5_000) / 100
+                    order = {"unit": unit, "metric": "revenue", "value": cents / 100, "id": f"order-{unit}"}
+                    outcomes += [order, order, {"unit": unit, "metric": "purchase"}]
+            pipeline.record(events(*outcomes), now_ms + 500)
+            pipeline.advance(now_ms + ROUND_MS - 1)
+    return books
 
-    def wait(self, ms):
-        self.now += ms
-        return self.advance(self.now)
 
-    def run(self, rounds, units, every=MINUTE, **visit):
-        """Returns the status after each round."""
-        statuses = []
-        for _ in range(rounds):
-            end = self.now + every
-            self.visit(units, **visit)
-            statuses.append(self.wait(end - self.now))
-        return statuses
+@contextmanager
+def folder_logs(folder):
+    with closing(Store(folder)) as store:
+        yield FolderLogs(store)

@@ -11,7 +11,7 @@ import numpy as np
 
 from stream_app.engine.assign import joins
 from stream_app.engine.assign.decisions import NEW
-from stream_app.engine.assign.fates import Fate, fate_of, waits_for
+from stream_app.engine.assign.fates import Fate, arrival_of, fate_of, waits_for
 from stream_app.engine.assign.joins import METRIC, NO_WINDOW, OUTCOME, UNIT, WINDOW
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import EPOCH_ARM_BITS, Heads, KeyedTable
@@ -135,7 +135,9 @@ def _add_pairs(
             window = windows[pairs[number, WINDOW]]
             copy = _first_copy(outcome, window, window_ms, outcomes) if outcome["id"] else _NO_COPY
             fate = fate_of(outcome, window, window_ms, copy >= 0 and not _precedes(outcome, outcomes[copy]))
-            counted, early = fate == Fate.COUNTED, fate == Fate.BEFORE_EXPOSURE
+            counted = fate == Fate.COUNTED
+            # One that also arrived first did happen first, and is no sign of a wrong clock.
+            early = fate == Fate.BEFORE_EXPOSURE and outcome["arrival"] >= arrival_of(window, window_ms)
             just_after = fate == Fate.AFTER_WINDOW and _is_just_after(outcome["ts"] - window["ts"], window_ms)
             change = _parts(outcome, experiment, metric) if counted else 0.0
             if fate == Fate.LATE:
