@@ -3,13 +3,15 @@
 Each pair of a window and an outcome is visited once, at the first watermark that finds both.
 """
 
+from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 
 from stream_app.engine.assign import joins
 from stream_app.engine.assign.decisions import NEW
-from stream_app.engine.assign.fates import Fate, fate_of, waits_for
+from stream_app.engine.assign.fates import Fate, arrival_of, fate_of, waits_for
 from stream_app.engine.assign.joins import METRIC, NO_WINDOW, OUTCOME, UNIT, WINDOW
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import EPOCH_ARM_BITS, Heads, KeyedTable
@@ -102,8 +104,9 @@ def _new_pairs(state: ShardState) -> Iterator[tuple[Rows, Integers]]:
 def _by_experiment(cells: Rows) -> dict[int, Rows]:
     cells = cells[np.lexsort([cells[name] for name in ("metric", "arm", "epoch", "experiment")])]
     rows = cells[list(SIGHTING_ROW.names or ())].astype(SIGHTING_ROW)
-    slots, starts = np.unique(cells["experiment"], return_index=True)
-    return dict(zip(slots.tolist(), np.split(rows, starts[1:]), strict=True))
+    counts = Counter(cells["experiment"].tolist())
+    ends = accumulate(counts.values())
+    return {slot: rows[end - count : end] for (slot, count), end in zip(counts.items(), ends, strict=True)}
 
 
 @compiled
@@ -132,7 +135,9 @@ def _add_pairs(
             window = windows[pairs[number, WINDOW]]
             copy = _first_copy(outcome, window, window_ms, outcomes) if outcome["id"] else _NO_COPY
             fate = fate_of(outcome, window, window_ms, copy >= 0 and not _precedes(outcome, outcomes[copy]))
-            counted, early = fate == Fate.COUNTED, fate == Fate.BEFORE_EXPOSURE
+            counted = fate == Fate.COUNTED
+            # One that also arrived first did happen first, and is no sign of a wrong clock.
+            early = fate == Fate.BEFORE_EXPOSURE and outcome["arrival"] >= arrival_of(window, window_ms)
             just_after = fate == Fate.AFTER_WINDOW and _is_just_after(outcome["ts"] - window["ts"], window_ms)
             change = _parts(outcome, experiment, metric) if counted else 0.0
             if fate == Fate.LATE:
