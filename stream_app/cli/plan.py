@@ -98,7 +98,8 @@ def _advice(result: "Plan", lift: float, *, with_winner: bool) -> str:
     }
     return (
         f"exploration_decay = {result.exploration_decay:g}\n\n"
-        f"Over {_days(result.days)} ({result.units:,} units), if one arm is {lift * 100:g}% better than the rest:\n"
+        f"Over {_days(result.days)} ({result.units:,} units), "
+        f"if one arm is {lift * 100:g}% better than the rest:\n"
     ) + "\n".join(f"  {name:19}{text}" for name, text in lines.items() if text)
 
 

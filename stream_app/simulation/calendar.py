@@ -33,6 +33,8 @@ _GROWTH, _GROWTH_IN_CYCLES = 0.04, 0.1
 _LONGEST_STEPS_MS = tuple(hours * UNIT_MS["h"] for hours in (3, 6, 12, 24))
 _MOST_STEPS = 1000
 _FIRST_STEP_OUTCOMES = 4
+# Beside the default policy's even share of a whole cycle, it matters little how this share of one is split.
+_ROUGH_START = 1 / 500
 # Or a run of whole weeks would end just before its last week was judged.
 _OVERTIME_MS = UNIT_MS["h"]
 _PLACES_IN_A_STEP = (np.arange(4) + 0.5) / 4
@@ -142,7 +144,10 @@ class Calendar:
         usual = _GROWTH_IN_CYCLES if self.cycle_ms else _GROWTH
         fitting = (ms for ms in _LONGEST_STEPS_MS if self.length_ms <= ms * _MOST_STEPS)
         longest_ms = self.length_ms if growth else next(fitting, DAY_MS)
-        shortest_ms = max(min(first_units / self.units_per_day * DAY_MS, self.length_ms * usual), 1)
+        first_ms = max(
+            first_units / self.units_per_day * DAY_MS, self.cycle_ms * _ROUGH_START if growth else 0
+        )
+        shortest_ms = max(min(first_ms, self.length_ms * usual), 1)
         ends = [0]
         while (start := ends[-1]) < self.length_ms:
             end = start + int(min(max(start * (growth or usual), shortest_ms), longest_ms))

@@ -29,6 +29,6 @@ class Delays:
 
     def _uncut(self, age_ms: Floats) -> Floats:
         if self.means_ms:
-            return -np.expm1(-age_ms[..., None] / np.array(self.means_ms))
+            return np.asarray(-np.expm1(-age_ms[..., None] / np.array(self.means_ms)))
         ages_ms = (*_USUAL_AGES_MS, max(_USUAL_LAST_MS, self.window_ms))
         return np.interp(age_ms[..., None], ages_ms, _USUAL_SHARES)

@@ -25,7 +25,7 @@ _LEAST_OF_AN_EVEN_SHARE = 0.1
 _OBVIOUS_GAP = 5  # in precisions
 # Runs times pairs of arms. A share of runs needs more runs than a median width does.
 _WIDTH_WORK, _VERDICT_WORK = 400, 4_000
-_FEWEST_WIDTH_RUNS, _FEWEST_VERDICT_RUNS = 3, 20
+_FEWEST_WIDTH_RUNS, _FEWEST_VERDICT_RUNS = 2, 10
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,8 @@ def score(
         # [j, i]'s lower limit is minus [i, j]'s upper one, so this sees both sides.
         missed |= truth.effects < lower
         if world.watched is not None:
-            alarm_day = first(alarm_day, (effects.lower[:, 1, 1:, 0] > 0).any(axis=-1), step.end_ms / DAY_MS)
+            harms = np.asarray((effects.lower[:, 1, 1:, 0] > 0).any(axis=-1))
+            alarm_day = first(alarm_day, harms, step.end_ms / DAY_MS)
         if number in checkpoints:
             errors = np.abs(estimate - truth.effects)
             rows.append(

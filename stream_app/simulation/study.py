@@ -195,13 +195,14 @@ def batch_sizes(world: World, runs: int) -> list[int]:
 
 def study_of(world: World, policy: str, exploration_decay: float, batches: Iterable[Scores]) -> Study:
     """Sums up the scores of a world whose runs all have the same means and units."""
-    by_run: dict[str, list[Floats]] = {each.name: [] for each in fields(Scores) if each.name not in _SUMS}
+    by_run: dict[str, Any] = {each.name: [] for each in fields(Scores) if each.name not in _SUMS}
     sums: dict[str, Any] = dict.fromkeys(_SUMS, 0)
     for scores in batches:
         for name, parts in by_run.items():
             parts.append(getattr(scores, name))
         sums = {name: total + getattr(scores, name) for name, total in sums.items()}
-    joined = Scores(**{name: np.concatenate(parts) for name, parts in by_run.items()} | sums)
+    by_run = {name: np.concatenate(parts) for name, parts in by_run.items()}
+    joined = Scores(**by_run, **sums)
     runs, days = len(joined.regret), world.calendar.days if isinstance(world, CalendarWorld) else None
     units, regrets, errors, propensities = (total / runs for total in sums.values())
     curves = Curves(units, regrets, errors.max(axis=(-2, -1)), propensities)

@@ -63,7 +63,7 @@ def study(world, runs, seed=0, kind=None, **settings):
 
 
 def without_a_cycle(policy):
-    """A policy that does not steer then has a plain `Learner`'s intervals and first winner, which cost less."""
+    """A policy that does not steer then has the intervals and first winner of the quicker `Learner`."""
     return {"policy": policy, "kind": None if POLICIES[policy].steers else Learner}
 
 

@@ -94,4 +94,4 @@ def section():
         warnings = warnings.union(*(each.warnings for each in runs))
     headings = ["Scenario", "Run by", "Regret", "Named (day)", "Withdrawn (day)", "Good enough (day)"]
     raised = ", ".join(f"`{code}`" for code in sorted(warnings)) or "none"
-    return f"{table(headings, rows, labels=2)}\n\nWarnings that the checks of the data raised in these runs: {raised}."
+    return f"{table(headings, rows, labels=2)}\n\nWarnings in these runs: {raised}."

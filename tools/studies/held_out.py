@@ -1,4 +1,4 @@
-"""What each part of the default's core rule is worth, on random instances that played no part in choosing it."""
+"""What each part of the default's core rule is worth, on instances that played no part in choosing it."""
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class _Margins(Evidence):
 
 
 class AlteredLearner(Learner):
-    """The default's rule on closed units, with parts of it taken back. `steepness` brings back the paper's form of weights."""
+    """The default's rule on closed units, less some parts. `steepness` gives the paper's form of weights."""
 
     def __init__(
         self, arms, scales, runs, one_sided=True, steepness=None, top_up=True, indirect=True, **margins

@@ -1,4 +1,4 @@
-"""Experiments in calendar time: the default beside Thompson sampling, GrowthBook's method and an even split."""
+"""In calendar time: the default beside Thompson sampling, GrowthBook's method and an even split."""
 
 from dataclasses import dataclass, field
 
