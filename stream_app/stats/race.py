@@ -116,7 +116,8 @@ class Race(Remembered):
         lowest = advantage - margin
         # The further a lead is past the margin, the less did passing that select it.
         bias = 2 * ratio(variance, advantage) * np.minimum(ratio(margin, advantage), 1)
-        corrected = np.maximum(advantage - bias, np.minimum(advantage, 0))
+        # An arm that is only good enough was not picked for a lead.
+        corrected = advantage - bias * (self.good_enough < 0)[..., None, None]
         estimate, least, mean = (
             row_of(ratio(x, weight), arm) for x in (np.maximum(corrected, lowest), lowest, sums[TOTAL].mT)
         )

@@ -46,12 +46,11 @@ class Stretches(Remembered):
         later: Bools = self.past_units.reshape(-1, *[1] * units.ndim) >= units
         return later
 
-    def latest(self, cycle_ms: int) -> Floats:
-        """Over about a cycle; without one, the last quarter of the units, or week if that is shorter."""
+    def latest_period(self, cycle_ms: int) -> int:
+        """The moment about a cycle ago; without one, a quarter of the units or a week ago."""
         by_time = _nearest(self.at_ms - self.past_ms.astype(np.float64), cycle_ms or _LONGEST_PERIOD_MS)
         by_units = 0 if cycle_ms else _nearest(self.units - self.past_units + 1, self.units / 4 + 1)
-        sums: Floats = self.total - self.past[max(by_time, by_units)]
-        return sums
+        return max(by_time, by_units)
 
     def _mark(self, at_ms: int, units_then: float) -> None:
         past = np.concatenate([self.past, self.total[None]])

@@ -14,7 +14,7 @@ from stream_app.stats.memory import Remembered
 from stream_app.stats.pairs import TOTAL, VARIANCE, WEIGHT
 from stream_app.stats.race import CHANGE_LEVEL
 from stream_app.stats.stretches import Stretches
-from stream_app.stats.summary import Interval, pair_level
+from stream_app.stats.summary import Interval, effects, pair_level
 
 # With more arms, only the pairs with the control have recent stretches.
 MAX_ARMS_FOR_ALL_PAIRS = 12
@@ -53,7 +53,10 @@ class Window(Remembered):
 
     def latest_effects(self, cycle_ms: int, confidence: float) -> Interval:
         """[..., metric, i, j] over the latest period, in natural units. NaN for a pair not followed."""
-        sums, evidence = self.recent.latest(cycle_ms), self.evidence
+        moment, evidence = self.recent.latest_period(cycle_ms), self.evidence
+        if not self.recent.past[moment].any():
+            return effects(evidence, confidence)
+        sums = self.recent.total - self.recent.past[moment]
         least = pairs.lower_limits(sums, pair_level(evidence.arms, 1 - confidence), 1.0)
         estimate = np.where(sums[WEIGHT] > 0, ratio(pairs.advantages(sums, 1.0), sums[WEIGHT]), np.nan)
         found = np.full((3, *evidence.pair_total.shape), np.nan)

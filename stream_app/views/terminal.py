@@ -15,7 +15,7 @@ from stream_app.views.design import experiment_settings, metric_settings
 from stream_app.views.effects import EffectRow, effects_table
 from stream_app.views.regret import regret_sentence
 from stream_app.views.so_far import first_results, so_far
-from stream_app.views.verdict_style import TONES, Tone, details_beside_warnings
+from stream_app.views.verdict_style import Tone, details_beside_warnings, tone_of
 
 BAR_CELLS = 24
 METRICS_A_TABLE = 3
@@ -50,7 +50,7 @@ def brief_view(config: ExperimentConfig, status: Status, truth: Truth) -> Render
 def verdict_view(status: Status) -> RenderableType:
     verdict = status.verdict
     return Group(
-        _text(f"{verdict.headline}.", HEADLINE_STYLES[TONES[verdict.kind]]),
+        _text(f"{verdict.headline}.", HEADLINE_STYLES[tone_of(status)]),
         *map(_text, details_beside_warnings(status)),
         *(_text(f"Warning: {each.text}", "red" if each.holds_back else "yellow") for each in status.warnings),
         Text.assemble(("Next step. ", "bold"), *plain(verdict.next_step)),

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Status, VerdictKind
 
 Tone = Literal["open", "hopeful", "good", "caution", "bad"]
@@ -18,6 +19,12 @@ TONES: dict[VerdictKind, Tone] = {
 }
 # The kinds that wait for a person, the most urgent first.
 NEED_A_DECISION: tuple[VerdictKind, ...] = ("check_data", "changed", "trade_off", "ship", "good_enough")
+
+
+def tone_of(status: Status) -> Tone:
+    """An experiment that ended with another arm than its verdict's is no success."""
+    tone, kept = TONES[status.verdict.kind], status.shipped or status.arms[0].arm
+    return "open" if tone == "good" and status.state in FINAL_STATES and kept != status.verdict.arm else tone
 
 
 def details_beside_warnings(status: Status) -> list[str]:

@@ -20,7 +20,7 @@ from stream_app.views.html.colours import arm_colours
 from stream_app.views.html.listing import Group, StatusOf, in_order
 from stream_app.views.regret import regret_sentence
 from stream_app.views.so_far import first_results, so_far
-from stream_app.views.verdict_style import TONES, details_beside_warnings
+from stream_app.views.verdict_style import details_beside_warnings, tone_of
 
 EXPERIMENTS_A_PAGE = 50
 # With more rows of effects than this, the watched metrics start folded.
@@ -50,7 +50,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(
-    style=_STYLE, script=_SCRIPT, say=wording, design=design, so_far=so_far, tones=TONES, Axis=charts.Axis
+    style=_STYLE, script=_SCRIPT, say=wording, design=design, so_far=so_far, tone_of=tone_of, Axis=charts.Axis
 )
 
 

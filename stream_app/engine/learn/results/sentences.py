@@ -11,7 +11,8 @@ from stream_app.model.status import Harm, Lead
 def effect(facts: Facts, index: int, arm: int, versus: int) -> str:
     config, summary, cell = facts.row.config, facts.summary, (index, arm, versus)
     metric, arms = config.metrics[index], config.arms
-    if not math.isfinite(summary.estimate[cell]):
+    pair = [arm, versus]
+    if not (facts.closed.units[index, pair].all() and facts.closed.squares[index, pair].any()):
         return f"Nothing is known yet of {arms[arm]} against {arms[versus]}."
     estimate, interval = _figures(metric, summary.estimate[cell], summary.lower[cell], summary.upper[cell])
     lift = f" ({wording.lift(summary.lift[cell])})" if math.isfinite(summary.lift[cell]) else ""
@@ -39,8 +40,9 @@ def lead(config: ExperimentConfig, arm: str, found: Lead) -> str:
     size = max(abs(found.estimate), abs(found.at_least)) * factor
     estimate = wording.number(found.estimate * factor, signed=True, like=size)
     # A lead that has only just been proven must not read as none.
-    is_ahead = (found.at_least > 0) == (metric.better == "higher")
-    worst = wording.number(found.at_least * factor, signed=True, like=None if is_ahead else size)
+    worst = wording.number(
+        found.at_least * factor, signed=True, like=min(size, 50 * abs(found.at_least) * factor)
+    )
     lift = "" if found.lift is None else f" ({wording.lift(found.lift)})"
     return (
         f"Against {found.versus}, {arm} changes {metric.name} by about {estimate} "

@@ -29,13 +29,14 @@ def verdict_of(facts: Facts, warnings: list[DataWarning]) -> Verdict:
     kind, arm, headline, details, next_step, lead, harms = _finding(facts, warnings)
     for number, disabled in sorted(row.disabled.items()):
         by, why = " by a guardrail" * disabled.by_guardrail, disabled.why and f": {disabled.why.rstrip('.')}"
-        details.append(f"{arms[number]} was disabled{by} on {wording.date_and_time(disabled.at_ms)}{why}.")
+        sentence = f"{arms[number]} was disabled{by} on {wording.date_and_time(disabled.at_ms)}{why}."
+        details.insert(0 if kind in ("waiting", "racing") else len(details), sentence)
     if row.state in FINAL_STATES:
-        details = [*_shipped_effect(facts, arm), f"When it ended: {headline}.", *details]
+        details = [*_shipped_effect(facts, arm), f"The last verdict was: {headline}.", *details]
         ending = (
             f"{arms[row.shipped_arm]} was shipped" if row.state == "shipped" else "The experiment was stopped"
         )
-        headline = f"{ending} on {wording.date_and_time(row.epoch_ms)}"
+        headline = f"{ending} on {wording.date_and_time(row.epoch_ms).split()[0]}"
         next_step = f"Every unit gets {arms[row.shipped_arm]}; remove the other arms from your code."
     elif row.state == "paused":
         details.append(f"The experiment is paused: new units get {arms[0]} and are not counted.")
