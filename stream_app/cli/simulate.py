@@ -211,6 +211,7 @@ def _events(study: "Study") -> list[str]:
         ("a winner was withdrawn", study.withdrawn_rate, study.days_to_withdrawal),
         ("the winner at the end is not the best", study.outdated_winner_rate, None),
         ("an arm was good enough before any winner", study.good_enough_rate, study.days_to_good_enough),
+        ("an arm was wrongly called good enough", study.wrong_good_enough_rate, None),
         ("harm to the watched metric was proven", study.alarm_rate, study.days_to_alarm),
     ]
     return [

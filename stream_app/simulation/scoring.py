@@ -30,6 +30,7 @@ class Scores:
     outdated_winner: Bools
     withdrawn_day: Floats
     good_enough_day: Floats
+    good_enough_gap: Floats
     alarm_day: Floats  # when some arm was first proven worse than the control on the watched metric
     # One row a checkpoint, summed over runs so that batches add up.
     units: Floats
@@ -95,6 +96,7 @@ def score(
         outdated_winner=verdicts.outdated(),
         withdrawn_day=verdicts.withdrawn_day,
         good_enough_day=verdicts.good_enough_day,
+        good_enough_gap=verdicts.good_enough_gap,
         alarm_day=alarm_day,
         units=units,
         regret_sums=regret_sums,

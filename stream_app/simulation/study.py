@@ -56,6 +56,7 @@ class Study:
     outdated_winner_rate: float  # runs that end with a winner that is not the best by then
     withdrawn_rate: float
     good_enough_rate: float  # runs that found an arm good enough before any winner
+    wrong_good_enough_rate: float  # runs that called an arm so that was not within the tolerance
     alarm_rate: float | None  # runs that proved harm to the watched metric; None without one
     # None without a calendar. Each but the first is of the median run, and None if that has no such day.
     days: float | None
@@ -160,7 +161,7 @@ def simulate(
         )
         for size in sizes
     )
-    return study_of(world, policy, exploration_decay, batches)
+    return study_of(world, policy, exploration_decay, batches, tolerance)
 
 
 def _calendar_of(
@@ -193,7 +194,13 @@ def batch_sizes(world: World, runs: int) -> list[int]:
     return [min(most, runs - start) for start in range(0, runs, most)]
 
 
-def study_of(world: World, policy: str, exploration_decay: float, batches: Iterable[Scores]) -> Study:
+def study_of(
+    world: World,
+    policy: str,
+    exploration_decay: float,
+    batches: Iterable[Scores],
+    tolerance: float = DEFAULT_TOLERANCE,
+) -> Study:
     """Sums up the scores of a world whose runs all have the same means and units."""
     by_run: dict[str, Any] = {each.name: [] for each in fields(Scores) if each.name not in _SUMS}
     sums: dict[str, Any] = dict.fromkeys(_SUMS, 0)
@@ -223,6 +230,7 @@ def study_of(world: World, policy: str, exploration_decay: float, batches: Itera
         outdated_winner_rate=float(joined.outdated_winner.mean()),
         withdrawn_rate=_rate(joined.withdrawn_day),
         good_enough_rate=_rate(joined.good_enough_day),
+        wrong_good_enough_rate=float((joined.good_enough_gap > tolerance + 1e-9).mean()),
         alarm_rate=None if world.watched is None else _rate(joined.alarm_day),
         days=days,
         days_to_winner=days and time_by(joined.named_day),

@@ -5,7 +5,7 @@ import numpy as np
 from stream_app.simulation.calendar import DAY_MS
 from stream_app.simulation.loop import Step
 from stream_app.simulation.world import World
-from stream_app.stats.arrays import Bools, Floats, Ints
+from stream_app.stats.arrays import Bools, Floats, Ints, ratio
 
 # Means that differ by less than this share of their size are equal but for rounding.
 _ROUNDING = 1e-12
@@ -20,7 +20,9 @@ class Verdicts:
         self.named_day, self.withdrawn_day, self.good_enough_day = np.full((3, runs), np.inf)
         # Whether any winner was not strictly the best over the days that named it.
         self.wrong = np.zeros(runs, bool)
-        self._winner, self._now_ms = np.full(runs, -1), 0
+        # The furthest that an arm which was called good enough was behind, as a share of the control's mean.
+        self.good_enough_gap = np.zeros(runs)
+        (self._winner, self._good_enough), self._now_ms = np.full((2, runs), -1), 0
 
     def note(self, step: Step) -> None:
         standing, world, self._now_ms = step.standing, self._world, step.end_ms
@@ -28,12 +30,16 @@ class Verdicts:
         # A cycle is judged when its last window closes, which may be in the middle of a step.
         at_ms = step.end_ms if standing.judged_ms is None else judged_ms + world.window_ms
         fresh = (standing.winner >= 0) & (standing.winner != self._winner)
-        if fresh.any():
-            means = world.average_means(standing.race_start_ms, judged_ms)
+        newly_enough = (standing.good_enough >= 0) & (standing.good_enough != self._good_enough)
+        if fresh.any() or newly_enough.any():
+            means = world.average_means(standing.race_start_ms, judged_ms) + np.zeros((self._runs, 1))
             self.wrong |= fresh & ~self._is_best(standing.winner, means)
+            gap = ratio(world.gaps(means)[np.arange(self._runs), standing.good_enough], np.abs(means[:, 0]))
+            self.good_enough_gap = np.maximum(self.good_enough_gap, gap * newly_enough)
+        self._good_enough = standing.good_enough
         withdrawn, self._winner = (self._winner >= 0) & (standing.winner != self._winner), standing.winner
         self.named_at = first(self.named_at, fresh, np.round(step.units * (at_ms / step.end_ms)))
-        is_good_enough = (standing.good_enough >= 0) & np.isinf(self.named_day)
+        is_good_enough = newly_enough & np.isinf(self.named_day)
         self.good_enough_day = first(self.good_enough_day, is_good_enough, at_ms / DAY_MS)
         self.named_day = first(self.named_day, fresh, at_ms / DAY_MS)
         self.withdrawn_day = first(self.withdrawn_day, withdrawn, step.end_ms / DAY_MS)

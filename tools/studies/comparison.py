@@ -11,8 +11,8 @@ from tools.studies.held_out import PLAIN, AlteredLearner
 from tools.studies.page import IMAGES, table, units_text
 
 # The worst of many pairs' errors is itself noisy and biased upwards: at 1,000 runs the price moves by 5%.
-DEFAULT_RUNS = 4000
 RUNS = 2000
+DRIFTING_RUNS = 500
 PICTURE_RUNS = 400
 
 # Each with the drift that it is also run under.
@@ -43,8 +43,8 @@ def section():
     rows = []
     for name, (world, drift) in INSTANCES.items():
         for design, settings in (DESIGNS | {"plain rule": {"kind": AlteredLearner, **PLAIN}}).items():
-            steady = study(world, DEFAULT_RUNS if design == "default" else RUNS, **settings)
-            drifting = study(replace(world, drift=drift), 1000, **settings)
+            steady = study(world, RUNS, **settings)
+            drifting = study(replace(world, drift=drift), DRIFTING_RUNS, **settings)
             rows.append(
                 [
                     name if design == "default" else "",

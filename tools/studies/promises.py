@@ -7,6 +7,13 @@ from tools.studies.page import table
 from tools.studies.scenarios import SCENARIOS, TWO, Scenario, weekly
 
 RUNS = 1000
+_COLUMNS = {
+    "Missed": "miscoverage",
+    "Wrong": "wrong_winner_rate",
+    "Wrongly good enough": "wrong_good_enough_rate",
+    "Withdrawn": "withdrawn_rate",
+    "Outdated": "outdated_winner_rate",
+}
 
 CASES = {
     "A/A": Scenario([0.05] * 2, Calendar(50_000, 42, "7d")),
@@ -23,6 +30,10 @@ CASES = {
     ".05 .051; the better arm's delays are 48 h against 12 h": Scenario(
         [0.05, 0.051], Calendar(50_000, 42, "7d", mean_delays=["12h", "48h"])
     ),
+    ".05 .0511, just past the tolerance; delays of 12 h and 48 h; no cycle": Scenario(
+        [0.05, 0.0511], Calendar(50_000, 42, "7d", "none", ["12h", "48h"])
+    ),
+    "Weekdays +15%, weekend -30%: +2.1% over a week": Scenario(*weekly(0.05, 0.15, -0.3, 100_000, 56, "1d")),
     "Weekdays +20%, weekend -50%: none over a week": Scenario(*weekly(0.05, 0.2, -0.5, 50_000, 56, "1d")),
     "Novelty: +20% for 8 days, then -20%": SCENARIOS["Novelty: +20% for 8 days, then -20%"],
     "+20%, then equal from day 10": Scenario(TWO, Calendar(100_000, 84, changes={10: [0.05, 0.05]})),
@@ -42,11 +53,5 @@ def section():
     rows = []
     for seed, (name, case) in enumerate(CASES.items()):
         result = study(case.world(), RUNS, seed)
-        rates = (
-            result.miscoverage,
-            result.wrong_winner_rate,
-            result.withdrawn_rate,
-            result.outdated_winner_rate,
-        )
-        rows.append([f"{name} ({case.size})", *(f"{rate:.1%}" for rate in rates)])
-    return table(["Case (window; units a day; days)", "Missed", "Wrong", "Withdrawn", "Outdated"], rows)
+        rows.append([f"{name} ({case.size})", *(f"{getattr(result, x):.1%}" for x in _COLUMNS.values())])
+    return table(["Case (window; units a day; days)", *_COLUMNS], rows)
