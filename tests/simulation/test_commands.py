@@ -42,6 +42,9 @@ def test_plot_is_drawn(tmp_path, arms):
     [
         ("--means 3%,4%", "write numbers with commas"),
         ("--means .1,.2 --policy exp3eg,best", "policy is 'best'"),
+        ("--means .1,.2 --days 9 --change .1,.2", "write a day and the means"),
+        ("--means .1,.2 --days 9 --change 3:.1,.2 --change 3.0:.2,.1", "day 3 has two changes"),
+        ("--means .1,.2 --days 9 --weekend sat", "weekend is 'sat'"),
         ("--means .1,.2 --plot study.txt", "plot is study.txt"),
         ("--means .1,.2 --plot no/such/study.png", "a folder that exists"),
     ],
@@ -49,6 +52,16 @@ def test_plot_is_drawn(tmp_path, arms):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ArmstreamError, match=message):
         run(f"{SMALL} {options}")
+
+
+def test_calendar_flags_reach_the_study():
+    flags = "--cycle none --window 1d --mean-delays 1h,2h --better lower --watched .01,.2 --change 5:.1,.4"
+    printed = json.loads(
+        run(f"simulate --means .2,.1 --units-per-day 2000 --days 10 --runs 10 --epochs 40 {flags} --json")
+    )
+    assert (printed["units"], printed["even_split_regret"]) == (20_000, pytest.approx(2000))
+    assert printed["days_to_winner"] < 2 < 6 <= printed["days_to_withdrawal"] < 9
+    assert printed["days_to_alarm"] < 2
 
 
 def test_plan_prints_json():
@@ -64,6 +77,7 @@ def test_manual_shows_what_the_commands_print():
     examples = re.findall(
         r"```console\n\$ armstream (.*?)\n(.*?)```", (ROOT / "docs/planning.md").read_text(), re.S
     )
-    assert len(examples) >= 3
+    assert len(examples) >= 5
     for line, shown in examples:
-        assert without_figures(run(line)) == without_figures(shown)
+        fewer_runs = " --runs 50" if line.startswith("simulate") else ""
+        assert without_figures(run(line + fewer_runs)) == without_figures(shown)

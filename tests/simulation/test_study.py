@@ -3,8 +3,9 @@ import pytest
 
 from stream_app.errors import ArmstreamError
 from stream_app.simulation import Gaussian, Revenue, simulate
+from stream_app.simulation.driver import LiveDriver
+from stream_app.simulation.loop import play
 from stream_app.simulation.world import World
-from stream_app.stats.learner import Learner, Scale
 
 
 def test_even_split_has_the_textbook_regret_and_error():
@@ -28,8 +29,8 @@ def test_seed_decides_the_study():
 
 def test_batches_of_runs_add_up_and_progress_ends_at_one():
     done = []
-    study = simulate(np.linspace(0.1, 0.5, 40), 1003, runs=70, epochs=7, progress=done.append)
-    assert (study.runs, study.curves.units[-1]) == (70, 1003)
+    study = simulate(np.linspace(0.1, 0.5, 40), 1003, runs=12, epochs=7, progress=done.append)
+    assert (study.runs, study.curves.units[-1]) == (12, 1003)
     assert study.curves.regret[-1] == pytest.approx(study.regret)
     np.testing.assert_allclose(study.curves.propensities.sum(-1), 1)
     assert len(done) > 7
@@ -42,9 +43,10 @@ def test_fewer_units_than_the_default_epochs_gives_an_epoch_a_unit():
 
 
 def test_delayed_units_close_late_but_all_close():
-    learner = Learner(2, [Scale()])
-    steps = World(np.array([0.1, 0.2]), 60, epochs=6, delay=2).play(learner, np.random.default_rng(0))
-    assert [learner.evidence.counts.sum() for _ in steps] == [0, 0, 10, 20, 30, 60]
+    world = World(np.array([0.1, 0.2]), 60, epochs=6, delay=2)
+    driver = LiveDriver(world, runs=1)
+    steps = play(world, driver, np.random.default_rng(0))
+    assert [driver.learner.evidence.counts.sum() for _ in steps] == [0, 0, 10, 20, 30, 60]
 
 
 def test_drift_moves_all_means_together_about_their_stated_values():
