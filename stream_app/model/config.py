@@ -85,6 +85,10 @@ class ExperimentConfig(msgspec.Struct, frozen=True):
     def window_of(self, metric: Metric) -> int:
         return metric.window_ms or self.window_ms
 
+    def is_watched_harm(self, metric: int) -> bool:
+        """Such as errors, of which it is no surprise to have none."""
+        return metric > 0 and self.metrics[metric].better == "lower"
+
     def windows(self) -> dict[int, list[int]]:
         """The ids of the metrics that share each length of window. The first metric's comes first."""
         ids: dict[int, list[int]] = {}

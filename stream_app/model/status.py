@@ -90,6 +90,7 @@ class Harm(msgspec.Struct):
     proven: bool
     estimate: float | None
     at_most: float | None  # null while any harm is possible
+    is_recent: bool = False  # whether these are of the latest period alone, where it is proven
 
 
 class Verdict(msgspec.Struct):

@@ -9,26 +9,25 @@ from numpy.typing import NDArray
 
 from stream_app.model.config import ExperimentConfig
 from stream_app.stats import pairs, steering
-from stream_app.stats.arrays import Bools, Floats, Ints, normalised
+from stream_app.stats.arrays import Bools, Floats, normalised
 from stream_app.stats.cohorts import Closed, Place
 from stream_app.stats.contest import Contest, winner_level
 from stream_app.stats.cycle import Cycle
 from stream_app.stats.evidence import Evidence, scales_of
+from stream_app.stats.floors import CycleFloors, raised_to, watch_floors
 from stream_app.stats.learner import Allocation, Learner
 from stream_app.stats.memory import Remembered, State
 from stream_app.stats.pace import Pace, capacity_of
-from stream_app.stats.policies import Policy
+from stream_app.stats.policies import POLICIES, Policy
 from stream_app.stats.race import NOBODY, Race, has_changed
 from stream_app.stats.silence import silent_arms
 from stream_app.stats.stretches import Stretches
-from stream_app.stats.summary import Interval, Summary, effects, lifts, summarise
+from stream_app.stats.summary import Interval, Summary, effects, pair_level, summarise
 from stream_app.stats.window import Window
 
 _SHORTEST_SHARE = 1 / 512
-# A watched metric with no guardrail needs no more traffic once this much harm is excluded.
-_HARM_WORTH_WATCHING = 0.1
-# With no outcome in so many closed units, there is nothing to watch.
-_UNITS_TO_SEE_AN_OUTCOME = 10_000
+# A longer pause, as a share of a cycle, leaves that cycle without some of its days.
+_LONGEST_PAUSE = 1 / 14
 _BY_METRIC = ("estimate", "lower", "upper", "lift", "lift_lower", "lift_upper", "means", "variances")
 
 
@@ -39,8 +38,8 @@ class CalendarLearner(Learner, Remembered):
     """
 
     REMEMBERED = (
-        *("now_ms", "first_epoch", "entered", "enabled", "enabled_epochs", "floors", "earlier_floors"),
-        *("floors_epoch", "pace", "cycle", "race", "recent"),
+        *("now_ms", "paused_ms", "first_epoch", "clean_epoch", "entered", "enabled", "fresh_epochs"),
+        *("floors", "pace", "cycle", "race", "recent"),
     )
 
     def __init__(
@@ -56,13 +55,12 @@ class CalendarLearner(Learner, Remembered):
             Window(length_ms, ids, own, room.watched_moments, room.waiting)
             for (length_ms, ids), own in zip(metrics.items(), evidence, strict=True)
         ]
-        self.now_ms = 0
+        self.now_ms = self.paused_ms = 0
         self.first_epoch = 0  # earlier ones were drawn under the first rules
-        self.entered = np.zeros((*shape, arms))
-        self.enabled, self.enabled_epochs = np.ones((*shape, arms), bool), np.zeros(arms, np.int64)
-        # What each arm is promised throughout a cycle: from `floors_epoch` on, and before it.
-        self.floors = self.earlier_floors = np.full((*shape, arms), steering.HEDGE / arms)
-        self.floors_epoch = 0
+        self.clean_epoch = 0  # earlier ones had a broken arm, so they neither steer nor race
+        self.entered, self.enabled = np.zeros((*shape, arms)), np.ones((*shape, arms), bool)
+        self.fresh_epochs = np.zeros(arms, np.int64)  # from which each arm's recent stretches count
+        self.floors = CycleFloors(arms, shape)
         self.pace = Pace(self.windows, room.cohorts)
         self.cycle = Cycle(config.cycle_ms, 0, arms, shape)
         self.race = Race(arms, first[0].sign, config.confidence, config.tolerance, shape)
@@ -73,13 +71,14 @@ class CalendarLearner(Learner, Remembered):
         self.entered = self.entered + counts
         self.now_ms = max(self.now_ms, drawn_ms)
         self.pace.count(counts)
-        if self.cycle and epoch >= self.cycle.first_epoch:
-            self.cycle.begin(drawn_ms)
+        cycle = self.cycle
+        if cycle and epoch >= cycle.first_epoch and cycle.enter(float(counts.sum(axis=-1).mean()), drawn_ms):
+            self.floors.promise(np.maximum(self.floors.current, self.floors.hedge), self.pace.epoch + 1)
         # The units of the first rules are one cohort of many propensities, so they do not steer.
-        steers = epoch >= self.first_epoch
+        steers = epoch >= max(self.first_epoch, self.clean_epoch)
         for window in self.windows:
             window.cohorts.enter(
-                self._cohort(epoch), propensities * steers, self._floors_of(epoch), counts, drawn_ms
+                self._cohort(epoch), propensities * steers, self.floors.of(epoch), counts, drawn_ms
             )
 
     def sight(self, epoch: int, sums: Floats, squares: Floats) -> None:
@@ -101,7 +100,7 @@ class CalendarLearner(Learner, Remembered):
         was_sighted: bool = True,
     ) -> None:
         """`window` is an index into `windows`, and `sums` and `squares` have its metrics."""
-        tally = Closed(propensities, self._floors_of(epoch), counts, sums, squares)
+        tally = Closed(propensities, self.floors.of(epoch), counts, sums, squares)
         slot_ms = self.cycle.slot_start(drawn_ms)
         self.windows[window].cohorts.close(self._cohort(epoch), epoch, slot_ms, tally, was_sighted)
 
@@ -119,23 +118,26 @@ class CalendarLearner(Learner, Remembered):
         elif cycle.is_nearly_whole() and not len(first.cohorts) and cycle.number(self.now_ms) > cycle.closing:
             self._end_cycle(cycle.closing + 1)
         if released:
-            last_cycle = cycle.last_scores() if cycle else None
-            gone = self.race.review(self.total, self.recent, last_cycle, self.enabled)
-            self.race.is_waiting = self.race.is_waiting | (gone & bool(cycle))
+            self.race.review(self.recent, cycle.last_scores() if cycle else None, self.enabled)
         return bool(released)
 
     @property
-    def total(self) -> Floats:
-        """The first metric's pair sums, under the weights of the intervals."""
-        return self.evidence.pairs(0)
-
-    @property
     def needs_epoch(self) -> bool:
-        """Whether a cycle has begun whose floors are not set, or the youngest cohort has grown too long."""
+        """Whether new floors or a new race wait for one, or the youngest cohort has grown too long."""
+        if max(self.clean_epoch, self.floors.first_epoch) > self.pace.epoch:
+            return True
         return self.policy.steers and (self._cycle_has_turned() or self.pace.is_overdue(self.now_ms))
 
+    @property
+    def next_look_ms(self) -> int | None:
+        """When the last window of the race's current cycle will close."""
+        if not self.cycle or self.cycle.origin_ms < 0:
+            return None
+        end_ms = self.cycle.end_ms(self.cycle.closing + int(self.race.is_waiting.any()))
+        return end_ms + self.windows[0].length_ms + self.config.grace_ms
+
     def contest(self) -> Contest:
-        return self.race.contest(self.total, self.enabled)
+        return self.race.contest(self.enabled)
 
     def allocate(self) -> Allocation:
         """Propensities for the next epoch. If `needs_epoch`, they must be used."""
@@ -154,13 +156,60 @@ class CalendarLearner(Learner, Remembered):
         self.pace.start_epoch(number, self.now_ms)
 
     def switch(self, arm: int, enabled: bool) -> None:
-        """An arm that is enabled again is held to its guardrails by its new units alone."""
         self.enabled[..., arm] = enabled
-        self.race.drop_claims(self.total, self.enabled, arm)
         if enabled:
-            self.enabled_epochs[arm] = self.pace.epoch + 1
-            for window in self.windows:
-                window.forget(arm)
+            self.start_afresh(arm, with_race=True)
+        else:
+            self.race.disqualify(arm, self.enabled)
+            if not self.cycle:
+                self._look()
+
+    def start_afresh(self, arm: int, *, with_race: bool) -> None:
+        """The arm was broken, so from the next epoch it is judged by new units alone."""
+        self.fresh_epochs[arm] = self.pace.epoch + 1
+        for window in self.windows:
+            window.forget(arm)
+        if with_race:
+            self.clean_epoch = self.pace.epoch + 1
+            self.windows[0].cohorts.propensities[:] = 0
+            self.recent.clear()
+            self.race.start_units = np.zeros(self.settings.runs)
+            self.race.restart(np.ones(self.settings.runs, bool))
+            self._begin_cycles()
+
+    def pause(self, at_ms: int) -> None:
+        self.paused_ms = at_ms
+
+    def resume(self, at_ms: int) -> None:
+        if self.cycle and at_ms - self.paused_ms > _LONGEST_PAUSE * self.cycle.length_ms:
+            self._begin_cycles()
+
+    def follow_change(self, old: ExperimentConfig) -> None:
+        """After `restore` of what a learner of the `old` settings saved."""
+        race, config, everywhere = self.race, self.config, np.ones(self.settings.runs, bool)
+        if config.tolerance < old.tolerance:
+            race.good_enough = np.full(self.settings.runs, NOBODY)
+        if config.cycle_ms != old.cycle_ms:
+            if config.cycle_ms:  # no whole one has tested the claims so far
+                race.restart(everywhere)
+            elif self._is_steady().all():  # so this is the first race, as it would have been
+                race.restart(everywhere)
+                race.judged, race.restarts = self.evidence.pairs(0), np.zeros_like(race.restarts)
+            self._begin_cycles()
+        elif POLICIES[old.policy].steers != self.policy.steers:  # units would weigh otherwise in mid-cycle
+            self._begin_cycles()
+        if not self.cycle:
+            self._look()
+
+    def harms(self) -> tuple[Interval, Interval]:
+        """[M, arm but the control]: since each arm's fresh start; and, strictly, over the latest period."""
+        level, found = pair_level(self.settings.arms, 1 - self.settings.confidence), []
+        for window in self.windows:
+            latest = window.recent.latest_period(self.cycle.length_ms)
+            lately = window.harms(np.s_[latest : latest + 1], min(level, window.strict_level))
+            found.append(np.array([window.harms(np.s_[:1], level), lately])[:, :, 0])
+        since, lately = self._by_metric(found, -2)
+        return Interval(*since), Interval(*lately)
 
     def past_guardrails(self) -> tuple[Bools, Floats]:
         """[M, K]: whether an enabled arm is proven to harm the metric past its guardrail, and its harm."""
@@ -198,7 +247,7 @@ class CalendarLearner(Learner, Remembered):
             if field.name in _BY_METRIC
         }
         # Regret is against one best arm, and there is none if effects have changed.
-        unknown = np.where(has_changed(self.recent) | (self.race.restarts > 0), np.nan, 0)
+        unknown = np.where(has_changed(self.recent) | ~self._is_steady(), np.nan, 0)
         regret, even = Interval(*(x + unknown for x in each[0].regret)), each[0].even_split_regret + unknown
         return replace(each[0], regret=regret, even_split_regret=even, **joined)
 
@@ -215,15 +264,13 @@ class CalendarLearner(Learner, Remembered):
             window.load(f"window{index}", state)
             if index:
                 window.evidence.load(f"window{index}", state)
-        if self.cycle.length_ms != self.config.cycle_ms:
-            self._change_cycle()
 
     def take_over(self, old: Learner, winner: int, entered: Floats, epoch: int, now_ms: int) -> None:
         """Goes on from the first rules, whose last epoch was `epoch`."""
         super().restore(old.state())
-        total = self.total
-        self.first_epoch = self.floors_epoch = self.cycle.first_epoch = epoch + 1
-        self.now_ms = now_ms
+        total = self.evidence.pairs(0)
+        self.first_epoch = self.cycle.first_epoch = epoch + 1
+        self.now_ms = self.paused_ms = now_ms
         self.start_epoch(epoch)
         units = float(self.evidence.units.mean())
         self.recent.add(total, units, 0)
@@ -234,20 +281,20 @@ class CalendarLearner(Learner, Remembered):
             self.enter(epoch, opened * 0, opened, now_ms)
         self.race.adopt(winner, total)
         if self.cycle:
-            self._change_cycle()
+            self.race.restart(np.array(True))
 
-    def _change_cycle(self) -> None:
-        """A claim that no whole cycle has tested is set aside, and the race begins with the next epoch."""
-        arms, runs, race = self.settings.arms, self.settings.runs, self.race
-        self.cycle = Cycle(self.config.cycle_ms, self.pace.epoch + 1, arms, runs)
-        race.is_waiting = np.zeros(runs, bool)
+    def _is_steady(self) -> Bools:
+        """Whether no claim has been withdrawn, and no arm was broken."""
+        return np.asarray((self.race.start_units == 0) & (self.race.withdrawn < 0) & (self.clean_epoch == 0))
+
+    def _begin_cycles(self) -> None:
+        """They are counted again from the next epoch. The units of an unfinished one leave the race."""
+        race, epoch = self.race, self.pace.epoch + 1
+        self.cycle = Cycle(self.config.cycle_ms, epoch, self.settings.arms, self.settings.runs)
+        race.is_waiting = np.zeros_like(race.is_waiting)
         if self.cycle:
-            self._set_floors(np.full((*runs, arms), steering.HEDGE / arms))
-            race.winner, race.good_enough = np.full(runs, NOBODY), np.full(runs, NOBODY)
-            race.pass_over(self.total, np.ones(runs, bool))
-        else:
-            race.pass_over(np.zeros_like(race.start), race.restarts == 0)
-            self._look()
+            race.unjudged = np.zeros_like(race.unjudged)
+            self.floors.promise(np.maximum(self.floors.current, self.floors.hedge), epoch)
 
     def _fold_closed(self, window: Window, place: Place, tally: Closed) -> None:
         cycle, is_first = self.cycle, window is self.windows[0]
@@ -261,73 +308,48 @@ class CalendarLearner(Learner, Remembered):
         window.evidence.add(errors, weighted)
         units = float(tally.counts.sum(axis=-1).mean())
         window.follow(efficient, units, place.drawn_ms)
-        for arm in np.flatnonzero(place.epoch < self.enabled_epochs).tolist():
+        for arm in np.flatnonzero(place.epoch < self.fresh_epochs).tolist():
             window.forget(arm)
-        if is_first:
+        if is_first and place.epoch >= self.clean_epoch:
             self.recent.add(efficient[..., 0, :, :, :], units, place.drawn_ms)
             if in_cycle:
                 cycle.add(*errors.inflated(0), place.drawn_ms)
-            if (left_out := self.race.is_waiting | (bool(cycle) and not in_cycle)).any():
-                self.race.pass_over(self.total, left_out)
+            if in_cycle or not cycle:
+                self.race.add(weighted[..., 0, :, :, :])
 
     def _look(self) -> None:
-        self.race.look(self.total, self.enabled, self.recent.units)
+        self.race.look(self.enabled, self.recent.units)
 
     def _end_cycle(self, following: int) -> None:
         self._look()
-        self.cycle.closing, self.race.is_waiting = following, np.zeros_like(self.race.is_waiting)
+        self.cycle.closing = following
 
     def _steer(self) -> Floats:
-        first, race = self.windows[0], self.race
-        opened = self._open_pairs(pairs.efficient_shares(first.cohorts.propensities))
+        race, floors, cohorts = self.race, self.floors, self.windows[0].cohorts
+        opened = self._open_pairs(pairs.efficient_shares(cohorts.propensities))
         contest = steering.steering_contest(self.recent, race, opened, self._level, self._sign, self.enabled)
-        seen = self.evidence.with_counts(self.entered)
+        seen, leader = self.evidence.with_counts(self.entered), np.asarray(contest.deficit.argmin(axis=-1))
         propensities = normalised(self.policy.allocate(seen, contest)[0] * self.enabled)
         if self._sign < 0:
             # An arm whose tracking is broken would look the best.
-            silent = silent_arms(self.entered, *self._first_metric_so_far()) & self.enabled
-            propensities = np.where(
-                silent.any(axis=-1, keepdims=True), normalised(self.enabled), propensities
-            )
+            silent = silent_arms(self.entered, *self._first_metric_so_far(), or_nearly=True) & self.enabled
+            even = normalised(self.enabled)
+            propensities = np.where(silent.any(axis=-1, keepdims=True), even, propensities)
         if not self.cycle:
-            floors = self._watch_floors(contest.deficit.argmin(axis=-1))
-            return steering.raised_to(propensities, floors) if floors.any() else propensities
+            watched = watch_floors(self.config, self.windows, leader)
+            return raised_to(propensities, watched) if watched.any() else propensities
         if self._cycle_has_turned():
             self.cycle.drawing = self.cycle.number(self.now_ms)
-            self._set_floors(self._next_floors(contest))
+            opened = self._open_pairs(pairs.level_shares(cohorts.propensities, cohorts.floors))
+            unbeaten = race.contest(self.enabled, opened).active & (race.winner < 0)[..., None]
+            usual = self.settings.floor(self.entered.sum(axis=-1, keepdims=True))
+            watched = watch_floors(self.config, self.windows, leader)
+            floors.promise(
+                np.maximum(floors.for_race(contest.active, unbeaten, usual), watched), self.pace.epoch + 1
+            )
         # A winner in doubt needs traffic, or it could never be withdrawn.
-        hedge = (
-            steering.HEDGE / self.settings.arms * (np.arange(self.settings.arms) == race.winner[..., None])
-        )
-        return steering.raised_to(propensities, np.maximum(self.floors, hedge) * self.enabled)
-
-    def _next_floors(self, steered: Contest) -> Floats:
-        """An arm keeps its hedge while it may yet win, and half of it until its defeat is proven."""
-        cohorts, race, hedge = self.windows[0].cohorts, self.race, steering.HEDGE / self.settings.arms
-        opened = self._open_pairs(pairs.level_shares(cohorts.propensities, cohorts.floors))
-        unbeaten = race.contest(self.total + opened, self.enabled).active & (race.winner < 0)[..., None]
-        least = np.minimum(self.settings.floor(self.entered.sum(axis=-1, keepdims=True)), hedge)
-        floors = np.select([steered.active, unbeaten], [hedge, np.maximum(hedge / 2, least)], least)
-        return np.asarray(np.maximum(floors, self._watch_floors(steered.deficit.argmin(axis=-1))))
-
-    def _watch_floors(self, leader: Ints) -> Floats:
-        """The control's and the leader's, while that is not known to harm a watched metric or to be safe."""
-        undecided = np.zeros(self.settings.runs, bool)
-        for window in self.windows if len(self.config.metrics) > 1 else ():
-            evidence, confidence = window.evidence, self.settings.confidence
-            lift = lifts(evidence, confidence, effects(evidence, confidence))
-            for place, index in enumerate(window.metrics):
-                if index:
-                    metric, sign = self.config.metrics[index], evidence.scales[place].sign
-                    ends = [-sign * pairs.row_of(x[..., place, :, :], leader)[..., 0] for x in lift[1:]]
-                    limit = _HARM_WORTH_WATCHING if metric.guardrail is None else metric.guardrail
-                    is_open = (np.maximum(*ends) > limit) & (np.minimum(*ends) <= (metric.guardrail or 0))
-                    is_used = evidence.squares[..., place, :].any(axis=-1)
-                    undecided |= is_open & (is_used | (evidence.units[..., 0] < _UNITS_TO_SEE_AN_OUTCOME))
-        arms = np.arange(self.settings.arms)
-        pair = ((arms == 0) | (arms == leader[..., None])) & (undecided & (leader > 0))[..., None]
-        floors: Floats = steering.WATCH_FLOOR * pair
-        return floors
+        hedge = floors.hedge * (np.arange(self.settings.arms) == race.winner[..., None])
+        return raised_to(propensities, np.maximum(floors.current, hedge) * self.enabled)
 
     def _open_pairs(self, shares: Floats) -> Floats:
         first = self.windows[0]
@@ -344,12 +366,6 @@ class CalendarLearner(Learner, Remembered):
 
     def _cycle_has_turned(self) -> bool:
         return bool(self.cycle) and self.cycle.number(self.now_ms) > self.cycle.drawing
-
-    def _set_floors(self, floors: Floats) -> None:
-        self.earlier_floors, self.floors, self.floors_epoch = self.floors, floors, self.pace.epoch + 1
-
-    def _floors_of(self, epoch: int) -> Floats:
-        return self.floors if epoch >= self.floors_epoch else self.earlier_floors
 
     def _cohort(self, epoch: int) -> int:
         return max(epoch, self.first_epoch - 1)

@@ -7,6 +7,8 @@ from stream_app.stats.arrays import Floats, ratio
 from stream_app.stats.memory import Remembered
 
 _PARTS = 28
+# Traffic is a launch if all before it came at under this share of its rate, and is under this share of it.
+_LEAD_IN_RATE, _LEAD_IN_UNITS = 0.15, 0.5
 _SLOT_WITHOUT_A_CYCLE_MS = UNIT_MS["h"]
 # With no later unit to end it, a cycle is whole if its units reach into its last seventh.
 _NEARLY_WHOLE = 6 / 7
@@ -15,13 +17,26 @@ _NEARLY_WHOLE = 6 / 7
 class Cycle(Remembered):
     """Cycles are counted from the slot of the first unit that `first_epoch` or a later one drew."""
 
-    REMEMBERED = ("length_ms", "first_epoch", "origin_ms", "drawing", "closing", "part", "parts")
+    REMEMBERED = (
+        "length_ms",
+        "first_epoch",
+        "origin_ms",
+        "drawing",
+        "closing",
+        "part",
+        "parts",
+        "entered",
+        "slots",
+        "slot_units",
+    )
 
     def __init__(self, length_ms: int, first_epoch: int, arms: int, runs: tuple[int, ...]) -> None:
         self.length_ms, self.first_epoch = length_ms, first_epoch
         self.origin_ms = -1
         self.drawing = self.closing = 0  # the cycles of the units that are now drawn, and now folded
         self.part = 0
+        # All units, and those of each slot of the last seventh of a cycle.
+        self.entered, self.slots, self.slot_units = 0.0, np.zeros(0, np.int64), np.zeros(0)
         # By part of the last cycle and by arm: what all units would have scored in it, and the variance.
         self.parts = np.zeros((_PARTS if length_ms else 0, 2, *runs, arms))
 
@@ -34,6 +49,25 @@ class Cycle(Remembered):
     def begin(self, at_ms: int) -> None:
         if self.origin_ms < 0:
             self.origin_ms = self.slot_start(at_ms)
+
+    def enter(self, units: float, drawn_ms: int) -> bool:
+        """Returns whether they show a launch after a trickle, such as testers'. Cycles then begin there."""
+        self.begin(drawn_ms)
+        slot_ms, slot = slot_ms_of(self.length_ms), self.slot_start(drawn_ms)
+        self.entered += units
+        self.slots, where = np.unique(np.append(self.slots, slot), return_inverse=True)
+        self.slot_units = np.bincount(where, np.append(self.slot_units, units)).astype(np.float64)
+        is_recent = self.slots > self.slots[-1] - self._span_ms // 7
+        self.slots, self.slot_units = self.slots[is_recent], self.slot_units[is_recent]
+        since = self.slot_units[::-1].cumsum()[::-1]
+        lengths = (self.slots - self.origin_ms) / (self.slots[-1] + slot_ms - self.slots)
+        before = self.entered - since
+        is_trickle = (before > 0.5) & (before < since * np.minimum(_LEAD_IN_RATE * lengths, _LEAD_IN_UNITS))
+        launches = self.slots[is_trickle]
+        if len(launches):
+            self.origin_ms, self.drawing, self.closing, self.part = int(launches[-1]), 0, 0, 0
+            self.parts[:] = 0
+        return bool(len(launches))
 
     def number(self, at_ms: int) -> int:
         return self._part_at(at_ms) // _PARTS

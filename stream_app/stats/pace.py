@@ -18,7 +18,7 @@ _EPOCHS_A_LONGEST_WINDOW = 128
 # Where cohorts would be shorter than this, their ages matter too little to start an epoch for.
 _SHORTEST_FORCED_MS = 15 * UNIT_MS["m"]
 # All of an experiment's statistics go into one Kafka record of 8 MiB.
-_MOST_NUMBERS = 850_000
+_MOST_NUMBERS = 810_000
 
 
 class Capacity(NamedTuple):

@@ -15,10 +15,6 @@ from stream_app.stats.stretches import Stretches
 
 # A stretch steers if it has the leader trailing by this share of what beats an arm.
 DOUBT = 0.6
-# The share of a cycle's traffic that is spread evenly, if all arms are still in the race.
-HEDGE = 0.18
-# The control's least share while the leader's harm to a watched metric is an open question.
-WATCH_FLOOR = 0.12
 _AGE_POWER = 2.5
 _YOUNGEST_MS = 1_000
 
@@ -55,15 +51,6 @@ def steering_contest(
     against = (pairs.row_of(leads.mT, leader) * enabled).max(axis=-1) * in_race
     chosen = np.where(against.max(axis=0) > DOUBT, against.argmax(axis=0), first)
     return contest_of(_pick(leads, chosen), enabled)
-
-
-def raised_to(propensities: Floats, floors: Floats) -> Floats:
-    """Arms under their floors are raised to them, at the cost of the others."""
-    spare = np.maximum(propensities - floors, 0)
-    raised: Floats = floors + spare * ratio(
-        1 - floors.sum(axis=-1, keepdims=True), spare.sum(axis=-1, keepdims=True)
-    )
-    return raised
 
 
 def _pick(by_moment: Floats, moment: Ints) -> Floats:

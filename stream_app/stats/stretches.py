@@ -21,6 +21,11 @@ class Stretches(Remembered):
 
     def __init__(self, shape: tuple[int, ...], most: int, shortest_share: float) -> None:
         self._most, self._shortest_share = most, shortest_share
+        self.total = np.zeros(shape)
+        self.clear()
+
+    def clear(self) -> None:
+        shape = self.total.shape
         self.total, self.units, self.at_ms = np.zeros(shape), 0.0, 0
         self.past, self.past_units, self.past_ms = np.zeros((1, *shape)), np.zeros(1), np.zeros(1, np.int64)
 

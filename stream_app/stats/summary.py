@@ -100,7 +100,12 @@ def _gaps(evidence: Evidence, effect: Interval) -> Interval:
     estimate, lower, upper = (x[..., 0, :, :] for x in effect)
     if not evidence.scales[0].higher_is_better:
         estimate, lower, upper = estimate.mT, lower.mT, upper.mT
-    leader = estimate.max(axis=-2).argmin(axis=-1)
+    # An arm that was disabled before its first unit has no estimate, and no part in the regret.
+    absent = evidence.expected == 0
+    estimate, lower, upper = (
+        np.where(absent[..., None] | absent[..., None, :], 0, x) for x in (estimate, lower, upper)
+    )
+    leader = np.where(absent, np.inf, estimate.max(axis=-2)).argmin(axis=-1)
     behind = np.take_along_axis(estimate, leader[..., None, None], axis=-2)[..., 0, :]
     least, most = lower.max(axis=-2), upper.max(axis=-2)
     started = evidence.units > 0

@@ -14,7 +14,7 @@ from stream_app.stats.memory import Remembered
 from stream_app.stats.pairs import TOTAL, VARIANCE, WEIGHT
 from stream_app.stats.race import CHANGE_LEVEL
 from stream_app.stats.stretches import Stretches
-from stream_app.stats.summary import Interval, effects, pair_level
+from stream_app.stats.summary import Interval, effects, lift_of, pair_level
 
 # With more arms, only the pairs with the control have recent stretches.
 MAX_ARMS_FOR_ALL_PAIRS = 12
@@ -65,25 +65,30 @@ class Window(Remembered):
         found[..., later, earlier], found[..., earlier, later] = values[..., 1, 0], values[..., 0, 1]
         return Interval(*(found * evidence.spans[..., None]))
 
-    def past_guardrails(self, guardrails: Floats, level: float) -> tuple[Bools, Floats]:
-        """[..., metric, arm but the control]: whether harm past the guardrail is proven, and the harm seen.
+    def harms(self, moments: slice, level: float) -> Interval:
+        """[moment, ..., metric, arm but the control]: since each moment, as a share of the control's mean.
 
-        Both are as a share of the control's mean. The stretches after the first have the stricter level.
+        Half of the level bounds the harm, and half that mean.
         """
-        sums = self.recent.since_each()[..., : self.evidence.arms - 1, :, :, :]
-        strict = min(level, CHANGE_LEVEL / self.evidence.arms)
-        proven = np.concatenate(
-            [self._exceeds(sums[:1], guardrails, level), self._exceeds(sums[1:], guardrails, strict)]
+        sums = (self.recent.total - self.recent.past[moments])[..., : self.evidence.arms - 1, :, :, :]
+        least, weight = pairs.lower_limits(sums, level / 2, self._signs), sums[WEIGHT][..., 0, 1]
+        harm = Interval(
+            ratio(pairs.advantages(sums, self._signs)[..., 0, 1], weight), least[..., 0, 1], -least[..., 1, 0]
         )
-        harm = ratio(pairs.advantages(sums, self._signs)[..., 0, 1], np.abs(sums[TOTAL][..., 0, 1]))
-        return np.asarray(proven.any(axis=0)), np.take_along_axis(harm, proven.argmax(axis=0)[None], axis=0)[
-            0
-        ]
-
-    def _exceeds(self, sums: Floats, guardrails: Floats, level: float) -> Bools:
-        """Half of the level bounds the harm, and half the control's mean."""
-        least_harm = pairs.lower_limits(sums, level / 2, self._signs)[..., 0, 1]
+        total = sums[TOTAL][..., 0, 1]
         bound = tabulated_boundary(np.maximum(sums[VARIANCE][..., 0, 1], 0), level / 2)
-        most_mean = ratio(np.abs(sums[TOTAL][..., 0, 1]) + bound, sums[WEIGHT][..., 0, 1])
-        exceeds: Bools = least_harm > guardrails[:, None] * most_mean
-        return exceeds
+        mean = Interval(*(ratio(x, weight) for x in (total, total - bound, total + bound)))
+        return lift_of(harm, mean, self.evidence.squares[..., :1] == 0, -1)
+
+    def past_guardrails(self, guardrails: Floats, level: float) -> tuple[Bools, Floats]:
+        """[..., metric, arm but the control]: whether harm past the guardrail is proven, and its size."""
+        whole, recent = self.harms(np.s_[:1], level), self.harms(np.s_[1:], min(level, self.strict_level))
+        estimate, least, _ = (np.concatenate(each) for each in zip(whole, recent, strict=True))
+        proven = least > guardrails[:, None]
+        return np.asarray(proven.any(axis=0)), np.take_along_axis(
+            estimate, proven.argmax(axis=0)[None], axis=0
+        )[0]
+
+    @property
+    def strict_level(self) -> float:
+        return CHANGE_LEVEL / self.evidence.arms

@@ -130,3 +130,47 @@ def test_a_stream_with_the_outcomes_of_all_users_is_healthy():
     assert statuses[-1].verdict.kind == "ship"
     assert shop.unmatched > 20_000
     assert statuses[-1].late_outcomes > 500
+
+
+def test_a_stray_outcome_does_not_hide_dead_tracking():
+    shop = Shop(metrics=[{"name": "churn", "better": "lower"}], window="7d")
+    tester = next(each["unit"] for each in shop.visit(20) if each["arm"] == "green")
+    shop.record(tester, "churn", shop.now)
+    status = shop.run(4, 1_000, churn=[0.1, 0])[-1]
+    assert "Almost no" in held_back(status, "no_outcomes")
+    assert status.arms[1].propensity == 0.5
+
+
+@pytest.mark.parametrize(("rates", "where"), [([0, 0], "stopped:"), ([0, 0.1], "for control")])
+def test_outcomes_that_stop_after_a_few_are_noticed(rates, where):
+    shop = Shop(shards=8, policy="uniform")
+    shop.run(1, 100, purchase=[0.1, 0.1])
+    assert where in held_back(shop.run(5, 1_000, purchase=rates)[-1], "outcomes_stopped")
+
+
+@pytest.mark.parametrize("rounds_before", [0, 4])
+@pytest.mark.parametrize(("window", "every"), [("10s", MINUTE), ("1h", 12 * HOUR), ("2d", 12 * HOUR)])
+def test_mended_tracking_does_not_release_the_result_that_it_spoilt(window, every, rounds_before):
+    shop = Shop(window=window, tolerance=0)
+    shop.run(rounds_before, 500, every, purchase=[0.2, 0.2])
+    assert shop.run(8, 2_000, every, purchase=[0, 0.2])[-1].verdict.kind == "check_data"
+    statuses = shop.run(20, 500, every, purchase=[0.2, 0.2])
+    assert {status.winner for status in statuses} == {None}
+    assert statuses[-1].verdict.kind == "racing"
+    assert "the verdict uses only later ones" in statuses[-1].warnings[0].text
+
+
+def test_an_arm_that_is_only_far_worse_raises_nothing_for_long():
+    status = Shop().run(12, 1_000, purchase=[0.02, 0.5])[-1]
+    assert (status.winner, status.warnings) == ("green", [])
+
+
+def test_capping_of_one_arm_is_not_shipped():
+    shop = Shop(metrics=[REVENUE | {"range": [-50, 500]}])
+    status = shop.run(6, 1_000, revenue=[0.1, 0.6], value=lambda arm: 200 if arm else 5_000)[-1]
+    assert "cents" in held_back(status, "capped")
+
+
+def test_misspelt_outcomes_that_could_be_the_lead_elect_nobody():
+    status = Shop(policy="uniform").run(6, 1_000, purchase=[0.08, 0.2], Purchase=[0.12, 0])[-1]
+    assert "'Purchase'" in held_back(status, "similar_metric")

@@ -143,10 +143,9 @@ def test_a_disabled_winner_is_no_winner_and_the_others_race_on():
     shop = Shop(arms=["control", "green", "blue"])
     assert shop.run(6, 600, purchase=[0.1, 0.3, 0.6])[-1].winner == "blue"
     shop.switch("blue", why="legal")
-    assert (shop.status().winner, shop.status().arms[2].disabled_because) == (None, "legal")
-    assert shop.run(6, 600, purchase=[0.1, 0.3, 0.6])[-1].winner == "green"
+    assert (shop.status().winner, shop.status().arms[2].disabled_because) == ("green", "legal")
     shop.switch("blue", disabled=False)
-    assert shop.status().winner != "green"
+    assert shop.status().winner is None
 
 
 def test_switches_that_make_no_sense_are_refused():
@@ -176,3 +175,84 @@ def test_taking_the_cycle_away_names_the_arm_that_is_ahead():
     assert shop.run(4, 500, 2 * HOUR, purchase=[0.1, 0.3])[-1].verdict.kind == "ahead"
     shop.apply(design(metrics=[PURCHASE], window="1h", cycle="none"))
     assert shop.status().winner == "green"
+
+
+def weekend(shop, days):
+    """Green is worse on days 0 and 1 of a week, and better over all seven."""
+    rates = [[0.3, 0.1 if day % 7 < 2 else 0.5] for day in days]
+    return [status for each in rates for status in shop.run(2, 500, 12 * HOUR, purchase=each)]
+
+
+@pytest.mark.parametrize("window", ["1h", "2d"])
+@pytest.mark.parametrize("testers", [1, 20])
+def test_a_cycle_begins_at_the_launch_and_not_with_the_testers(testers, window):
+    shop = Shop(window=window)
+    shop.run(5, testers, DAY, purchase=[0.3, 0.3])
+    winners = [status.winner for status in weekend(shop, range(10))]
+    assert (set(winners[:13]), winners[-1]) == ({None}, "green")
+
+
+def test_a_cycle_that_a_pause_cut_short_does_not_count():
+    shop = Shop(window="1h")
+    weekend(shop, range(2))
+    shop.change("paused")
+    shop.wait(5 * DAY)
+    shop.change("running")
+    assert [status.winner for status in weekend(shop, range(7, 14))] == [None] * 13 + ["green"]
+
+
+def test_a_cycle_begins_again_when_the_policy_changes_the_weights():
+    shop = Shop(window="1h", policy="uniform")
+    weekend(shop, range(2))
+    shop.apply(design(metrics=[PURCHASE], window="1h"))
+    assert [status.winner for status in weekend(shop, range(2, 9))] == [None] * 13 + ["green"]
+
+
+def test_a_cycle_ends_with_no_further_traffic():
+    shop = Shop(window="1h")
+    shop.run(13, 300, 12 * HOUR, purchase=[0.1, 0.3])
+    assert (shop.wait(HOUR).winner, shop.wait(DAY).winner) == (None, "green")
+
+
+def test_an_arm_that_was_mended_and_enabled_is_judged_by_its_new_units():
+    shop = Shop(metrics=[PURCHASE, ERROR])
+    assert shop.run(8, 1_000, purchase=[0.2, 0.01], error=[0.01, 1])[-1].verdict.kind == "trade_off"
+    shop.switch("green", disabled=False)
+    statuses = shop.run(12, 1_000, purchase=[0.2, 0.3], error=[0.01, 0.01])
+    assert kinds(statuses)[-1] == "ship"
+    assert {status.winner for status in statuses} <= {None, "green"}
+
+
+def test_a_tighter_tolerance_is_tested_again():
+    shop = Shop(tolerance=0.3)
+    assert shop.run(4, 1_000, purchase=[0.3, 0.3])[-1].verdict.kind == "good_enough"
+    shop.apply(design(metrics=[PURCHASE], tolerance=0.01))
+    assert shop.status().verdict.kind == "racing"
+
+
+def test_harm_that_began_lately_is_a_trade_off():
+    shop = Shop(metrics=[PURCHASE, REFUND], policy="uniform")
+    assert "no harm" in shop.run(16, 1_000, purchase=[0.1, 0.3], refund=[0.2, 0.1])[-1].verdict.text
+    status = shop.run(6, 1_000, purchase=[0.1, 0.3], refund=[0.2, 0.4])[-1]
+    assert status.effects[1].lower < 0
+    assert (status.verdict.kind, status.verdict.harms[0].is_recent) == ("trade_off", True)
+
+
+def test_no_harm_is_excluded_by_a_metric_whose_tracking_is_dead():
+    status = Shop(metrics=[PURCHASE, REFUND]).run(8, 1_000, purchase=[0.1, 0.3], refund=[0.2, 0])[-1]
+    assert (status.verdict.kind, status.verdict.harms[0].at_most) == ("ship", None)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_winner_always_leads_at_worst(seed):
+    verdicts = [status.verdict for status in Shop(seed, tolerance=0).run(40, 300, purchase=[0.2, 0.25])]
+    leads = [verdict.lead for verdict in verdicts if verdict.kind == "ship"]
+    assert leads
+    assert all(0 < lead.at_least <= lead.estimate for lead in leads)
+
+
+def test_an_arm_that_never_had_a_unit_has_no_part_in_the_regret():
+    shop = Shop(arms=["control", "green", "blue"])
+    shop.switch("blue")
+    status = shop.run(3, 1_000, purchase=[0.1, 0.3, 0])[-1]
+    assert status.regret.estimate == pytest.approx(0.2 * status.arms[0].closed, rel=0.25)

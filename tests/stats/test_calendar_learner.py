@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stream_app.engine.log.rows import pack_arrays, unpack_arrays
+from stream_app.engine.log.rows import ExperimentRow, pack_arrays, pack_row, unpack_arrays
 from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.pace import MAX_COHORTS
@@ -100,4 +100,5 @@ def test_the_largest_design_fits_in_one_record_with_a_stalled_shard():
     learner = learner_of(arms=[f"a{index}" for index in range(100)], metrics=metrics, cycle="7d")
     learner, _ = drive(learner, 45, HOUR, stalled_epoch=12)
     learner.advance(learner.now_ms)
-    assert sum(array.nbytes for array in learner.state().values()) < 0.93 * MAX_RECORD_BYTES
+    row = ExperimentRow(learner.config, 0, [], [], [], [], [], statistics=pack_arrays(learner.state()))
+    assert len(pack_row(row)) < 0.9 * MAX_RECORD_BYTES

@@ -35,7 +35,7 @@ def at_naming(means, calendar, runs):
     for step in play(world, driver, np.random.default_rng(0)):
         fresh = np.isnan(found[0]) & (step.standing.winner == best)
         if fresh.any():
-            lead, effects = learner.race.lead_of(learner.total, step.standing.winner)[0], learner.effects()
+            lead, effects = learner.race.lead_of(step.standing.winner)[0], learner.effects()
             now = np.array([lead[:, 0], effects.estimate[:, 0, best, 0], effects.lower[:, 0, best, -2]])
             found[:, fresh] = now[:, fresh]
         if not np.isnan(found).any():

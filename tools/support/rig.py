@@ -32,8 +32,8 @@ class Rig:
     def apply(self, *configs):
         self.pipeline.execute(Apply(T0, list(configs)))
 
-    def change(self, state, arm=None):
-        self.pipeline.execute(Change(T0, self.name, state, arm))
+    def change(self, state, arm=None, at=0):
+        self.pipeline.execute(Change(T0 + at, self.name, state, arm))
 
     def switch(self, arm, disabled=True, why=""):
         self.pipeline.execute(Switch(T0, self.name, arm, disabled, why))

@@ -42,6 +42,9 @@ class Shop(Rig):
         self.now += int(delays.max())
         return decisions
 
+    def change(self, state, arm=None):
+        super().change(state, arm, self.now)
+
     def wait(self, ms):
         self.now += ms
         return self.advance(self.now)

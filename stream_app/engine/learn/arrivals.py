@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
+from stream_app.engine.learn.silences import Silences
 from stream_app.engine.log import cells
 from stream_app.engine.log.records import Rows
-from stream_app.stats.arrays import Floats
 from stream_app.stats.memory import Remembered
 
 COUNTERS = ("counted", "late", "early", "just_after")
@@ -14,54 +14,26 @@ MAX_SIMILAR_NAMES = 8
 
 
 class Arrivals(Remembered):
-    REMEMBERED = (
-        *COUNTERS,
-        *(
-            "squares",
-            "unmatched",
-            "closed",
-            "quiet_closed",
-            "entered_by_last",
-            "last_ms",
-            "longest_silence_ms",
-        ),
-        "first_drawn_ms",
-    )
+    REMEMBERED = (*COUNTERS, "capped", "unmatched", "first_drawn_ms", "silences")
 
     def __init__(self, arms: int, metrics: int) -> None:
         self.counted, self.late, self.early, self.just_after = np.zeros((4, metrics, arms), np.int64)
-        self.squares = np.zeros((metrics, arms))  # of rewards so far
+        self.capped = np.zeros((metrics, arms), np.int64)
         self.unmatched = np.zeros(metrics, np.int64)
-        # Closed units: all of them, and those since the last one that scored.
-        self.closed, self.quiet_closed = np.zeros((2, metrics, arms), np.int64)
-        # As of the last outcome that counted.
-        self.entered_by_last, self.last_ms, self.longest_silence_ms = np.zeros((3, metrics, arms), np.int64)
         self.first_drawn_ms = 0
+        self.silences = Silences(arms, metrics)
 
     def enter(self, drawn_ms: int) -> None:
         self.first_drawn_ms = min(self.first_drawn_ms or drawn_ms, drawn_ms)
 
-    def sight(self, rows: Rows, squares: Floats, entered: list[int], at_ms: int) -> None:
-        where = rows["metric"], rows["arm"]
-        before = self.counted.copy()
+    def sight(self, rows: Rows) -> None:
         for name in COUNTERS:
-            np.add.at(getattr(self, name), where, rows[name])
-        np.add.at(self.squares, where, squares)
-        heard = self.counted > before
-        silence_ms = at_ms - np.maximum(self.last_ms, self.first_drawn_ms)
-        np.maximum(self.longest_silence_ms, silence_ms, out=self.longest_silence_ms, where=heard)
-        np.copyto(self.last_ms, at_ms, where=heard)
-        np.copyto(self.entered_by_last, entered, where=heard)
+            np.add.at(getattr(self, name), (rows["metric"], rows["arm"]), rows[name])
 
     def close(self, metrics: list[int], tallies: cells.Cells) -> None:
         """[tally, arm, column], oldest first."""
-        closed = tallies[..., cells.CLOSED, None]
-        scored = (tallies[..., cells.SQUARES_HIGH] | tallies[..., cells.SQUARES_LOW]) > 0
-        is_quiet = ~np.logical_or.accumulate(scored[::-1])[::-1]
-        self.closed[metrics] += closed.sum(axis=0).T
-        self.quiet_closed[metrics] = (
-            self.quiet_closed[metrics] * is_quiet[0].T + (closed * is_quiet).sum(axis=0).T
-        )
+        self.capped[metrics] += tallies[..., cells.CAPPED].sum(axis=0).T
+        self.silences.close(metrics, tallies)
 
 
 def add_similar_names(held: dict[str, int], more: dict[str, int]) -> dict[str, int]:

@@ -8,7 +8,7 @@ import numpy as np
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.learn.arrivals import Arrivals, add_similar_names
 from stream_app.engine.log import cells
-from stream_app.engine.log.records import SIGHTING_ROW, Sightings, Tally
+from stream_app.engine.log.records import NEVER_MS, SIGHTING_ROW, Sightings, Tally
 from stream_app.engine.log.rows import ExperimentRow, pack_arrays, unpack_arrays
 from stream_app.errors import FormatError
 from stream_app.model.reasons import FINAL_STATES
@@ -75,8 +75,9 @@ class CurrentRules:
         # In the order of their draws, as nearly as that is known.
         self._tallies.sort(key=lambda placed: (placed[1].drawn_ms, placed[0]))
         tallies = [(tally, cells.cells_of(tally)) for _, tally in self._tallies]
+        entered_before = row.units
         self._enter([each for each in tallies if any(each[1][:, cells.ENTERED].tolist())])
-        self._sight(at_ms)
+        self._sight(at_ms, entered_before)
         closed = [each for each in tallies if any(each[1][:, cells.CLOSED].tolist())]
         if any(tally.metrics not in self._windows for tally, _ in closed):
             raise FormatError(f"a tally of {row.config.name!r} is of no one window's metrics")
@@ -87,6 +88,9 @@ class CurrentRules:
         if learner.advance(at_ms, has_ended=has_ended) and not has_ended:
             for metric, arm in np.argwhere(learner.past_guardrails()[0]).tolist():
                 row.tripped.setdefault(arm, metric)
+        # With no more traffic, nothing else would end the cycle.
+        look_ms = learner.next_look_ms
+        row.wake_ms = look_ms if look_ms and look_ms > at_ms and not has_ended else NEVER_MS
         return True
 
     def store(self) -> None:
@@ -94,18 +98,18 @@ class CurrentRules:
         self._row.arrivals = pack_arrays(self.arrivals.save(""))
 
     def _enter(self, tallies: list[Counted]) -> None:
-        by_epoch: dict[int, list[Counted]] = defaultdict(list)
+        together: dict[tuple[int, int], list[Counted]] = defaultdict(list)
         for each in tallies:
-            by_epoch[each[0].epoch].append(each)
-        for epoch, own in by_epoch.items():
+            together[each[0].epoch, self.learner.cycle.slot_start(each[0].drawn_ms)].append(each)
+        for (epoch, _), own in together.items():
             first, counts = own[0][0], np.sum([numbers[:, cells.ENTERED] for _, numbers in own], axis=0)
             drawn_ms = first.drawn_ms or self.learner.now_ms
             self.learner.enter(epoch, np.array(first.tickets) / TICKETS, counts.astype(np.float64), drawn_ms)
             self.arrivals.enter(drawn_ms)
             self._row.units = (counts + self._row.units).tolist()
 
-    def _sight(self, at_ms: int) -> None:
-        row, (metrics, arms) = self._row, self.arrivals.squares.shape
+    def _sight(self, at_ms: int, entered_before: list[int]) -> None:
+        row, (metrics, arms) = self._row, self.arrivals.counted.shape
         rows = np.frombuffer(b"".join(each.packed_rows for each in self._sightings), SIGHTING_ROW)
         named = [int(rows["metric"].max(initial=0)), *(m for each in self._sightings for m in each.unmatched)]
         if rows["arm"].max(initial=0) >= arms or not all(0 <= metric < metrics for metric in named):
@@ -125,7 +129,14 @@ class CurrentRules:
             np.add.at(change, (epoch_of_row, rows["metric"], rows["arm"]), amounts)
         for epoch, own_sums, own_squares in zip(epochs.tolist(), *changes, strict=True):
             self.learner.sight(epoch, own_sums, own_squares)
-        self.arrivals.sight(rows, squares, row.units, at_ms)
+        arrivals, counted = self.arrivals, self.arrivals.counted.copy()
+        arrivals.sight(rows)
+        entered = np.array(entered_before, float), np.array(row.units, float)
+        times = arrivals.first_drawn_ms, at_ms, row.config.grace_ms
+        ended = arrivals.silences.hear(changes.sum(axis=1), arrivals.counted > counted, entered, times)
+        for metric, arm in np.argwhere(ended).tolist():
+            if row.state not in FINAL_STATES and not row.config.is_watched_harm(metric):
+                self.learner.start_afresh(arm, with_race=metric == 0)
 
     def _close(self, window: int, tallies: list[Counted]) -> None:
         if not tallies:
@@ -158,7 +169,7 @@ def arrivals_of(row: ExperimentRow) -> Arrivals:
     if row.arrivals:
         arrivals.load("", unpack_arrays(row.arrivals))
     else:
-        arrivals.closed[:] = row.closed
+        arrivals.silences.closed[:] = [*row.closed, sum(row.closed)]
         arrivals.first_drawn_ms = row.created_ms if any(row.units) else 0
     return arrivals
 

@@ -43,18 +43,24 @@ class RunningExperiment:
             return False
         self._rules.settle(at_ms)
         self._rules.store()
-        if config.rules > row.config.rules:
+        old, is_upgrade = row.config, config.rules > row.config.rules
+        if is_upgrade:
             learner = CalendarLearner(config)
             learner.take_over(self._rules.learner, row.winner, np.array(row.units, float), row.epoch, at_ms)
             row.statistics = pack_arrays(learner.state())
         row.config, row.tripped = config, {}
         self._rules, self._commanded = _rules_of(row), True
+        if isinstance(self._rules, CurrentRules) and not is_upgrade:
+            self._rules.learner.follow_change(old)
         return True
 
     def change(self, change: Change) -> bool:
         row = self.row
         if change.state == row.state or change_refusal(row, change):
             return False
+        if isinstance(self._rules, CurrentRules) and change.state in ("paused", "running"):
+            learner = self._rules.learner
+            (learner.pause if change.state == "paused" else learner.resume)(change.at_ms)
         row.state, self._commanded = change.state, True
         row.shipped_arm = row.config.arms.index(change.arm) if change.state == "shipped" else 0
         return True
@@ -68,6 +74,7 @@ class RunningExperiment:
             return False
         self.reconfigure(with_current_rules(row.config), switch.at_ms)
         assert isinstance(self._rules, CurrentRules)
+        self._rules.settle(switch.at_ms)
         self._rules.learner.switch(arm, enabled=not switch.disabled)
         row.tripped.pop(arm, None)
         if switch.disabled:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from stream_app.engine.learn import commands
 from stream_app.engine.learn.experiment import RunningExperiment
 from stream_app.engine.log.records import (
+    NEVER_MS,
     Apply,
     Change,
     Command,
@@ -51,6 +52,7 @@ class Learn:
         self.needs_tick = False
         # Experiments that call for a command, and the commands that are already on their way into the log.
         self._calling = {name for name, row in state.experiments.items() if _calls_for_a_command(row)}
+        self._wake_ms = {name: row.wake_ms for name, row in state.experiments.items()}
         self._asked: set[tuple[str, str] | None] = set()
 
     def own_commands(self, at_ms: int) -> list[Command]:
@@ -64,6 +66,11 @@ class Learn:
                 found[name, experiment.row.config.arms[arm]] = experiment.guardrail_command(arm, at_ms)
         asked, self._asked = self._asked, set(found)
         return [command for key, command in found.items() if key not in asked]
+
+    @property
+    def wake_ms(self) -> int:
+        """From when a tick has work even with no tally."""
+        return min(self._wake_ms.values(), default=NEVER_MS)
 
     @property
     def has_own_commands(self) -> bool:
@@ -170,11 +177,14 @@ class Learn:
 
     def _settle(self, position: int, at_ms: int, learned: Learned) -> None:
         epochs = []
+        for name in sorted(name for name, wake_ms in self._wake_ms.items() if wake_ms <= at_ms):
+            if position > self._experiments[name].row.position:
+                self._touched[name] = self._experiments[name]
         for name, experiment in self._touched.items():
             if epoch := experiment.settle(position, at_ms):
                 epochs.append(epoch)
                 learned.rows[POLICY_PREFIX + name] = pack_row(experiment.row.live_policy())
-            learned.rows[name] = pack_row(experiment.row)
+            learned.rows[name], self._wake_ms[name] = pack_row(experiment.row), experiment.row.wake_ms
             (self._calling.add if _calls_for_a_command(experiment.row) else self._calling.discard)(name)
         self._touched = {}
         for start in range(0, len(epochs), MAX_EPOCHS_A_RECORD):

@@ -48,7 +48,7 @@ class LearnStage:
             rows.items(), key=lambda row: (not row[0].startswith(RECEIPT_PREFIX), row[0] == CHECKPOINT_KEY)
         )
         asked: list[Tick] = [] if tick_at_ms is None else [*self._learn.own_commands(tick_at_ms)]
-        if tick_at_ms is not None and self._learn.needs_tick:
+        if tick_at_ms is not None and (self._learn.needs_tick or self._learn.wake_ms <= tick_at_ms):
             asked.append(Tick(tick_at_ms))
         ticks = list(map(pack, asked))
         shard_records = dict.fromkeys(range(self._shards), epochs) if epochs else {}

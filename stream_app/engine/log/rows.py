@@ -101,6 +101,7 @@ class ExperimentRow(Record, array_like=False):
     tripped: dict[int, int] = {}  # by arm that is yet to be disabled: the metric whose guardrail it passed
     arrivals: dict[str, PackedArray] = {}
     similar_names: dict[str, int] = {}
+    wake_ms: int = NEVER_MS  # a tick from then on settles it, even with no tally
 
     def total(self, metric: int, arm: int) -> float:
         """The sum of the arm's rewards, rounded once."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stream_app.engine.learn.results.facts import Facts
+from stream_app.engine.learn.silences import OPEN_UNITS_FACTOR, QUIET_MS
 from stream_app.model import wording
 from stream_app.model.config import UNIT_MS
 from stream_app.model.status import DataWarning, WarningCode
@@ -16,10 +17,8 @@ from stream_app.stats.silence import scoring_units, silent_arms
 
 # Closed units that should have had an outcome of the first metric, and of a watched one, which may be rare.
 UNITS_FOR_AN_OUTCOME, UNITS_FOR_A_WATCHED_OUTCOME = 1_000, 5_000
-# Open units have had only some of their outcomes, so it takes this many times more of them to show a lack.
-OPEN_UNITS_FACTOR = 5
-QUIET_MS = UNIT_MS["h"]
-MISSING_OUTCOMES = 40  # at the earlier rate. A day's rhythm can lower that rate several times over
+# Outcomes may come in a daily batch.
+FIRST_OUTCOME_MS = 25 * UNIT_MS["h"]
 FEW_OUTCOMES = 20
 LOST_SHARE = 0.1
 # Units that go on having outcomes at a steady rate have as many just after the window as in it.
@@ -70,8 +69,9 @@ class _MetricCheck:
     def _no_outcomes(self) -> Iterator[DataWarning]:
         facts, name, arrivals = self._facts, self._metric.name, self._arrivals
         enough = UNITS_FOR_A_WATCHED_OUTCOME if self._index else UNITS_FOR_AN_OUTCOME
-        has_waited = facts.now_ms - arrivals.first_drawn_ms > QUIET_MS + self._config.grace_ms
-        is_overdue = arrivals.closed[self._index].sum() >= enough or (
+        wait_ms = QUIET_MS if self._similar or arrivals.unmatched[self._index] else FIRST_OUTCOME_MS
+        has_waited = facts.now_ms - arrivals.first_drawn_ms > wait_ms + self._config.grace_ms
+        is_overdue = arrivals.silences.closed[self._index, -1] >= enough or (
             has_waited and sum(facts.row.units) >= enough * OPEN_UNITS_FACTOR
         )
         misspelt = sum(count for other, count in self._similar.items() if _plain(other) == _plain(name))
@@ -101,38 +101,41 @@ class _MetricCheck:
         closed, so_far = facts.closed, facts.so_far
         silent = silent_arms(closed.units[index], closed.sums[index], closed.squares[index])
         silent |= silent_arms(so_far.units[index] / 2, so_far.sums[index], so_far.squares[index])
-        silent &= facts.enabled & (so_far.squares[index] <= 0)
+        silent &= so_far.squares[index] <= 0
+        if index == 0 and self._metric.better == "lower":
+            silent |= silent_arms(
+                so_far.units[0] / 2, so_far.sums[0] / 2, so_far.squares[0] / 2, or_nearly=True
+            )
+        silent &= facts.enabled
         # It is no surprise if only a new arm has errors.
         if silent.any() and not (self._is_watched_harm and so_far.squares[index, 0] <= 0):
             yield self._warning(
                 "no_outcomes",
-                f"No outcome of {self._metric.name} has counted for {self._names(silent)}, though other arms "
-                "have many. Check the tracking there, or disable an arm that is broken.",
+                f"{'Almost no' if so_far.squares[index, silent].any() else 'No'} outcome of "
+                f"{self._metric.name} has counted for {self._names(silent)}, though other arms have many. "
+                "Check the tracking there, or disable an arm that is broken.",
             )
 
     def _stopped(self) -> Iterator[DataWarning]:
-        facts, index, arrivals = self._facts, self._index, self._arrivals
+        facts, index, silences, name = self._facts, self._index, self._arrivals.silences, self._metric.name
         if self._is_watched_harm:
             return
-        scoring = scoring_units(facts.so_far.sums[index], facts.so_far.squares[index])
-        closed, entered = arrivals.closed[index], facts.so_far.units[index]
-        before = np.where(self._counted > 0, arrivals.entered_by_last[index], entered)
-        quiet = np.maximum(arrivals.quiet_closed[index], closed - before)
-        # Outcomes may come in batches, so a silence is long only beside the earlier ones.
-        usual_ms = np.maximum(QUIET_MS + self._config.grace_ms, 3 * arrivals.longest_silence_ms[index])
-        is_long = facts.now_ms - arrivals.last_ms[index] > usual_ms
-        quiet = np.maximum(quiet, is_long * (entered - before) / OPEN_UNITS_FACTOR)
-        missing = quiet * ratio(scoring, entered - quiet) * facts.enabled
-        everywhere = missing.sum() >= MISSING_OUTCOMES and (quiet > 0)[facts.enabled].all()
-        everywhere &= scoring.sum() >= FEW_OUTCOMES and np.sort(missing)[-2] >= 1
-        stopped = (missing >= MISSING_OUTCOMES) & (scoring >= FEW_OUTCOMES / 2)
-        if everywhere or stopped.any():
-            where = "" if everywhere else f" for {self._names(stopped)}"
-            units = np.maximum(quiet, entered - before)[facts.enabled if everywhere else stopped].sum()
+        found = silences.stopped(facts.so_far.units[0], facts.now_ms, self._config.grace_ms)
+        alone = found.alone[index] & facts.enabled
+        if found.everywhere[index] or alone.any():
+            where = f" for {self._names(alone)}" if alone.any() else ""
+            units = found.units[index, :-1][alone].sum() if alone.any() else found.units[index, -1]
             yield self._warning(
                 "outcomes_stopped",
-                f"Outcomes of {self._metric.name} have stopped{where}: the latest {units:,.0f} units "
-                f"have had none. {self._similar_sentence() if self._similar else 'Check what sends them.'}",
+                f"Outcomes of {name} have stopped{where}: the latest {units:,.0f} units have had none. "
+                + (self._similar_sentence() if self._similar else "Check what sends them."),
+            )
+        elif (missed := silences.missed_units[index]).any():
+            yield self._warning(
+                "outcomes_stopped",
+                f"{missed.sum():,.0f} units of {self._names(missed > 0)} had no outcome of {name}. "
+                "The all-time effects include those units; the verdict uses only later ones.",
+                could_explain=False,
             )
 
     def _uncounted(self) -> Iterator[DataWarning]:
@@ -172,6 +175,15 @@ class _MetricCheck:
         rivals = uneven[:, arm] if sign > 0 else uneven[arm]
         return bool((rivals & (missed - missed[arm] >= (counted[arm] - counted) / 2)).any())
 
+    def _could_be_half_the_lead(self, outcomes: int) -> bool:
+        """If all were of one arm, which nothing shows."""
+        arm, units = self._facts.favourite, self._facts.so_far.units[self._index]
+        if arm == NOBODY:
+            return bool(outcomes >= self._counted.sum())
+        rates, rivals = ratio(self._counted, units), self._facts.enabled & (np.arange(len(units)) != arm)
+        short = units if self._metric.better == "higher" else units[arm]
+        return bool((outcomes >= np.abs(rates[arm] - rates) * short / 2)[rivals].any())
+
     def _causes(self) -> str:
         arrivals, config = self._arrivals, self._config
         grace, skew, window = map(
@@ -190,16 +202,22 @@ class _MetricCheck:
         name, counted = self._metric.name, self._counted.sum()
         misspelt = sum(count for other, count in self._similar.items() if _plain(other) == _plain(name))
         if misspelt >= max(FEW_OUTCOMES, LOST_SHARE * counted):
-            yield self._warning("similar_metric", self._similar_sentence(), misspelt >= counted)
+            yield self._warning(
+                "similar_metric", self._similar_sentence(), self._could_be_half_the_lead(misspelt)
+            )
 
     def _range(self) -> Iterator[DataWarning]:
         facts, index, name, (low, high) = self._facts, self._index, self._metric.name, self._metric.range
         total, squares = facts.so_far.sums[index].sum(), facts.so_far.squares[index].sum()
         capped, limits = facts.row.capped[index], f"[{low:g}, {high:g}]"
-        scoring = scoring_units(facts.closed.sums[index].sum(), facts.closed.squares[index].sum())
-        # Values of both signs cancel, and then the outcomes are the better guess at the units that scored.
-        share = capped / max(float(scoring), capped, self._counted.sum() * (low < 0), 1)
-        if capped >= FEW_OUTCOMES / 2 and share >= CAPPED_SHARE:
+        # Each arm, and then all together. Where values of both signs cancel, their squares still count.
+        sums, own_squares = (
+            np.append(x[index], x[index].sum()) for x in (facts.closed.sums, facts.closed.squares)
+        )
+        counts = np.append(self._arrivals.capped[index], capped)
+        scoring = np.maximum(scoring_units(sums, own_squares), own_squares / max(-low, high) ** 2)
+        share = ((counts >= FEW_OUTCOMES / 2) * ratio(counts, np.maximum(scoring, counts))).max()
+        if share >= CAPPED_SHARE:
             yield self._warning(
                 "capped",
                 f"The {name} of {wording.count(capped, 'unit')} was capped to the range {limits}, which "
@@ -221,7 +239,7 @@ class _MetricCheck:
 
     @property
     def _is_watched_harm(self) -> bool:
-        return self._index > 0 and self._metric.better == "lower"
+        return self._config.is_watched_harm(self._index)
 
     def _similar_names(self) -> dict[str, int]:
         names = [_plain(metric.name) for metric in self._config.metrics]

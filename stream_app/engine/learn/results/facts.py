@@ -32,7 +32,9 @@ class Facts:
     so_far: Scores
     enabled: Bools
     race: Race
-    total: Floats  # the first metric's pair sums
+    # By metric and arm but the control, as shares of its mean: since the arm's fresh start, and lately.
+    harms: tuple[Interval, Interval]
+    is_fresh: Bools  # by arm: whether its all-time effects include a time when it, or the control, was broken
     now_ms: int
     next_look_ms: int | None  # when the units of the current cycle will have closed
 
@@ -43,7 +45,7 @@ class Facts:
     @property
     def ahead(self) -> int:
         """The arm that has beaten every other so far."""
-        active = self.race.contest(self.total, self.enabled).active
+        active = self.race.contest(self.enabled).active
         return int(active.argmax()) if active.sum() == 1 and self.enabled.sum() > 1 else NOBODY
 
     @property
@@ -60,25 +62,28 @@ class Facts:
 def facts_of(row: ExperimentRow) -> Facts:
     config, learner, arrivals = row.config, row.learner(), arrivals_of(row)
     arms, metrics = len(config.arms), len(config.metrics)
-    summary, total, next_look_ms = learner.summary(), learner.evidence.pairs(0), None
+    summary = learner.summary()
     so_far = np.array([[row.total(m, a) for a in range(arms)] for m in range(metrics)])
     if isinstance(learner, CalendarLearner):
-        race, recent, now_ms, cycle = learner.race, learner.recent_effects(), learner.now_ms, learner.cycle
+        race, recent, now_ms = learner.race, learner.recent_effects(), learner.now_ms
         evidence = [(window.metrics, window.evidence) for window in learner.windows]
         so_far += learner.open_sums()
-        if cycle and cycle.origin_ms >= 0:
-            wait_ms = learner.windows[0].length_ms + config.grace_ms
-            next_look_ms = cycle.end_ms(cycle.closing + int(race.is_waiting)) + wait_ms
+        harms, next_look_ms = learner.harms(), learner.next_look_ms
+        is_fresh = learner.fresh_epochs + learner.fresh_epochs[0] > 0
     else:
         race = Race(arms, learner.evidence.scales[0].sign, config.confidence, 0.0, ())
-        race.adopt(row.winner, total)
+        race.adopt(row.winner, learner.evidence.pairs(0))
         recent, now_ms = Interval(*np.full((3, metrics, arms, arms), np.nan)), row.epoch_ms
+        unknown = Interval(*np.full((3, metrics, arms - 1), np.nan))
+        harms, is_fresh, next_look_ms = (unknown, unknown), np.zeros(arms, bool), None
         evidence = [(list(range(metrics)), learner.evidence)]
     closed = Scores(*np.zeros((3, metrics, arms)))
     for ids, own in evidence:
         closed.units[ids], closed.sums[ids] = own.counts, own.sums * own.spans
         closed.squares[ids] = own.squares * own.spans**2
     entered = np.broadcast_to(np.array(row.units, float), so_far.shape)
-    seen = Scores(entered, so_far, np.maximum(arrivals.squares, closed.squares))
+    seen = Scores(entered, so_far, np.maximum(arrivals.silences.squares[:, :-1], closed.squares))
     enabled = np.array([arm not in row.disabled for arm in range(arms)])
-    return Facts(row, summary, recent, arrivals, closed, seen, enabled, race, total, now_ms, next_look_ms)
+    return Facts(
+        row, summary, recent, arrivals, closed, seen, enabled, race, harms, is_fresh, now_ms, next_look_ms
+    )

@@ -53,13 +53,16 @@ def lead(config: ExperimentConfig, arm: str, found: Lead) -> str:
 def harm(facts: Facts, arm: str, found: Harm) -> str:
     config = facts.row.config
     index = [metric.name for metric in config.metrics].index(found.metric)
+    direction = "rise" if config.metrics[index].better == "lower" else "fall"
+    if found.proven and (found.is_recent or facts.is_fresh[config.arms.index(arm)]):
+        size = "" if found.estimate is None else f" of about {found.estimate:,.0%}"
+        return f"Lately {arm} has caused a {direction} in {found.metric}{size}. That is proven harm."
     if found.proven:
-        return f"{effect(facts, index, config.arms.index(arm), 0).removesuffix('.')}. That is proven harm."
+        return f"{effect(facts, index, config.arms.index(arm), 0)} That is proven harm."
     if found.at_most is None or not facts.closed.squares[index].any():
         return f"Too little is known of {found.metric} to exclude any harm to it."
     if found.at_most <= 0:
-        return f"It does no harm to {found.metric}."
-    direction = "rise" if config.metrics[index].better == "lower" else "fall"
+        return f"So far it has done no harm to {found.metric}."
     return (
         f"A {direction} in {found.metric} of up to {math.ceil(100 * found.at_most):,}% is not yet excluded."
     )

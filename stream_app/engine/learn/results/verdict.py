@@ -5,6 +5,7 @@ import shlex
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from stream_app.engine.learn.results import sentences
 from stream_app.engine.learn.results.facts import Facts
@@ -12,6 +13,7 @@ from stream_app.model import wording
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import DataWarning, Harm, Lead, Verdict, VerdictKind
 from stream_app.stats.race import NOBODY
+from stream_app.stats.summary import Interval
 
 
 class _Finding(NamedTuple):
@@ -59,7 +61,7 @@ def _finding(facts: Facts, warnings: list[DataWarning]) -> _Finding:
         return _changed(facts)
     if not facts.closed.units[0].any():
         return _waiting(facts)
-    return _racing(facts) if facts.favourite == NOBODY else _named(facts, facts.favourite)
+    return _racing(facts) if facts.favourite == NOBODY else _named(facts, facts.favourite, warnings)
 
 
 def _waiting(facts: Facts) -> _Finding:
@@ -80,21 +82,21 @@ def _waiting(facts: Facts) -> _Finding:
 
 
 def _racing(facts: Facts) -> _Finding:
-    config, contest = facts.row.config, facts.race.contest(facts.total, facts.enabled)
+    config, contest = facts.row.config, facts.race.contest(facts.enabled)
     leader, name = int(contest.deficit.argmin()), config.metrics[0].name
     details = [f"No arm has beaten every other on {name}."]
-    if facts.race.start.any():
+    if facts.race.restarts or facts.is_fresh.any():
         details = [f"The race on {name} has started again, and no arm has beaten every other since."]
     if beaten := [config.arms[arm] for arm in np.flatnonzero(facts.enabled & ~contest.active)]:
         details.append(f"Beaten so far, and given little traffic: {wording.names(beaten)}.")
-    if facts.enabled.sum() == 2:
+    if facts.enabled.sum() == 2 and not facts.is_fresh.any():
         details.append(sentences.effect(facts, 0, int(np.flatnonzero(facts.enabled)[1]), 0))
     elif contest.deficit[facts.enabled].any():
         details.append(f"The best estimate belongs to {config.arms[leader]}.")
     return _Finding("racing", NOBODY, "No winner yet", details + _harmed(facts), _keep_running(facts))
 
 
-def _named(facts: Facts, arm: int) -> _Finding:
+def _named(facts: Facts, arm: int, warnings: list[DataWarning]) -> _Finding:
     config, race = facts.row.config, facts.race
     name, metric, lead, harms = (
         config.arms[arm],
@@ -102,6 +104,9 @@ def _named(facts: Facts, arm: int) -> _Finding:
         _lead(facts, arm),
         _harms(facts, arm),
     )
+    # What is lost from a metric may be the harm.
+    doubted = {warning.metric for warning in warnings if warning.code != "wide_range"}
+    harms = tuple(replace(harm, at_most=None) if harm.metric in doubted else harm for harm in harms)
     details = [sentences.lead(config, name, lead), *(sentences.harm(facts, name, harm) for harm in harms)]
     ship = _command(facts, "ship", name) if arm else _command(facts, "stop")
     kind: VerdictKind
@@ -154,7 +159,7 @@ def _lead(facts: Facts, arm: int) -> Lead:
     """Over the control or, if the arm is the control, over its closest rival."""
     config = facts.row.config
     metric = config.metrics[0]
-    estimate, least, mean = facts.race.lead_of(facts.total, np.array(arm))
+    estimate, least, mean = facts.race.lead_of(np.array(arm))
     versus = 0 if arm else 1 + int(np.where(facts.enabled, least, np.inf)[1:].argmin())
     unit = (metric.range[1] - metric.range[0]) * (1 if metric.better == "higher" else -1)
     effect, baseline = float(estimate[versus] * unit), abs(float(mean[versus] * unit))
@@ -168,11 +173,14 @@ def _harms(facts: Facts, arm: int) -> tuple[Harm, ...]:
 
 def _harm(facts: Facts, index: int, arm: int) -> Harm:
     metric, summary, cell = facts.row.config.metrics[index], facts.summary, (index, arm, 0)
-    if metric.better == "lower":
-        proven, shares = summary.lower[cell] > 0, (summary.lift[cell], summary.lift_upper[cell])
-    else:
-        proven, shares = summary.upper[cell] < 0, (-summary.lift[cell], -summary.lift_lower[cell])
-    return Harm(metric.name, bool(proven), *(float(x) if math.isfinite(x) else None for x in shares))
+    since, lately = (Interval(*(x[index, arm - 1] for x in harm)) for harm in facts.harms)
+    lifts = summary.lift[cell], summary.lift_lower[cell], summary.lift_upper[cell]
+    all_time = lifts if metric.better == "lower" else (-lifts[0], -lifts[2], -lifts[1])
+    whole = since if facts.is_fresh[arm] else all_time
+    is_recent = bool(lately.lower > 0 and not whole[1] > 0)
+    estimate, least, most = lately if is_recent else whole
+    size, at_most = (float(x) if math.isfinite(x) else None for x in (estimate, most))
+    return Harm(metric.name, bool(least > 0), size, at_most, is_recent)
 
 
 def _harmed(facts: Facts) -> list[str]:
