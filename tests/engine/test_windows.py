@@ -73,14 +73,16 @@ def test_five_windows_work_and_six_are_refused():
 @pytest.mark.parametrize(
     ("cycle", "cuts"), [("none", [(400, 4)]), ("168s", [(400, 2), (1_000, 1), (5_200, 1)])]
 )
-def test_a_tally_tells_its_earliest_arrival_and_a_closed_one_stays_within_a_slot(cycle, cuts):
+def test_a_tally_tells_its_earliest_arrival_and_stays_within_a_slot(cycle, cuts):
     shard = LoneShard(design(cycle=cycle))
     for at in (5_200, 999, 400, 1_000):
         shard.expose([at], at)
     shard.advance()
-    closed = shard.tallies(CLOSED)
-    assert [tally.drawn_ms - T0 for tally in shard.tallies(ENTERED)] == [400]
-    assert list(zip([tally.drawn_ms - T0 for tally in closed], counts(closed, CLOSED), strict=True)) == cuts
+    for column in (ENTERED, CLOSED):
+        tallies = shard.tallies(column)
+        assert (
+            list(zip([each.drawn_ms - T0 for each in tallies], counts(tallies, column), strict=True)) == cuts
+        )
 
 
 @pytest.mark.parametrize("outcome_first", [False, True])

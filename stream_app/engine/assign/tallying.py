@@ -41,7 +41,7 @@ def pieces_of(series: Integers, closed_before: Integers) -> Integers:
 
 
 def tally_entered(state: ShardState, draws: Draws) -> list[Tally]:
-    sheet = _Sheet(state, draws, 0, cells.ENTERED)
+    sheet = _Sheet(state, draws, _slot_ranks(state.header.configs, draws), cells.ENTERED)
     return sheet.tallies([list(range(len(config.metrics))) for config in sheet.owners])
 
 
