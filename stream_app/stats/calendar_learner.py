@@ -136,6 +136,12 @@ class CalendarLearner(Learner, Remembered):
         end_ms = self.cycle.end_ms(self.cycle.closing + int(self.race.is_waiting.any()))
         return end_ms + self.windows[0].length_ms + self.config.grace_ms
 
+    @property
+    def has_restarted(self) -> bool:
+        """Whether the race leaves out units that the evidence has."""
+        weights = self.race.sums[pairs.WEIGHT], self.evidence.pair_weight
+        return not np.allclose(*weights, rtol=1e-6, atol=0)
+
     def contest(self) -> Contest:
         return self.race.contest(self.enabled)
 

@@ -174,3 +174,10 @@ def test_capping_of_one_arm_is_not_shipped():
 def test_misspelt_outcomes_that_could_be_the_lead_elect_nobody():
     status = Shop(policy="uniform").run(6, 1_000, purchase=[0.08, 0.2], Purchase=[0.12, 0])[-1]
     assert "'Purchase'" in held_back(status, "similar_metric")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_testers_who_all_buy_do_not_make_the_launch_look_silent(seed):
+    shop = Shop(seed)
+    shop.run(1, 20, purchase=[1, 1])
+    assert not any(status.warnings for status in shop.run(40, 30, purchase=[0.02, 0.02]))

@@ -180,7 +180,7 @@ def test_taking_the_cycle_away_names_the_arm_that_is_ahead():
 def weekend(shop, days):
     """Green is worse on days 0 and 1 of a week, and better over all seven."""
     rates = [[0.3, 0.1 if day % 7 < 2 else 0.5] for day in days]
-    return [status for each in rates for status in shop.run(2, 500, 12 * HOUR, purchase=each)]
+    return [status for each in rates for status in shop.run(2, 1_000, 12 * HOUR, purchase=each)]
 
 
 @pytest.mark.parametrize("window", ["1h", "2d"])
@@ -238,8 +238,11 @@ def test_harm_that_began_lately_is_a_trade_off():
     assert (status.verdict.kind, status.verdict.harms[0].is_recent) == ("trade_off", True)
 
 
-def test_no_harm_is_excluded_by_a_metric_whose_tracking_is_dead():
-    status = Shop(metrics=[PURCHASE, REFUND]).run(8, 1_000, purchase=[0.1, 0.3], refund=[0.2, 0])[-1]
+@pytest.mark.parametrize("rounds_before", [0, 2])
+def test_no_harm_is_excluded_by_a_metric_whose_tracking_is_dead(rounds_before):
+    shop = Shop(metrics=[PURCHASE, REFUND])
+    shop.run(rounds_before, 1_000, purchase=[0.1, 0.3], refund=[0.2, 0.2])
+    status = shop.run(8, 1_000, purchase=[0.1, 0.3], refund=[0.2, 0])[-1]
     assert (status.verdict.kind, status.verdict.harms[0].at_most) == ("ship", None)
 
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from stream_app.engine.log import cells
 from stream_app.model.config import UNIT_MS
-from stream_app.stats.arrays import Bools, Floats
+from stream_app.stats.arrays import Bools, Floats, ratio
 from stream_app.stats.memory import Remembered
 from stream_app.stats.silence import EXPECTED_OUTCOMES, scoring_units, surprise
 
@@ -16,6 +16,8 @@ QUIET_MS = UNIT_MS["h"]
 OPEN_UNITS_FACTOR = 5
 # A day's rhythm can lower a rate several times over, so a well-known rate must miss this many outcomes.
 MISSING_OUTCOMES = 40
+# Testers nearly all score, so the first real units must not look like a silence.
+FEWEST_QUIET_UNITS = 300
 
 
 class Stopped(NamedTuple):
@@ -29,7 +31,7 @@ class Silences(Remembered):
 
     REMEMBERED = (
         *("sums", "squares", "closed", "quiet_closed", "entered_by_last", "last_ms", "longest_ms"),
-        *("first_heard_ms", "late_start", "missed_units"),
+        *("others_by_last", "first_heard_ms", "late_start", "missed_units"),
     )
 
     def __init__(self, arms: int, metrics: int) -> None:
@@ -38,6 +40,7 @@ class Silences(Remembered):
         # Closed units: all of them, and those since the last one that scored.
         self.closed, self.quiet_closed = np.zeros((2, *shape))
         self.entered_by_last, self.last_ms, self.longest_ms = np.zeros((3, *shape))  # as of the last outcome
+        self.others_by_last = np.zeros((2, *shape))  # likewise the other arms' units that scored, and entered
         self.first_heard_ms = np.zeros((metrics, 1))
         # The units before an arm's first outcome, while other arms had some, until that proves a silence.
         self.late_start = np.zeros(shape)
@@ -53,7 +56,13 @@ class Silences(Remembered):
         before = np.maximum(entered - np.maximum(quiet, is_long * since), scoring)
         score = surprise(scoring, before, np.maximum(quiet, is_long * since / OPEN_UNITS_FACTOR))
         found = score >= np.minimum(MISSING_OUTCOMES, 6 + 1.5 * scoring)
-        return Stopped(found[:, -1], found[:, :-1] & ~found[:, -1:], np.maximum(quiet, since))
+        units = np.maximum(quiet, since)
+        everywhere = found[:, -1] & (units[:, -1] >= FEWEST_QUIET_UNITS)
+        # Closed tallies show a silence even if all of it was reported at once, with no rate since to go by.
+        meanwhile = self._others(entered) - self.others_by_last
+        others_rate = ratio(*np.where(meanwhile[1] > 0, meanwhile, self._others(entered)))
+        alone = found & (units * others_rate >= EXPECTED_OUTCOMES) & ~found[:, -1:]
+        return Stopped(everywhere, alone[:, :-1], units)
 
     def hear(
         self, changes: Floats, heard: Bools, entered: tuple[Floats, Floats], times: tuple[int, int, int]
@@ -89,6 +98,7 @@ class Silences(Remembered):
         np.maximum(self.longest_ms, silence_ms, out=self.longest_ms, where=heard)
         np.copyto(self.last_ms, now_ms, where=heard)
         np.copyto(self.entered_by_last, later, where=heard)
+        np.copyto(self.others_by_last, self._others(later), where=heard)
         return np.asarray(ended | proven[:, :-1])
 
     def close(self, metrics: list[int], tallies: cells.Cells) -> None:
@@ -100,6 +110,10 @@ class Silences(Remembered):
         self.quiet_closed[metrics] = self.quiet_closed[metrics] * is_quiet[0] + (closed * is_quiet).sum(
             axis=0
         )
+
+    def _others(self, entered: Floats) -> Floats:
+        scoring = _with_all(scoring_units(self.sums, self.squares)[:, :-1])
+        return np.stack(np.broadcast_arrays(scoring[:, -1:] - scoring, entered[-1] - entered))
 
 
 def _with_all(by_arm: NDArray[np.generic]) -> Floats:

@@ -120,7 +120,7 @@ class _MetricCheck:
         facts, index, silences, name = self._facts, self._index, self._arrivals.silences, self._metric.name
         if self._is_watched_harm:
             return
-        found = silences.stopped(facts.so_far.units[0], facts.now_ms, self._config.grace_ms)
+        found = facts.stopped
         alone = found.alone[index] & facts.enabled
         if found.everywhere[index] or alone.any():
             where = f" for {self._names(alone)}" if alone.any() else ""

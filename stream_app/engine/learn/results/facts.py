@@ -6,6 +6,7 @@ import numpy as np
 
 from stream_app.engine.learn.arrivals import Arrivals
 from stream_app.engine.learn.counting import arrivals_of
+from stream_app.engine.learn.silences import Stopped
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.stats.arrays import Bools, Floats
 from stream_app.stats.calendar_learner import CalendarLearner
@@ -35,6 +36,7 @@ class Facts:
     # By metric and arm but the control, as shares of its mean: since the arm's fresh start, and lately.
     harms: tuple[Interval, Interval]
     is_fresh: Bools  # by arm: whether its all-time effects include a time when it, or the control, was broken
+    has_restarted: bool  # whether the race leaves out some of the all-time effects' units
     now_ms: int
     next_look_ms: int | None  # when the units of the current cycle will have closed
 
@@ -54,6 +56,10 @@ class Facts:
         named = (int(self.race.winner), int(self.race.good_enough))
         return next((arm for arm in named if arm != NOBODY), self.ahead)
 
+    @property
+    def stopped(self) -> Stopped:
+        return self.arrivals.silences.stopped(self.so_far.units[0], self.now_ms, self.row.config.grace_ms)
+
     def wait_ms(self, metric: int) -> int:
         config = self.row.config
         return config.window_of(config.metrics[metric]) + config.grace_ms
@@ -70,12 +76,13 @@ def facts_of(row: ExperimentRow) -> Facts:
         so_far += learner.open_sums()
         harms, next_look_ms = learner.harms(), learner.next_look_ms
         is_fresh = learner.fresh_epochs + learner.fresh_epochs[0] > 0
+        has_restarted = learner.has_restarted
     else:
         race = Race(arms, learner.evidence.scales[0].sign, config.confidence, 0.0, ())
         race.adopt(row.winner, learner.evidence.pairs(0))
         recent, now_ms = Interval(*np.full((3, metrics, arms, arms), np.nan)), row.epoch_ms
         unknown = Interval(*np.full((3, metrics, arms - 1), np.nan))
-        harms, is_fresh, next_look_ms = (unknown, unknown), np.zeros(arms, bool), None
+        harms, is_fresh, has_restarted, next_look_ms = (unknown, unknown), np.zeros(arms, bool), False, None
         evidence = [(list(range(metrics)), learner.evidence)]
     closed = Scores(*np.zeros((3, metrics, arms)))
     for ids, own in evidence:
@@ -85,5 +92,17 @@ def facts_of(row: ExperimentRow) -> Facts:
     seen = Scores(entered, so_far, np.maximum(arrivals.silences.squares[:, :-1], closed.squares))
     enabled = np.array([arm not in row.disabled for arm in range(arms)])
     return Facts(
-        row, summary, recent, arrivals, closed, seen, enabled, race, harms, is_fresh, now_ms, next_look_ms
+        row,
+        summary,
+        recent,
+        arrivals,
+        closed,
+        seen,
+        enabled,
+        race,
+        harms,
+        is_fresh,
+        has_restarted,
+        now_ms,
+        next_look_ms,
     )

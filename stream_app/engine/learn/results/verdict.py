@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -85,11 +86,11 @@ def _racing(facts: Facts) -> _Finding:
     config, contest = facts.row.config, facts.race.contest(facts.enabled)
     leader, name = int(contest.deficit.argmin()), config.metrics[0].name
     details = [f"No arm has beaten every other on {name}."]
-    if facts.race.restarts or facts.is_fresh.any():
+    if facts.has_restarted:
         details = [f"The race on {name} has started again, and no arm has beaten every other since."]
     if beaten := [config.arms[arm] for arm in np.flatnonzero(facts.enabled & ~contest.active)]:
         details.append(f"Beaten so far, and given little traffic: {wording.names(beaten)}.")
-    if facts.enabled.sum() == 2 and not facts.is_fresh.any():
+    if facts.enabled.sum() == 2 and not facts.has_restarted:
         details.append(sentences.effect(facts, 0, int(np.flatnonzero(facts.enabled)[1]), 0))
     elif contest.deficit[facts.enabled].any():
         details.append(f"The best estimate belongs to {config.arms[leader]}.")
@@ -106,8 +107,13 @@ def _named(facts: Facts, arm: int, warnings: list[DataWarning]) -> _Finding:
     )
     # What is lost from a metric may be the harm.
     doubted = {warning.metric for warning in warnings if warning.code != "wide_range"}
+    doubted |= {metric.name for metric in compress(config.metrics, facts.stopped.alone[:, arm])}
     harms = tuple(replace(harm, at_most=None) if harm.metric in doubted else harm for harm in harms)
     details = [sentences.lead(config, name, lead), *(sentences.harm(facts, name, harm) for harm in harms)]
+    if facts.has_restarted:
+        details.append(
+            "This is by the units since the race started again. The all-time effects include earlier ones."
+        )
     ship = _command(facts, "ship", name) if arm else _command(facts, "stop")
     kind: VerdictKind
     if race.winner == arm:
