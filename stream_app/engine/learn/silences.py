@@ -77,9 +77,11 @@ class Silences(Remembered):
         heard = _with_all(heard) > 0
         ended = was.alone & heard[:, :-1]
         self.missed_units += ended * was.units[:, :-1]
-        others_first = (self.first_heard_ms > 0) & heard & (self.last_ms == 0)
+        # While windows are open, an arm may only be slower, so twice as many outcomes must be missing.
         is_long = now_ms - self.first_heard_ms > QUIET_MS + grace_ms
-        np.copyto(self.late_start, np.where(is_long, earlier, self.closed), where=others_first)
+        expected = np.maximum(self.closed, is_long * earlier / 2) * ratio(*self._others(earlier))
+        begins_late = heard & (self.last_ms == 0) & (expected >= EXPECTED_OUTCOMES)
+        np.copyto(self.late_start, np.where(is_long, earlier, self.closed), where=begins_late)
         np.copyto(self.first_heard_ms, now_ms, where=heard[:, -1:] & (self.first_heard_ms == 0))
         self.sums += _with_all(changes[0])
         self.squares += _with_all(changes[1])
