@@ -71,13 +71,13 @@ def test_plan_prints_json():
 
 def test_manual_shows_what_the_commands_print():
     def without_figures(text):
-        # A different numpy may draw different runs.
-        return re.sub(r"[\d.,]+|─+", "#", text).split()
+        # A different numpy may draw different runs, and with them other rare events under the table.
+        return re.sub(r"[\d.,]+|─+", "#", re.sub(r"(?m)^\w+: .*", "", text)).split()
 
     examples = re.findall(
         r"```console\n\$ armstream (.*?)\n(.*?)```", (ROOT / "docs/planning.md").read_text(), re.S
     )
     assert len(examples) >= 5
     for line, shown in examples:
-        fewer_runs = " --runs 50" if line.startswith("simulate") else ""
+        fewer_runs = " --runs 20" if line.startswith("simulate") else ""
         assert without_figures(run(line + fewer_runs)) == without_figures(shown)

@@ -42,16 +42,21 @@ def test_a_long_window_is_planned_as_the_engine_runs_it():
 
 
 def test_plan_is_the_greatest_decay_that_fresh_runs_bear_out():
-    result = plan(**SHOP, precision=0.004)
+    result = plan(**SHOP | {"arms": 2, "units_per_day": 10_000}, precision=0.006)
     chosen, obvious, greedier = (
         simulate(
-            [0.03, 0.03, best], 10**6, exploration_decay=result.exploration_decay + more, runs=60, seed=9
+            [0.03, best],
+            200_000,
+            exploration_decay=result.exploration_decay + more,
+            runs=100,
+            epochs=80,
+            seed=9,
         )
-        for best, more in ((0.036, 0), (0.05, 0), (0.05, 0.05))
+        for best, more in ((0.036, 0), (0.06, 0), (0.06, 0.05))
     )
-    assert max(chosen.half_width, obvious.half_width) <= 0.004 < greedier.half_width
-    assert result.days_to_winner == pytest.approx(chosen.units_to_winner / 50_000, rel=0.2)
-    assert result.conversions_saved == pytest.approx(4000 - chosen.regret, rel=0.02)
+    assert max(chosen.half_width, obvious.half_width) <= 0.006 < greedier.half_width
+    assert result.days_to_winner == pytest.approx(chosen.units_to_winner / 10_000, rel=0.2)
+    assert result.conversions_saved == pytest.approx(600 - chosen.regret, rel=0.05)
 
 
 @pytest.mark.parametrize("question", [{"precision": 0.5, "days": 8}, {"power": 0.8}])

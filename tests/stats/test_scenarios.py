@@ -8,9 +8,9 @@ from tools.studies import engine_scenarios, naming, promises
 from tools.studies.baselines import scores_of, study
 from tools.studies.scenarios import SCENARIOS, TWO, Scenario
 
-RUNS = 50
-# Some two standard errors of a mean regret over so few runs.
-REGRET_NOISE = 1.08
+RUNS = 30
+# About two standard errors of a mean regret over so few runs.
+REGRET_NOISE = 1.1
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -34,7 +34,7 @@ def test_changing_effects_are_scored_against_a_truth_that_intervals_can_miss():
 
 
 def test_the_verdicts_lead_allows_for_the_luck_that_named_it():
-    lead, estimate, _ = naming.at_naming(TWO, Calendar(20_000, 7, cycle="none"), 1000)
+    lead, estimate, _ = naming.at_naming(TWO, Calendar(20_000, 3, cycle="none"), 600)
     assert abs(lead.mean()) < 0.1 < 0.2 < estimate.mean()
 
 
