@@ -15,16 +15,15 @@ from tools.studies.scenarios import RUNS as SIMULATED_RUNS
 from tools.studies.scenarios import SCENARIOS
 from tools.support.rig import T0
 
-RUNS = 6
 TICK_MS = 30 * UNIT_MS["m"]
 LAG_MS = 6 * UNIT_MS["h"]
-NAMES = (
-    "Five arms, .030 to .042",
-    ".05 .06",
-    "Novelty: +20% for 8 days, then -20%",
-    "+20%, then -50% from day 60",
-    "Weekdays +4%, weekend -10%: none over a week",
-)
+RUNS = {
+    "Five arms, .030 to .042": 4,
+    ".05 .06": 10,
+    "Novelty: +20% for 8 days, then -20%": 20,
+    "+20%, then -50% from day 60": 3,
+    "Weekdays +4%, weekend -10%: none over a week": 5,
+}
 _STATUS_MS = 3 * UNIT_MS["h"]
 
 
@@ -85,11 +84,13 @@ def _cells(regrets, *days):
 
 def section():
     rows, warnings = [], set()
-    for name in NAMES:
-        runs = [run(SCENARIOS[name], seed) for seed in range(RUNS)]
+    for name, count in RUNS.items():
+        runs = [run(SCENARIOS[name], seed) for seed in range(count)]
         scores = scores_of(SCENARIOS[name].world(), SIMULATED_RUNS)
         figures = ("regret", "named_day", "withdrawn_day", "good_enough_day")
-        rows.append([name, "engine", *_cells(*([getattr(each, x) for each in runs] for x in figures))])
+        rows.append(
+            [name, f"engine, {count} runs", *_cells(*([getattr(each, x) for each in runs] for x in figures))]
+        )
         rows.append(["", "simulator", *_cells(*(getattr(scores, x) for x in figures))])
         warnings = warnings.union(*(each.warnings for each in runs))
     headings = ["Scenario", "Run by", "Regret", "Named (day)", "Withdrawn (day)", "Good enough (day)"]
