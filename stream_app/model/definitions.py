@@ -25,6 +25,15 @@ class Definitions:
 
     def cautions(self) -> Iterator[str]:
         """What is allowed, and probably not meant."""
+        for config in self.experiments:
+            for metric in config.metrics:
+                # What is never negative cannot fall by more than all of itself.
+                unlikely = 1 if metric.better == "higher" and metric.range[0] == 0 else 5
+                if (guardrail := metric.guardrail or 0) >= unlikely:
+                    yield (
+                        f"experiment {config.name!r}: the guardrail of {metric.name!r} allows a harm of "
+                        f"{guardrail:,.0%}; for {guardrail:g}%, write {guardrail / 100:g}"
+                    )
         known = {metric.name for config in self.experiments for metric in config.metrics}
         for source in self.sources:
             what = f"source {source.name!r}"

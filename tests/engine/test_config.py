@@ -141,3 +141,9 @@ def test_a_file_saved_on_windows(tmp_path):
     path.write_text(text, "utf-16")
     with pytest.raises(ArmstreamError, match="save it as UTF-8"):
         read_definitions(path)
+
+
+@pytest.mark.parametrize(("guardrail", "cautions"), [(25, ["for 25%, write 0.25"]), (2, [])])
+def test_a_guardrail_that_looks_like_a_percentage_gets_a_caution(guardrail, cautions):
+    defined = parse_definitions(FILE.replace('"lower"', f'"lower", guardrail = {guardrail}'))
+    assert [caution.split("; ")[1] for caution in defined.cautions()] == cautions

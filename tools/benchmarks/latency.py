@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import json
 import sqlite3
 import subprocess
 import sys
@@ -19,7 +18,7 @@ import uvloop
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire.batches import batches_of_values
 from stream_app.runtime.kafka.wire.connection import connect
-from tools.benchmarks.backlog import EXPOSURE, GRACE_MS, OUTCOME, PARTITIONS, WINDOW_MS, Shape
+from tools.benchmarks.backlog import EXPOSURE, OUTCOME, PARTITIONS, Shape
 from tools.benchmarks.figures import percentiles_ms, run_chosen
 from tools.benchmarks.launch import Worker
 from tools.kafka.local import LocalKafka
@@ -137,33 +136,39 @@ def http_kafka():
     return _http(on_kafka=True)
 
 
-async def _epoch_delays(url: str) -> list[float]:
-    async def post(path: str, events):
-        async with session.post(url + path, data=json.dumps(events)) as response:
+async def _feedback_delays(url: str) -> tuple[list[float], list[float]]:
+    """From sending outcomes until the status shows them, and until new propensities are in use."""
+
+    async def call(path: str, events=None):
+        async with session.request("POST" if events else "GET", url + path, json=events) as response:
             response.raise_for_status()
             return await response.json()
 
-    delays = []
+    shown, steered = [], []
     async with aiohttp.ClientSession() as session:
-        for name in Shape(TRIALS).experiment_names:
-            decisions = await post(
+        for trial, name in enumerate(Shape(TRIALS).experiment_names):
+            decisions = await call(
                 "/v1/assign", [{"experiment": name, "unit": f"{name}-{n}"} for n in range(500)]
             )
             buyers = [decision["unit"] for decision in decisions if decision["arm"] == "control"]
-            await post("/v1/outcomes", [{"unit": unit, "metric": "purchase"} for unit in buyers])
-            closes_at = (decisions[0]["ts"] + WINDOW_MS + GRACE_MS) / 1000
-            await asyncio.sleep(closes_at - time.time())
-            while (await post("/v1/assign", {"experiment": name, "unit": uuid.uuid4().hex}))["epoch"] == 0:
+            await asyncio.sleep(trial / TRIALS)  # to meet watermarks and ticks at every phase
+            sent_at = time.time()
+            await call("/v1/outcomes", [{"unit": unit, "metric": "purchase"} for unit in buyers])
+            while (await call(f"/v1/experiments/{name}"))["arms"][0]["so_far"]["purchase"] < len(buyers):
                 await asyncio.sleep(0.02)
-            delays.append(time.time() - closes_at)
-    return delays
+            shown.append(time.time() - sent_at)
+            while (await call("/v1/assign", {"experiment": name, "unit": uuid.uuid4().hex}))["epoch"] == 0:
+                await asyncio.sleep(0.02)
+            steered.append(time.time() - sent_at)
+    return shown, steered
 
 
-def close_to_new_propensities():
+def outcome_to_feedback():
     figures = {}
     for runtime in ("embedded", "kafka"):
         with running(runtime == "kafka", TRIALS) as (worker, _, _):
-            figures[runtime] = percentiles_ms(uvloop.run(_epoch_delays(worker.url)))
+            shown, steered = uvloop.run(_feedback_delays(worker.url))
+            figures[runtime] = {"so_far": percentiles_ms(shown), "new_propensities": percentiles_ms(steered)}
     return figures
 
 
@@ -209,7 +214,7 @@ if __name__ == "__main__":
         exposure_to_decision,
         http_embedded,
         http_kafka,
-        close_to_new_propensities,
+        outcome_to_feedback,
         idle,
         help_text,
     )
