@@ -1,5 +1,6 @@
 """A shard's state, as flat arrays: compact, quick for compiled loops, and a snapshot as they are."""
 
+import mmap
 from typing import Any
 
 import numpy as np
@@ -69,13 +70,17 @@ OUTCOME = np.dtype(
 TOTAL = np.dtype([("key", "<u8"), ("parts", "<f8"), ("close_at", "<i8"), ("next", "<u4")])
 PLACE_BITS = 16
 SEGMENT_ROWS = 256
+MIN_MAPPED_BYTES = 1 << 20
+MIN_ROOM_BYTES = 64 << 20
+MAX_SHRINKING_IN_PLACE = 2
 
 
 class Table:
     """An array that grows. `store` has spare room after the first `size` rows."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.store: Rows = np.zeros(0, dtype)
+        self._room: Rows = np.zeros(0, dtype)  # `store` is its start
+        self.store = self._room
         self.size = 0
         self.replace(self.store)
 
@@ -85,10 +90,23 @@ class Table:
 
     def reserve(self, extra: int) -> None:
         if self.size + extra > len(self.store):
-            self._move(self.rows, self.size + extra)
+            capacity = _capacity_for(self.size + extra)
+            if capacity > len(self._room):
+                self._move(self.rows, capacity)
+            self._use(capacity)
 
     def replace(self, rows: Rows) -> None:
-        self._move(rows, len(rows))
+        """It may overwrite what earlier views of the table show."""
+        capacity = _capacity_for(len(rows))
+        # New pages are dear, so the old ones are given back only when most would lie unused.
+        if capacity <= len(self.store) <= capacity * MAX_SHRINKING_IN_PLACE:
+            self._write(rows)
+            self._room[len(rows) : self.size].view(np.uint8)[:] = 0
+            capacity = len(self.store)
+        else:
+            self._move(rows, capacity)
+        self.size = len(rows)
+        self._use(capacity)
 
     def columns(self) -> list[tuple[str, str]]:
         """Each one's name and type, such as "i8", or "20f8" for twenty floats."""
@@ -110,10 +128,15 @@ class Table:
         self.size += len(rows)
 
     def _move(self, rows: Rows, capacity: int) -> None:
-        # Spare rows cost no memory until they are written. Bytes copy faster than records do.
-        self.store = np.zeros(max(SEGMENT_ROWS, 1 << capacity.bit_length()), rows.dtype)
-        self.size = len(rows)
-        self.rows.view(np.uint8)[:] = rows.view(np.uint8)
+        self._room = _room_for(capacity, rows.dtype)
+        self._write(rows)
+
+    def _write(self, rows: Rows) -> None:
+        # Bytes copy faster than records do.
+        self._room[: len(rows)].view(np.uint8)[:] = rows.view(np.uint8)
+
+    def _use(self, capacity: int) -> None:
+        self.store = self._room[:capacity]
         self._index()
 
     def _index(self) -> None:
@@ -140,6 +163,21 @@ class WindowTable(Table):
         self.earliest = np.full(len(self.store) // SEGMENT_ROWS, NEVER_MS)
         starts = np.arange(0, self.size, SEGMENT_ROWS)
         self.earliest[: len(starts)] = np.minimum.reduceat(self.rows["close_at"], starts)
+
+
+def _capacity_for(rows: int) -> int:
+    return max(SEGMENT_ROWS, 1 << rows.bit_length())
+
+
+def _room_for(capacity: int, dtype: np.dtype[Any]) -> Rows:
+    """Zeros. A large table gets pages of its own, with room to grow in place.
+
+    Unlike the heap's, they cost no memory before they are written or after they are freed.
+    """
+    if capacity * dtype.itemsize < MIN_MAPPED_BYTES:
+        return np.zeros(capacity, dtype)
+    rows = max(capacity, MIN_ROOM_BYTES // dtype.itemsize)
+    return np.frombuffer(mmap.mmap(-1, rows * dtype.itemsize, access=mmap.ACCESS_COPY), dtype)
 
 
 @compiled
