@@ -19,6 +19,11 @@ def compiled_unchecked(function: F) -> F:
     return _compile(function, error_model="numpy")
 
 
+def inlined(function: F) -> F:
+    """For a step of a loop that takes arrays, which a call would pass field by field on every row."""
+    return _compile(function, boundscheck=True, forceinline=True)
+
+
 def allow_in_compiled(*functions: Callable[..., Any]) -> None:
     """They stay plain Python for other callers."""
     for function in functions:

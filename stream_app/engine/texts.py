@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.engine.compiled import compiled, compiled_unchecked
+from stream_app.engine.instructions import copy_memory
 
 Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int64]
@@ -43,9 +44,8 @@ class Texts:
 
 @compiled_unchecked
 def copy_bytes(out: Bytes, at: int, text: Bytes, start: int, stop: int) -> int:
-    # Unsigned indices spare numba a test for negative ones, which would stop it from vectorising.
-    for step in range(stop - start):
-        out[np.uint64(at + step)] = text[np.uint64(start + step)]
+    # A loop would take most of a short text a byte at a time.
+    copy_memory(out, at, text, start, max(stop - start, 0))
     return at + stop - start
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.engine.assign.fates import waits_for
+from stream_app.engine.assign.prefetching import prefetch_chain, turns_ahead
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import CLOSED_BIT, EPOCH_ARM_BITS, Heads
 from stream_app.engine.compiled import compiled
@@ -91,6 +92,10 @@ def _join_windows(
 ) -> tuple[int, int]:
     count, mask = 0, np.uint64(len(heads) - 1)
     for number in range(start, len(windows)):
+        near, far = turns_ahead(number, len(windows))
+        prefetch_chain(
+            outcomes, heads, units[windows[near]["unit"]]["key"], units[windows[far]["unit"]]["key"]
+        )
         window, count_before = windows[number], count
         unit = units[window["unit"]]
         link = heads[unit["key"] & mask]
@@ -131,6 +136,8 @@ def _join_outcomes(
 ) -> tuple[int, int]:
     count, mask = 0, np.uint64(len(heads) - 1)
     for number in range(start, len(outcomes)):
+        near, far = turns_ahead(number, len(outcomes))
+        prefetch_chain(units, heads, outcomes[near]["key"], outcomes[far]["key"])
         outcome, count_before = outcomes[number], count
         link = heads[outcome["key"] & mask]
         while link:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from stream_app.engine.assign.decisions import DISABLED, NEW, REPEAT, STICKY
 from stream_app.engine.assign.fates import arrival_of
 from stream_app.engine.assign.joins import has_closed, metric_id
+from stream_app.engine.assign.prefetching import prefetch_chain, turns_ahead
 from stream_app.engine.assign.tables import CLOSED_BIT, EPOCH_ARM_BITS, MAX_TS_S, SEGMENT_ROWS, Heads
 from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import NEVER_MS, Rows
@@ -33,10 +34,9 @@ def enrol(
     """Each exposure's epoch arm and reason, and the new numbers of units and of windows."""
     answers = np.empty((len(rows), 2), np.int64)
     mask = np.uint64(len(heads) - 1)
-    # Look-ups that do not wait for each other bring the rows into the cache many at a time.
     for number in range(len(rows)):
-        answers[number, 0] = units[max(heads[rows[number]["key"] & mask], 1) - 1]["next"]
-    for number in range(len(rows)):
+        near, far = turns_ahead(number, len(rows))
+        prefetch_chain(units, heads, rows[near]["key"], rows[far]["key"])
         row = rows[number]
         if arrivals[number] == REPEAT:
             answers[number, 0], answers[number, 1] = 0, REPEAT
@@ -104,6 +104,8 @@ def hold_outcomes(
 ) -> int:
     """Keep outcomes until their windows close, and count those whose window already has."""
     for number in range(len(rows)):
+        near, far = turns_ahead(number, len(rows))
+        prefetch_chain(units, unit_heads, rows[near]["key"], rows[far]["key"])
         if arrivals[number] == REPEAT:
             continue
         row, held = rows[number], outcomes[count]
@@ -177,6 +179,8 @@ def still_needed(
     """
     needed = np.empty(len(outcomes), np.bool_)
     for number in range(len(outcomes)):
+        near, far = turns_ahead(number, len(outcomes))
+        prefetch_chain(units, heads, outcomes[near]["key"], outcomes[far]["key"])
         outcome = outcomes[number]
         needed[number] = outcome["arrival"] >= waiting_since_ms[outcome["exact_arrival"]]
         link = heads[outcome["key"] & np.uint64(len(heads) - 1)]

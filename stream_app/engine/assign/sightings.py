@@ -15,7 +15,7 @@ from stream_app.engine.assign.fates import Fate, arrival_of, fate_of, waits_for
 from stream_app.engine.assign.joins import METRIC, NO_WINDOW, OUTCOME, UNIT, WINDOW
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import EPOCH_ARM_BITS, Heads, KeyedTable
-from stream_app.engine.compiled import compiled
+from stream_app.engine.compiled import compiled, inlined
 from stream_app.engine.log.cells import PARTS_OF_A_STEP
 from stream_app.engine.log.records import SIGHTING_ROW, Rows, Sightings
 from stream_app.engine.texts import Integers
@@ -191,7 +191,7 @@ def _is_just_after(delay_ms: int, window_ms: int) -> bool:
     return 0 <= delay_ms - window_ms < max(window_ms, MIN_JUST_AFTER_MS)
 
 
-@compiled
+@inlined
 def _first_copy(outcome: Rows, window: Rows, window_ms: int, outcomes: Rows) -> int:
     """Of the rows with its id that were held before it, the one that closing would take."""
     first, link, seen = _NO_COPY, np.int64(outcome["next"]), 0
@@ -235,7 +235,7 @@ def _mixed(number: int) -> np.uint64:
     return product ^ (product >> np.uint64(32))
 
 
-@compiled
+@inlined
 def _find_or_add(rows: Rows, heads: Heads, size: int, key: np.uint64) -> tuple[int, int]:
     """The row with this key, and the table's size. Spare rows are zero."""
     bucket = key & np.uint64(len(heads) - 1)
