@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from stream_app.errors import ArmstreamError
 from tools.simulator.oracle import draw
+from tools.support.lone_shard import LoneShard
 from tools.support.rig import GRACE, T0, WINDOW, Rig, design, total
 
 THREE_ARMS = ["control", "green", "blue"]
@@ -67,6 +68,17 @@ def test_a_returning_unit_keeps_its_first_answer_after_the_split_has_moved():
     fresh = Counter(map(told, rig.expose_all(range(1_000, 11_000))))
     for arm in status.arms:
         assert fresh[arm.arm, "new", arm.propensity] == pytest.approx(10_000 * arm.propensity, abs=120)
+
+
+def test_one_block_answers_units_of_hundreds_of_epochs():
+    shard, expected = LoneShard(), {}
+    for epoch in range(1, 301):
+        tickets = [10**9 - epoch**3, epoch**3][:: (-1) ** epoch]
+        shard.start_epoch(tickets=tickets)
+        shard.expose([epoch])
+        expected[epoch] = epoch, tickets[draw("shop", str(epoch), tickets)] / 10**9
+    units = [*expected, *sorted([*expected] * 2)]
+    assert [(d["epoch"], d["propensity"]) for d in shard.expose(units)] == [expected[unit] for unit in units]
 
 
 def test_paused():

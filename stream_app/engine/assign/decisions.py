@@ -23,6 +23,12 @@ _NULL, _ONE, _ZERO_POINT, _EPOCH, _END, _ESCAPE, _HEX = range(6, 13)
 _LINE_BYTES_BESIDE_NAMES = 160
 _ESCAPE_BYTES = 6
 _QUOTE, _BACKSLASH, _ZERO, _SPACE = b'"\\0 '
+_REASONS = len(get_args(Reason))
+_PROPENSITY_PLACES = len(str(TICKETS)) - 1
+_REMEMBERED_DRAWS = 256
+_WRITTEN = np.dtype([("draw", "<i8"), ("start", "<i8"), ("stop", "<i8")])
+_POWERS_OF_TEN = 10 ** np.arange(20, dtype=np.uint64)
+_PAIRS = np.array([list(b"%02d" % number) for number in range(100)], np.uint8)
 
 
 @dataclass(slots=True)
@@ -87,14 +93,58 @@ def render(
 
 @compiled_unchecked
 def _write_digits(out: Bytes, at: int, number: int, least: int) -> int:
-    digits, rest = 1, np.uint64(number)
-    while rest >= np.uint64(10):
-        digits, rest = digits + 1, rest // np.uint64(10)
-    digits, rest = max(digits, least), np.uint64(number)
-    for step in range(digits):
-        out[np.uint64(at + digits - 1 - step)] = np.uint64(_ZERO) + rest % np.uint64(10)
-        rest //= np.uint64(10)
+    digits, rest = least, np.uint64(number)
+    while digits < len(_POWERS_OF_TEN) and rest >= _POWERS_OF_TEN[digits]:
+        digits += 1
+    # Two at a time, since each division waits for the one before.
+    for place in range(at + digits - 2, at - 1, -2):
+        pair, rest = rest % np.uint64(100), rest // np.uint64(100)
+        out[np.uint64(place)], out[np.uint64(place + 1)] = _PAIRS[pair, 0], _PAIRS[pair, 1]
+    if digits % 2:
+        out[at] = np.uint64(_ZERO) + rest
     return at + digits
+
+
+@compiled_unchecked
+def _needs_escape(byte: int) -> bool:
+    return (byte < _SPACE) | (byte == _QUOTE) | (byte == _BACKSLASH)
+
+
+@compiled_unchecked
+def _write_escaped(
+    out: Bytes, at: int, units: Bytes, start: int, stop: int, text: Bytes, starts: Integers
+) -> int:
+    for place in range(start, stop):
+        byte = units[place]
+        if _needs_escape(byte):
+            at = copy_bytes(out, at, text, starts[_ESCAPE], starts[_ESCAPE + 1])
+            out[at], out[at + 1] = text[starts[_HEX] + (byte >> 4)], text[starts[_HEX] + (byte & 15)]
+            at += 2
+        else:
+            out[at] = byte
+            at += 1
+    return at
+
+
+@compiled_unchecked
+def _write_draw(
+    out: Bytes, at: int, epoch_arm: Rows, reason: int, first_label: int, text: Bytes, starts: Integers
+) -> int:
+    """The part of a line between its unit and its time."""
+    label = first_label + 1 + epoch_arm["arm"]
+    at = copy_bytes(out, at, text, starts[label], starts[label + 1])
+    if reason > STICKY:
+        at = copy_bytes(out, at, text, starts[_NULL], starts[_NULL + 1])
+    elif epoch_arm["tickets"] == TICKETS:
+        at = copy_bytes(out, at, text, starts[_ONE], starts[_ONE + 1])
+    else:
+        at = copy_bytes(out, at, text, starts[_ZERO_POINT], starts[_ZERO_POINT + 1])
+        at = _write_digits(out, at, int(epoch_arm["tickets"]), _PROPENSITY_PLACES)
+        while out[at - 1] == _ZERO:
+            at -= 1
+    at = copy_bytes(out, at, text, starts[_EPOCH], starts[_EPOCH + 1])
+    at = _write_digits(out, at, int(epoch_arm["epoch"]), 1)
+    return copy_bytes(out, at, text, starts[reason], starts[reason + 1])
 
 
 @compiled_unchecked
@@ -111,8 +161,10 @@ def _write_lines(
     starts: Integers,
 ) -> Integers:
     ends = np.empty(len(rows), np.int64)
-    places = int(np.rint(np.log10(TICKETS)))
-    at = 0
+    written = np.zeros(_REMEMBERED_DRAWS, _WRITTEN)
+    at, any_escape = 0, False
+    for place in range(len(units)):
+        any_escape |= _needs_escape(units[place])
     for number in range(len(rows)):
         reason = answers[number, 1]
         if reason != REPEAT:
@@ -121,29 +173,19 @@ def _write_lines(
             at = copy_bytes(out, at, opening, 0, len(opening))
             at = _write_digits(out, at, number, 1)
             at = copy_bytes(out, at, text, starts[label], starts[label + 1])
-            for place in range(unit_ends[number - 1] if number else 0, unit_ends[number]):
-                byte = units[np.uint64(place)]
-                if byte < _SPACE or byte == _QUOTE or byte == _BACKSLASH:  # noqa: SIM109
-                    at = copy_bytes(out, at, text, starts[_ESCAPE], starts[_ESCAPE + 1])
-                    out[at], out[at + 1] = text[starts[_HEX] + (byte >> 4)], text[starts[_HEX] + (byte & 15)]
-                    at += 2
-                else:
-                    out[np.uint64(at)] = byte
-                    at += 1
-            label += 1 + epoch_arm["arm"]
-            at = copy_bytes(out, at, text, starts[label], starts[label + 1])
-            if reason > STICKY:
-                at = copy_bytes(out, at, text, starts[_NULL], starts[_NULL + 1])
-            elif epoch_arm["tickets"] == TICKETS:
-                at = copy_bytes(out, at, text, starts[_ONE], starts[_ONE + 1])
+            unit_start = unit_ends[number - 1] if number else 0
+            if any_escape:
+                at = _write_escaped(out, at, units, unit_start, unit_ends[number], text, starts)
             else:
-                at = copy_bytes(out, at, text, starts[_ZERO_POINT], starts[_ZERO_POINT + 1])
-                at = _write_digits(out, at, epoch_arm["tickets"], places)
-                while out[at - 1] == _ZERO:
-                    at -= 1
-            at = copy_bytes(out, at, text, starts[_EPOCH], starts[_EPOCH + 1])
-            at = _write_digits(out, at, epoch_arm["epoch"], 1)
-            at = copy_bytes(out, at, text, starts[reason], starts[reason + 1])
+                at = copy_bytes(out, at, units, unit_start, unit_ends[number])
+            # Few draws are in use at a time, so most lines can copy theirs from an earlier one.
+            draw = answers[number, 0] * _REASONS + reason
+            earlier = written[draw % len(written)]
+            if earlier["stop"] and earlier["draw"] == draw:
+                at = copy_bytes(out, at, out, earlier["start"], earlier["stop"])
+            else:
+                earlier["draw"], earlier["start"] = draw, at
+                at = earlier["stop"] = _write_draw(out, at, epoch_arm, reason, label, text, starts)
             at = _write_digits(out, at, rows[number]["ts"], 1)
             at = copy_bytes(out, at, text, starts[_END], starts[_END + 1])
         ends[number] = at
