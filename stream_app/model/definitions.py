@@ -41,9 +41,9 @@ class Definitions:
                 yield f"{what}: exposures with an arm are refused, since armstream draws the arms"
             if source.exposures and source.topic and source.start == "earliest":
                 yield f"{what}: past exposures are drawn now, and count for arms that nobody saw"
-            for metric in sorted({rule.metric for rule in source.outcomes} - known) if known else ():
-                hint = suggestion(metric, known)
-                yield f"{what}: no experiment of this file has the metric {metric!r}{hint}"
+            for name in sorted({rule.metric for rule in source.outcomes} - known) if known else ():
+                hint = suggestion(name, known)
+                yield f"{what}: no experiment of this file has the metric {name!r}{hint}"
 
 
 def parse_definitions(text: str) -> Definitions:
