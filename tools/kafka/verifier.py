@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from kafka import KafkaAdminClient
 
+DEFAULT_SKEW_MS = 10_000
+
 
 def for_each_record(broker, topic, visit):
     """Call `visit` on every committed record that the topic holds now."""
@@ -111,7 +113,8 @@ class Recount:
                     continue
                 if id_ is not None:
                     ids.add((metric, id_))
-                if exposed_ts <= ts < exposed_ts + window_ms:
+                is_skewed = exposed_ts - DEFAULT_SKEW_MS < ts and arrival >= exposed_at
+                if (exposed_ts <= ts or is_skewed) and ts < exposed_ts + window_ms:
                     bought |= metric == "purchase" and value > 0
                     cents += value if metric == "revenue" else 0
             arm = experiment, self._arms[experiment, unit][0]
@@ -127,3 +130,4 @@ class Recount:
                 assert (arm["units"], arm["closed"], arm["totals"]) == expected, (
                     f"{arm} should have {expected}"
                 )
+                assert arm["so_far"] == arm["totals"], "with no window open, nothing more has been seen"
