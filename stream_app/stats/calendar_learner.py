@@ -1,6 +1,6 @@
 """A learner in calendar time. It steers by open and recent units, and proves by closed ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -38,7 +38,16 @@ class CalendarLearner(Learner, Remembered):
     """
 
     REMEMBERED = (
-        *("now_ms", "paused_ms", "first_epoch", "clean_epoch", "entered", "enabled", "fresh_epochs"),
+        *(
+            "now_ms",
+            "paused_ms",
+            "resumed_ms",
+            "first_epoch",
+            "clean_epoch",
+            "entered",
+            "enabled",
+            "fresh_epochs",
+        ),
         *("floors", "pace", "cycle", "race", "recent"),
     )
 
@@ -55,11 +64,11 @@ class CalendarLearner(Learner, Remembered):
             Window(length_ms, ids, own, room.watched_moments, room.waiting)
             for (length_ms, ids), own in zip(metrics.items(), evidence, strict=True)
         ]
-        self.now_ms = self.paused_ms = 0
+        self.now_ms = self.paused_ms = self.resumed_ms = 0
         self.first_epoch = 0  # earlier ones were drawn under the first rules
         self.clean_epoch = 0  # earlier ones had a broken arm, so they neither steer nor race
         self.entered, self.enabled = np.zeros((*shape, arms)), np.ones((*shape, arms), bool)
-        self.fresh_epochs = np.zeros(arms, np.int64)  # from which each arm's recent stretches count
+        self.fresh_epochs = np.zeros((len(scales), arms), np.int64)  # from which recent stretches count
         self.floors = CycleFloors(arms, shape)
         self.pace = Pace(self.windows, room.cohorts)
         self.cycle = Cycle(config.cycle_ms, 0, arms, shape)
@@ -123,8 +132,8 @@ class CalendarLearner(Learner, Remembered):
 
     @property
     def needs_epoch(self) -> bool:
-        """Whether new floors or a new race wait for one, or the youngest cohort has grown too long."""
-        if max(self.clean_epoch, self.floors.first_epoch) > self.pace.epoch:
+        """Whether new floors or a fresh start wait for one, or the youngest cohort has grown too long."""
+        if max(self.fresh_epochs.max(), self.floors.first_epoch) > self.pace.epoch:
             return True
         return self.policy.steers and (self._cycle_has_turned() or self.pace.is_overdue(self.now_ms))
 
@@ -164,18 +173,18 @@ class CalendarLearner(Learner, Remembered):
     def switch(self, arm: int, enabled: bool) -> None:
         self.enabled[..., arm] = enabled
         if enabled:
-            self.start_afresh(arm, with_race=True)
+            self.start_afresh(arm, range(len(self.config.metrics)))
         else:
             self.race.disqualify(arm, self.enabled)
             if not self.cycle:
                 self._look()
 
-    def start_afresh(self, arm: int, *, with_race: bool) -> None:
-        """The arm was broken, so from the next epoch it is judged by new units alone."""
-        self.fresh_epochs[arm] = self.pace.epoch + 1
+    def start_afresh(self, arm: int, metrics: Sequence[int]) -> None:
+        """These metrics of the arm were broken, so from the next epoch they are judged by new units alone."""
+        self.fresh_epochs[metrics, arm] = self.pace.epoch + 1
         for window in self.windows:
-            window.forget(arm)
-        if with_race:
+            window.forget(self.fresh_epochs[window.metrics] > self.pace.epoch)
+        if 0 in metrics:
             self.clean_epoch = self.pace.epoch + 1
             self.windows[0].cohorts.propensities[:] = 0
             self.recent.clear()
@@ -187,8 +196,11 @@ class CalendarLearner(Learner, Remembered):
         self.paused_ms = at_ms
 
     def resume(self, at_ms: int) -> None:
+        """A long pause spoils its cycle, unless pauses come so often that they are part of the rhythm."""
         if self.cycle and at_ms - self.paused_ms > _LONGEST_PAUSE * self.cycle.length_ms:
-            self._begin_cycles()
+            if self.paused_ms - self.resumed_ms >= self.cycle.length_ms:
+                self._begin_cycles()
+            self.resumed_ms = at_ms
 
     def follow_change(self, old: ExperimentConfig) -> None:
         """After `restore` of what a learner of the `old` settings saved."""
@@ -314,8 +326,7 @@ class CalendarLearner(Learner, Remembered):
         window.evidence.add(errors, weighted)
         units = float(tally.counts.sum(axis=-1).mean())
         window.follow(efficient, units, place.drawn_ms)
-        for arm in np.flatnonzero(place.epoch < self.fresh_epochs).tolist():
-            window.forget(arm)
+        window.forget(self.fresh_epochs[window.metrics] > place.epoch)
         if is_first and place.epoch >= self.clean_epoch:
             self.recent.add(efficient[..., 0, :, :, :], units, place.drawn_ms)
             if in_cycle:

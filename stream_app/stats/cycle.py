@@ -8,7 +8,7 @@ from stream_app.stats.memory import Remembered
 
 _PARTS = 28
 # Traffic is a launch if all before it came at under this share of its rate, and is under this share of it.
-_LEAD_IN_RATE, _LEAD_IN_UNITS = 0.15, 0.5
+_LEAD_IN_RATE, _LEAD_IN_UNITS = 0.2, 0.8
 _SLOT_WITHOUT_A_CYCLE_MS = UNIT_MS["h"]
 # With no later unit to end it, a cycle is whole if its units reach into its last seventh.
 _NEARLY_WHOLE = 6 / 7
@@ -35,7 +35,7 @@ class Cycle(Remembered):
         self.origin_ms = -1
         self.drawing = self.closing = 0  # the cycles of the units that are now drawn, and now folded
         self.part = 0
-        # All units, and those of each slot of the last seventh of a cycle.
+        # All units, and those of each slot: of the first cycle, and later of the last seventh of one.
         self.entered, self.slots, self.slot_units = 0.0, np.zeros(0, np.int64), np.zeros(0)
         # By part of the last cycle and by arm: what all units would have scored in it, and the variance.
         self.parts = np.zeros((_PARTS if length_ms else 0, 2, *runs, arms))
@@ -57,17 +57,19 @@ class Cycle(Remembered):
         self.entered += units
         self.slots, where = np.unique(np.append(self.slots, slot), return_inverse=True)
         self.slot_units = np.bincount(where, np.append(self.slot_units, units)).astype(np.float64)
-        is_recent = self.slots > self.slots[-1] - self._span_ms // 7
+        is_recent = self.slots > self.slots[-1] - self._span_ms // (7 if self.drawing else 1)
         self.slots, self.slot_units = self.slots[is_recent], self.slot_units[is_recent]
         since = self.slot_units[::-1].cumsum()[::-1]
-        lengths = (self.slots - self.origin_ms) / (self.slots[-1] + slot_ms - self.slots)
-        before = self.entered - since
-        is_trickle = (before > 0.5) & (before < since * np.minimum(_LEAD_IN_RATE * lengths, _LEAD_IN_UNITS))
-        launches = self.slots[is_trickle]
-        if len(launches):
-            self.origin_ms, self.drawing, self.closing, self.part = int(launches[-1]), 0, 0, 0
-            self.parts[:] = 0
-        return bool(len(launches))
+        before, elapsed = self.entered - since, self.slots - self.origin_ms
+        length_ms = self.slots[-1] + slot_ms - self.origin_ms
+        # The likeliest launch is where the units so far fall furthest short of a steady rate's.
+        at = int((self.entered * elapsed / max(length_ms, 1) - before).argmax())
+        most = min(_LEAD_IN_RATE * elapsed[at] / (length_ms - elapsed[at]), _LEAD_IN_UNITS)
+        if not 0.5 < before[at] < since[at] * most:
+            return False
+        self.origin_ms, self.drawing, self.closing, self.part = int(self.slots[at]), 0, 0, 0
+        self.parts[:] = 0
+        return True
 
     def number(self, at_ms: int) -> int:
         return self._part_at(at_ms) // _PARTS

@@ -46,10 +46,11 @@ class Window(Remembered):
         picked = sums[..., self.followed[:, :, None], self.followed[:, None, :]]
         self.recent.add(np.moveaxis(picked, -3, -4), units, drawn_ms)
 
-    def forget(self, arm: int) -> None:
-        """Its stretches begin again."""
-        own = np.s_[..., (self.followed == arm).any(axis=1), :, :, :]
-        self.recent.past[own] = self.recent.total[own]
+    def forget(self, broken: Bools) -> None:
+        """[metric, arm]: the stretches of their pairs begin again."""
+        if broken.any():
+            own = np.asarray(broken[:, self.followed].any(axis=-1))[..., None, None, None]
+            np.copyto(self.recent.past, self.recent.total, where=own)
 
     def latest_effects(self, cycle_ms: int, confidence: float) -> Interval:
         """[..., metric, i, j] over the latest period, in natural units. NaN for a pair not followed."""

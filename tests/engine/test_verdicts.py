@@ -184,7 +184,7 @@ def weekend(shop, days):
 
 
 @pytest.mark.parametrize("window", ["1h", "2d"])
-@pytest.mark.parametrize("testers", [1, 20])
+@pytest.mark.parametrize("testers", [1, 250])
 def test_a_cycle_begins_at_the_launch_and_not_with_the_testers(testers, window):
     shop = Shop(window=window)
     shop.run(5, testers, DAY, purchase=[0.3, 0.3])
@@ -199,6 +199,38 @@ def test_a_cycle_that_a_pause_cut_short_does_not_count():
     shop.wait(5 * DAY)
     shop.change("running")
     assert [status.winner for status in weekend(shop, range(7, 14))] == [None] * 13 + ["green"]
+
+
+def test_pauses_every_weekend_are_part_of_the_rhythm():
+    shop = Shop(window="1h")
+    for _ in range(3):
+        status = shop.run(5, 500, DAY, purchase=[0.1, 0.3])[-1]
+        shop.change("paused")
+        shop.wait(2 * DAY)
+        shop.change("running")
+    assert status.winner == "green"
+
+
+def test_a_silence_of_one_metric_hides_no_harm_to_another():
+    shop = Shop(metrics=[PURCHASE, {"name": "signup"}, REFUND, ERROR], policy="uniform")
+    rates = {"purchase": [0.1, 0.3], "signup": [0.3, 0.3], "refund": [0.02, 0.06], "error": [0.02, 0.02]}
+    assert shop.run(6, 1_000, **rates)[-1].verdict.kind == "trade_off"
+    shop.run(1, 1_000, **rates | {"signup": [0.3, 0]})
+    status = shop.run(1, 200, **rates)[-1]
+    assert (status.warnings[0].metric, status.verdict.kind) == ("signup", "trade_off")
+    assert shop.run(8, 1_000, **rates | {"error": [0.02, 0.9]})[-1].arms[1].disabled
+
+
+def test_an_outcome_of_a_disabled_arms_unit_leaves_the_winner_alone():
+    shop = Shop(arms=["control", "green", "blue"], window="1d", cycle="none", policy="uniform")
+    shop.run(2, 1_500, DAY, purchase=[0.1, 0.3, 0.2])
+    shop.run(2, 1_500, DAY, purchase=[0.1, 0.3, 0])
+    unit = next(each["unit"] for each in shop.visit(30) if each["arm"] == "blue")
+    assert shop.wait(MINUTE).verdict.kind == "check_data"
+    shop.switch("blue")
+    shop.record(unit, "purchase", shop.now)
+    status = shop.wait(MINUTE)
+    assert (status.winner, status.warnings) == ("green", [])
 
 
 def test_a_cycle_begins_again_when_the_policy_changes_the_weights():

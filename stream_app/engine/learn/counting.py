@@ -135,8 +135,8 @@ class CurrentRules:
         times = arrivals.first_drawn_ms, at_ms, row.config.grace_ms
         ended = arrivals.silences.hear(changes.sum(axis=1), arrivals.counted > counted, entered, times)
         for metric, arm in np.argwhere(ended).tolist():
-            if row.state not in FINAL_STATES and not row.config.is_watched_harm(metric):
-                self.learner.start_afresh(arm, with_race=metric == 0)
+            if not (row.state in FINAL_STATES or arm in row.disabled or row.config.is_watched_harm(metric)):
+                self.learner.start_afresh(arm, [metric])
 
     def _close(self, window: int, tallies: list[Counted]) -> None:
         if not tallies:

@@ -130,7 +130,7 @@ class _MetricCheck:
                 f"Outcomes of {name} have stopped{where}: the latest {units:,.0f} units have had none. "
                 + (self._similar_sentence() if self._similar else "Check what sends them."),
             )
-        elif (missed := silences.missed_units[index]).any():
+        elif (missed := silences.missed_units[index] * facts.enabled).any():
             yield self._warning(
                 "outcomes_stopped",
                 f"{missed.sum():,.0f} units of {self._names(missed > 0)} had no outcome of {name}. "

@@ -35,7 +35,7 @@ class Facts:
     race: Race
     # By metric and arm but the control, as shares of its mean: since the arm's fresh start, and lately.
     harms: tuple[Interval, Interval]
-    is_fresh: Bools  # by arm: whether its all-time effects include a time when it, or the control, was broken
+    is_fresh: Bools  # by metric and arm: whether all-time effects hold a time when the pair was broken
     has_restarted: bool  # whether the race leaves out some of the all-time effects' units
     now_ms: int
     next_look_ms: int | None  # when the units of the current cycle will have closed
@@ -75,14 +75,19 @@ def facts_of(row: ExperimentRow) -> Facts:
         evidence = [(window.metrics, window.evidence) for window in learner.windows]
         so_far += learner.open_sums()
         harms, next_look_ms = learner.harms(), learner.next_look_ms
-        is_fresh = learner.fresh_epochs + learner.fresh_epochs[0] > 0
+        is_fresh = learner.fresh_epochs + learner.fresh_epochs[:, :1] > 0
         has_restarted = learner.has_restarted
     else:
         race = Race(arms, learner.evidence.scales[0].sign, config.confidence, 0.0, ())
         race.adopt(row.winner, learner.evidence.pairs(0))
         recent, now_ms = Interval(*np.full((3, metrics, arms, arms), np.nan)), row.epoch_ms
         unknown = Interval(*np.full((3, metrics, arms - 1), np.nan))
-        harms, is_fresh, has_restarted, next_look_ms = (unknown, unknown), np.zeros(arms, bool), False, None
+        harms, is_fresh, has_restarted, next_look_ms = (
+            (unknown, unknown),
+            np.zeros((metrics, arms), bool),
+            False,
+            None,
+        )
         evidence = [(list(range(metrics)), learner.evidence)]
     closed = Scores(*np.zeros((3, metrics, arms)))
     for ids, own in evidence:

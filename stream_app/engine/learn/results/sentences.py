@@ -54,7 +54,7 @@ def harm(facts: Facts, arm: str, found: Harm) -> str:
     config = facts.row.config
     index = [metric.name for metric in config.metrics].index(found.metric)
     direction = "rise" if config.metrics[index].better == "lower" else "fall"
-    if found.proven and (found.is_recent or facts.is_fresh[config.arms.index(arm)]):
+    if found.proven and (found.is_recent or facts.is_fresh[index, config.arms.index(arm)]):
         size = "" if found.estimate is None else f" of about {found.estimate:,.0%}"
         return f"Lately {arm} has caused a {direction} in {found.metric}{size}. That is proven harm."
     if found.proven:

@@ -182,7 +182,7 @@ def _harm(facts: Facts, index: int, arm: int) -> Harm:
     since, lately = (Interval(*(x[index, arm - 1] for x in harm)) for harm in facts.harms)
     lifts = summary.lift[cell], summary.lift_lower[cell], summary.lift_upper[cell]
     all_time = lifts if metric.better == "lower" else (-lifts[0], -lifts[2], -lifts[1])
-    whole = since if facts.is_fresh[arm] else all_time
+    whole = since if facts.is_fresh[index, arm] else all_time
     is_recent = bool(lately.lower > 0 and not whole[1] > 0)
     estimate, least, most = lately if is_recent else whole
     size, at_most = (float(x) if math.isfinite(x) else None for x in (estimate, most))
