@@ -27,6 +27,7 @@ from kafka.errors import KafkaError
 
 REPO = Path(__file__).resolve().parents[2]
 BUILD = REPO / "build"
+POM = REPO / "deploy/kafka/pom.xml"
 START_TIMEOUT_S = 120
 STOP_TIMEOUT_S = 30
 HOW_TO = (
@@ -46,7 +47,7 @@ def free_ports(count: int) -> list[int]:
         return [each.getsockname()[1] for each in sockets]
 
 
-def classpath(pom: Path = REPO / "deploy/kafka/pom.xml", jars: Path = BUILD / "kafka-jars") -> str:
+def classpath(pom: Path = POM, jars: Path = BUILD / "kafka-jars") -> str:
     """The Java class path of a pom's dependencies, which Maven fetches once per version of the pom."""
     _require_java()
     version = hashlib.sha256(pom.read_bytes()).hexdigest()
@@ -58,6 +59,14 @@ def classpath(pom: Path = REPO / "deploy/kafka/pom.xml", jars: Path = BUILD / "k
             _fetch_jars(pom, jars)
             stamp.write_text(version)
     return str(jars / "*")
+
+
+def classpath_of(release: str) -> str:
+    """That of another release of Kafka."""
+    pom = BUILD / f"kafka-{release}.xml"
+    BUILD.mkdir(exist_ok=True)
+    pom.write_text(re.sub(r"(kafka_2.13</artifactId>\s*<version>)[^<]+", rf"\g<1>{release}", POM.read_text()))
+    return classpath(pom, BUILD / f"kafka-{release}-jars")
 
 
 def _require_java() -> None:
@@ -85,6 +94,7 @@ class LocalKafka:
     `directory` holds its data and log; without one, a temporary folder is removed on exit.
     `properties` override the broker's settings. `listeners` adds listeners beside the plain one, as
     {name: security protocol}, reachable at `addresses[name]`. `scram_users` is {user: password}.
+    `java_path` replaces the class path, for another release or a plug-in.
     """
 
     def __init__(
@@ -94,8 +104,9 @@ class LocalKafka:
         *,
         listeners: dict[str, str] | None = None,
         scram_users: dict[str, str] | None = None,
+        java_path: str | None = None,
     ) -> None:
-        self._classpath = classpath()
+        self._classpath = java_path or classpath()
         self._scratch = contextlib.ExitStack()
         self.directory = directory or Path(
             self._scratch.enter_context(tempfile.TemporaryDirectory(prefix="armstream-kafka-"))
@@ -245,6 +256,52 @@ class LocalKafka:
         except (OSError, KafkaError):
             return False
         return True
+
+
+class ZooKeeperKafka(LocalKafka):
+    """A node of a release from before KRaft. Its ZooKeeper takes the controller's port."""
+
+    _zookeeper: subprocess.Popen[bytes] | None = None
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._stop_zookeeper()
+        super().__exit__()
+
+    def start(self) -> None:
+        try:
+            super().start()
+        except BaseException:
+            self._stop_zookeeper()
+            raise
+
+    def _stop_zookeeper(self) -> None:
+        if self._zookeeper is not None:
+            self._zookeeper.kill()
+            self._zookeeper.wait()
+
+    def _default_properties(self) -> dict[str, object]:
+        kraft = ("process.roles", "node.id", "controller.")
+        return {
+            **{
+                key: value
+                for key, value in super()._default_properties().items()
+                if not key.startswith(kraft)
+            },
+            "listeners": f"PLAINTEXT://{self.address}",
+            "zookeeper.connect": self.addresses["CONTROLLER"],
+        }
+
+    def _format(self, config: Path) -> None:
+        host, port = self.addresses["CONTROLLER"].split(":")
+        own = self.directory / "zookeeper.properties"
+        own.write_text(
+            f"dataDir={self.directory / 'zookeeper'}\nclientPortAddress={host}\nclientPort={port}\n"
+            "admin.enableServer=false\n"
+        )
+        command = self._java("org.apache.zookeeper.server.ZooKeeperServerMain", str(own))
+        with self.log_file.open("ab") as log:
+            self._zookeeper = subprocess.Popen(command, stdout=log, stderr=log)
 
 
 def main(arguments: list[str]) -> int:

@@ -26,7 +26,7 @@ from stream_app.engine.route.reading import TopicFacts
 from stream_app.engine.writes import Commit, Partition
 from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.runtime.kafka.settings import KafkaSettings
-from stream_app.runtime.kafka.wire.probe import CONNECT_TIMEOUT_MS, address, find_broker
+from stream_app.runtime.kafka.wire.probe import CONNECT_TIMEOUT_MS, find_brokers
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,9 @@ Configs = dict[str, object]
 class Admin:
     def __init__(self, settings: KafkaSettings) -> None:
         self.settings = settings
-        with ThreadPoolExecutor(1) as thread:  # the caller may be in an event loop
-            answered = thread.submit(asyncio.run, find_broker(settings)).result()
+        self._brokers: list[str] = []
         with self.translating("connect to"):
-            # A bootstrap waits its whole time for one silent broker, so it is given one that answers.
-            self._client = self._connect([answered])
+            self._client = self._connect()
 
     def close(self) -> None:
         self._client.close()
@@ -112,17 +110,17 @@ class Admin:
     def _ask_coordinator(self, action: str, ask: Callable[[Any], Any]) -> Any:
         def with_new_client() -> Any:
             # One that has found the group's coordinator never sees it move.
-            brokers = self._client.describe_cluster()["brokers"]
-            with self._connect(
-                [address(b["host"], b["port"]) for b in brokers if not b.get("is_fenced")]
-            ) as client:
+            with self._connect() as client:
                 return ask(client)[self.settings.group]
 
         return self._retrying(f"{action} group {self.settings.group} on", with_new_client)
 
-    def _connect(self, brokers: list[str]) -> Any:
+    def _connect(self) -> Any:
+        with ThreadPoolExecutor(1) as thread:  # the caller may be in an event loop
+            self._brokers = thread.submit(asyncio.run, find_brokers(self.settings, self._brokers)).result()
+        # A bootstrap waits its whole time for one silent broker, so it is given one that answers.
         return KafkaAdminClient(
-            **self.settings.connection() | {"bootstrap_servers": brokers},
+            **self.settings.connection() | {"bootstrap_servers": self._brokers[:1]},
             bootstrap_timeout_ms=CONNECT_TIMEOUT_MS,
             request_timeout_ms=REQUEST_TIMEOUT_MS,
             reconnect_backoff_max_ms=1_000,

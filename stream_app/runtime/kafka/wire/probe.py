@@ -3,9 +3,11 @@
 import asyncio
 import errno
 import os
+import random
 import socket
 import ssl
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from aiokafka import errors
 from aiokafka.conn import create_conn, get_ip_port_afi
@@ -15,40 +17,72 @@ from stream_app.errors import UnavailableError
 from stream_app.runtime.kafka.settings import KafkaSettings, Security
 
 CONNECT_TIMEOUT_MS = 6_000
+WITNESSES = 2
+WITNESS_TIMEOUT_S = 2.0
+
+
+class Answer(NamedTuple):
+    sender: str
+    brokers: list[str]
 
 
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-async def find_broker(settings: KafkaSettings) -> str:
-    """The libraries' own bootstraps drop the reason for a refusal."""
+async def find_brokers(settings: KafkaSettings, known: Sequence[str] = ()) -> list[str]:
+    """The cluster's brokers. The first has just answered, and the others still count it as one of them.
+
+    The libraries' own bootstraps drop the reason for a refusal, and believe whoever answers.
+    """
     given = ",".join(settings.brokers)
     try:
-        answered, advertised = await _first_to_answer(settings, settings.brokers)
+        answered, advertised = await _first_to_answer(settings, {*settings.brokers, *known})
     except UnavailableError as error:
         raise UnavailableError(f"cannot connect to Kafka at {given}: {error}") from None
     try:
         if advertised and answered not in advertised:
-            await _first_to_answer(settings, advertised)
+            answered, advertised = await _first_to_answer(settings, advertised)
     except UnavailableError as error:
         raise UnavailableError(
             f"Kafka at {given} sends clients on to {','.join(advertised)} (its advertised.listeners): {error}"
         ) from None
-    return answered
+    answered, advertised = await disowning(settings, answered, advertised) or (answered, advertised)
+    return list(dict.fromkeys([answered, *advertised]))
 
 
-async def _first_to_answer(settings: KafkaSettings, brokers: Sequence[str]) -> tuple[str, list[str]]:
+async def disowning(settings: KafkaSettings, broker: str, brokers: Sequence[str]) -> Answer | None:
+    """The answer of another of `brokers`, if it leaves this one out.
+
+    A broker that is cut from the controller goes on answering as the leader that it was, with logs that
+    have stopped. The controller takes it off the list that all the others give.
+    """
+    others = [each for each in brokers if each != broker]
+    asked = random.sample(others, min(len(others), WITNESSES))
+    try:
+        answer = await asyncio.wait_for(_first_to_answer(settings, asked), WITNESS_TIMEOUT_S)
+    except (UnavailableError, TimeoutError):
+        return None
+    return answer if answer.brokers and broker not in answer.brokers else None
+
+
+async def _first_to_answer(settings: KafkaSettings, brokers: Iterable[str]) -> Answer:
     causes = set()
-    for attempt in asyncio.as_completed([_ask_for_brokers(settings, broker) for broker in brokers]):
-        try:
-            return await attempt
-        except (OSError, errors.KafkaError) as error:
-            causes.add(_cause(error, settings.security))
+    attempts = [asyncio.create_task(_ask_for_brokers(settings, broker)) for broker in brokers]
+    try:
+        for attempt in asyncio.as_completed(attempts):
+            try:
+                return await attempt
+            except (OSError, errors.KafkaError) as error:
+                causes.add(_cause(error, settings.security))
+    finally:
+        for task in attempts:
+            task.cancel()
+        await asyncio.gather(*attempts, return_exceptions=True)
     raise UnavailableError("; ".join(sorted(causes)))
 
 
-async def _ask_for_brokers(settings: KafkaSettings, broker: str) -> tuple[str, list[str]]:
+async def _ask_for_brokers(settings: KafkaSettings, broker: str) -> Answer:
     host, port, _ = get_ip_port_afi(broker)
     options = settings.connection()
     del options["bootstrap_servers"]
@@ -58,7 +92,7 @@ async def _ask_for_brokers(settings: KafkaSettings, broker: str) -> tuple[str, l
             metadata = await connection.send(MetadataRequest([]))
         finally:
             connection.close()
-    return broker, [address(host, port) for _, host, port, *_ in metadata.brokers]
+    return Answer(broker, [address(host, port) for _, host, port, *_ in metadata.brokers])
 
 
 def _cause(error: BaseException, security: Security) -> str:

@@ -1,0 +1,112 @@
+"""Runs a worker and every command that uses Kafka against other releases of it.
+
+python -m tools.kafka.compatibility [RELEASE ...]
+
+The broker makes a topic for whoever asks about one, as Kafka does by default.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from kafka import KafkaAdminClient, KafkaProducer
+
+from tools.kafka import end_to_end
+from tools.kafka.local import LocalKafka, ZooKeeperKafka, classpath_of
+from tools.support.workers import Worker, armstream, eventually, new_prefix
+
+RELEASES = ("2.8.2", "3.6.2", "4.1.2")
+UNITS = 4_000
+GRACE_S = 5
+# Longer than any client of a worker goes without asking about its topics.
+METADATA_ROUND_S = 8
+SOURCE = """
+[sources.orders]
+topic = "%s"
+
+[[sources.orders.outcomes]]
+unit = "user"
+metric = "purchase"
+"""
+
+
+def succeed(*arguments):
+    result = armstream(*arguments)
+    assert result.returncode == 0, f"{arguments}: {result.stdout}{result.stderr}"
+    return result.stdout
+
+
+def check_results(broker, prefix, worker):
+    books = end_to_end.shop(broker, prefix, UNITS)
+    for arm in worker.wait_status("checkout", closed=UNITS)["arms"]:
+        name = arm["arm"]
+        assert arm["closed"] == books[name, "units"]
+        assert arm["totals"] == {"purchase": books[name, "purchase"], "revenue": books[name, "cents"] / 100}
+
+
+def check_commands(broker, prefix, target, folder):
+    producer = KafkaProducer(bootstrap_servers=broker)
+    producer.send(f"{prefix}.exposures", b"not JSON").get(60)
+    producer.close()
+    eventually(lambda: "malformed" in succeed("dead-letters", *target))
+    assert json.loads(succeed("status", "checkout", "--json", *target))["closed"] == UNITS
+    for command in (
+        ["experiment", "apply", folder / "experiments.toml"],
+        ["experiment", "disable", "checkout", "blue"],
+        ["experiment", "enable", "checkout", "blue"],
+        ["experiment", "pause", "checkout"],
+        ["experiment", "resume", "checkout"],
+        ["experiment", "list"],
+        ["experiment", "history"],
+        ["sources", "list"],
+        ["sources", "remove", "orders"],
+        ["dead-letters", "--resend"],
+        ["report", "--out", folder / "report.html"],
+        ["explain", "checkout", "u1"],
+        ["export", "--out", folder / "archive"],
+        ["experiment", "ship", "checkout", "green"],
+        ["replay"],
+    ):
+        succeed(*command, *target)
+
+
+def check_deleted_input(admin, topic, worker):
+    admin.delete_topics([topic])
+    time.sleep(METADATA_ROUND_S)
+    assert topic not in admin.list_topics(), "the worker had the broker make the topic again"
+    assert f"topic {topic} does not exist" in worker.log()
+
+
+def check(broker, folder):
+    prefix, config = new_prefix(), folder / "experiments.toml"
+    target = "--broker", broker, "--topic-prefix", prefix
+    config.write_text(end_to_end.CONFIG % GRACE_S + SOURCE % f"{prefix}-orders")
+    with KafkaAdminClient(bootstrap_servers=broker) as admin:
+        layout = {"num_partitions": 1, "replication_factor": 1}
+        admin.create_topics({f"{prefix}-orders": layout}, wait_for_metadata=True)
+        with Worker(*target, "--config", config, "--shards", 2) as worker:
+            check_results(broker, prefix, worker)
+            first = worker.request("/v1/assign", {"experiment": "checkout", "unit": "u1"})[1]
+            assert worker.stop() == 0
+        with Worker(*target) as worker:
+            again = worker.request("/v1/assign", {"experiment": "checkout", "unit": "u1"})[1]
+            assert (again["reason"], again["arm"]) == ("sticky", first["arm"])
+            check_commands(broker, prefix, target, folder)
+            check_deleted_input(admin, f"{prefix}.outcomes", worker)
+
+
+def main(releases):
+    for release in releases:
+        node = ZooKeeperKafka if release.startswith("2.") else LocalKafka
+        with (
+            node(properties={"auto.create.topics.enable": "true"}, java_path=classpath_of(release)) as kafka,
+            tempfile.TemporaryDirectory() as scratch,
+        ):
+            check(kafka.address, Path(scratch))
+        print(f"Kafka {release}: passed", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or RELEASES)
