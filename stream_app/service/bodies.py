@@ -7,17 +7,46 @@ import msgspec
 import numpy as np
 from aiohttp import web
 
+from stream_app.service.batcher import OverloadedError
 from stream_app.service.replies import RequestError
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_EVENTS_A_REQUEST = 10_000
 MAX_NESTING = 64
 BODY_TIMEOUT_S = 30
+MAX_ARRIVING_BYTES = 64 * 1024 * 1024
+# A body this small is always read, so that stalled large ones cannot keep a decision out.
+SMALL_BODY_BYTES = 64 * 1024
 ZLIB_WINDOW_OF_ENCODING = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+class _Arrivals:
+    """Bounds the bytes of all the bodies that a process has begun to read."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    async def read(self, request: web.Request) -> bytes:
+        body = bytearray()
+        try:
+            while piece := await request.content.readany():
+                body += piece
+                self._bytes += len(piece)
+                if len(body) > MAX_BODY_BYTES:
+                    raise _too_large()
+                if self._bytes > MAX_ARRIVING_BYTES and len(body) > SMALL_BODY_BYTES:
+                    raise OverloadedError("too many large bodies are arriving; retry shortly")
+            return bytes(body)
+        finally:
+            self._bytes -= len(body)
+            body.clear()  # an error's traceback keeps this frame
+
+
+_arrivals = _Arrivals()
 
 
 async def events_of(request: web.Request) -> tuple[list[bytes], bool]:
@@ -36,9 +65,7 @@ async def body_of(request: web.Request) -> bytes:
         raise _too_large()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
-            body = await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise _too_large() from None
+            body = await _arrivals.read(request)
     except TimeoutError:
         raise RequestError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s") from None
     except (web.RequestPayloadError, ConnectionError):

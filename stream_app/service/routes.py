@@ -11,7 +11,7 @@ from stream_app.errors import ArmstreamError
 from stream_app.service import ofrep, openapi, report
 from stream_app.service.access import READING_METHODS, admit
 from stream_app.service.backend import Backend
-from stream_app.service.bodies import MAX_BODY_BYTES, events_of
+from stream_app.service.bodies import events_of
 from stream_app.service.intake import Intake
 from stream_app.service.metrics import ExperimentCollector
 from stream_app.service.replies import (
@@ -35,7 +35,7 @@ class Api:
 
     def application(self) -> web.Application:
         flags = ofrep.Ofrep(self.backend, self.intake)
-        application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._answer])
+        application = web.Application(middlewares=[self._answer])
         application.add_routes(
             [
                 web.post("/v1/assign", self.assign),

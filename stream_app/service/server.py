@@ -15,6 +15,8 @@ from stream_app.service.backend import Backend
 from stream_app.service.routes import Api
 
 DRAIN_TIMEOUT_S = 5
+# For a request's headers to be complete. Longer than the 60 s for which most load balancers keep an idle one.
+IDLE_TIMEOUT_S = 75
 MAX_TOKEN_CHARS = 4_096
 
 
@@ -53,6 +55,7 @@ async def serving(backend: Backend, settings: HttpSettings) -> AsyncIterator[Non
         access_log=None,
         logger=log,
         shutdown_timeout=DRAIN_TIMEOUT_S,
+        keepalive_timeout=IDLE_TIMEOUT_S,
         auto_decompress=False,  # aiohttp would also inflate the bodies of requests that are refused
     )
     await runner.setup()
