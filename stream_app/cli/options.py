@@ -48,10 +48,12 @@ class Target:
     security_protocol: Annotated[
         str, setting("security-protocol", "PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL.")
     ] = "PLAINTEXT"
-    sasl_mechanism: Annotated[str, setting("sasl-mechanism", "PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512.")] = (
-        "PLAIN"
+    sasl_mechanism: Annotated[
+        str, setting("sasl-mechanism", "PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER.")
+    ] = "PLAIN"
+    sasl_username: Annotated[str | None, setting("sasl-username", "The SASL user, or OAuth's client id.")] = (
+        None
     )
-    sasl_username: Annotated[str | None, setting("sasl-username", "The SASL user.")] = None
     sasl_password: Annotated[str | None, setting("sasl-password", "Prefer ARMSTREAM_SASL_PASSWORD.")] = (
         dataclasses.field(default=None, repr=False)
     )
@@ -60,6 +62,13 @@ class Target:
         None
     )
     tls_key_file: Annotated[Path | None, setting("tls-key-file", "Its private key (PEM).", "FILE")] = None
+    oauth_token_url: Annotated[
+        str | None, setting("oauth-token-url", "Where OAUTHBEARER gets tokens.", "URL")
+    ] = None
+    oauth_scope: Annotated[str | None, setting("oauth-scope", "The scope to ask for.")] = None
+    oauth_extensions: Annotated[
+        str | None, setting("oauth-extensions", "For the broker, joined by commas.", "NAME=VALUE")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.broker == "":
@@ -98,20 +107,30 @@ class Target:
             self.tls_ca_file,
             self.tls_cert_file,
             self.tls_key_file,
+            self.oauth_token_url,
+            self.oauth_scope,
+            self.oauth_extensions,
         )
         brokers = tuple(broker.strip() for broker in self.broker.split(","))
         return KafkaSettings(brokers, topics, self.topic_prefix, security)
 
     def open(
-        self, *, create: bool = False, shards: int | None = None, replicas: int | None = None
+        self,
+        *,
+        create: bool = False,
+        shards: int | None = None,
+        replicas: int | None = None,
+        change_topics: bool = False,
     ) -> "Deployment":
         if self.broker:
             from stream_app.runtime.kafka.deployment import KafkaDeployment
             from stream_app.runtime.kafka.topics import create_missing_topics
 
-            deployment = KafkaDeployment(self.kafka())
+            deployment = KafkaDeployment(self.kafka(), check_topics=not change_topics)
             if create:
                 create_missing_topics(deployment.admin, shards, replicas)
+            if change_topics:
+                deployment.change_topics()
             return deployment
         from stream_app.runtime.embedded.deployment import EmbeddedDeployment
         from stream_app.runtime.embedded.store import Store

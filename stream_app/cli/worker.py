@@ -46,6 +46,9 @@ def worker(
     session_timeout: Annotated[
         float, setting("session-timeout", "Seconds of silence before a worker's shards move.", min=6, max=300)
     ] = 10,
+    change_topics: Annotated[
+        bool, setting("change-topics", "Move a stopped deployment to the topics that are named now.")
+    ] = False,
     log_level: Annotated[Literal["debug", "info", "warning", "error"], setting("log-level", "")] = "info",
     log_format: Annotated[Literal["text", "json"], setting("log-format", "")] = "text",
 ) -> None:
@@ -67,5 +70,10 @@ def worker(
         command = Apply(wall_ms(), defined.experiments, defined.sources, by="--config") if defined else None
         for caution in defined.cautions() if defined else ():
             logs.log.warning("%s", caution)
-        with target.open(create=True, shards=creation.shards, replicas=creation.replication_factor) as found:
+        with target.open(
+            create=True,
+            shards=creation.shards,
+            replicas=creation.replication_factor,
+            change_topics=change_topics,
+        ) as found:
             run_until_signalled(worker_for(found, command, session_timeout), http)

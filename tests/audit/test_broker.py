@@ -99,10 +99,12 @@ def test_a_live_deployment_raises_no_alarm_and_keeps_each_digest(topics, run, tm
 
     # The worker has committed its positions, so even the loss of the whole tail is no mere delay.
     decisions = f"{topics.prefix}.decisions"
+    topics.admin.delete_topics([decisions])
+    eventually(lambda: decisions not in topics.admin.list_topics())
     topics.admin.create_topics(
-        {f"{decisions}-emptied": {"num_partitions": 1, "replication_factor": 1}}, wait_for_metadata=True
+        {decisions: {"num_partitions": 1, "replication_factor": 1}}, wait_for_metadata=True
     )
-    emptied = run("replay", *topics.options, "--decisions-topic", f"{decisions}-emptied")
+    emptied = run("replay", *topics.options)
     assert emptied.code == 1
     assert "is missing" in emptied.out
 

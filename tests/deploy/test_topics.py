@@ -40,6 +40,16 @@ def test_an_own_topic_with_the_brokers_defaults_is_refused(kafka, admin, role, c
         create_missing_topics(admin, shards=1)
 
 
+@pytest.mark.parametrize(
+    ("role", "policy"), [("exposures", "compact"), ("outcomes", "compact,delete"), ("decisions", "compact")]
+)
+def test_a_compacted_topic_of_events_is_refused_before_anything_is_made(kafka, admin, role, policy):
+    make_by_hand(kafka, getattr(admin.settings.topics, role), {"cleanup.policy": policy})
+    with pytest.raises(ArmstreamError, match=f"{role} is compacted, so it would"):
+        create_missing_topics(admin, shards=1)
+    assert admin.describe([admin.settings.topics.shards]) == {}
+
+
 def test_a_log_that_expires_is_warned_of(kafka, admin, caplog):
     tallies = admin.settings.topics.tallies
     make_by_hand(kafka, tallies, {"max.message.bytes": "8388608", "retention.ms": "86400000"})

@@ -1,9 +1,14 @@
-"""Workers and commands that are given only a secured listener, and only the ACLs that the docs list."""
+"""Workers and commands that are given only a secured listener, and only the ACLs that the docs list.
+
+The broker also has the rules of a managed service for new topics.
+"""
 
 import json
 import os
 import socket
-from contextlib import ExitStack
+import subprocess
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 import trustme
@@ -15,8 +20,12 @@ from typer.testing import CliRunner
 
 from stream_app.cli import app
 from stream_app.errors import ArmstreamError
+from stream_app.runtime.kafka.admin import Admin
+from stream_app.runtime.kafka.settings import KafkaSettings, Topics
+from stream_app.runtime.kafka.topics import create_missing_topics
 from tests.support.programs import give_up
-from tools.kafka.local import KafkaUnavailable, LocalKafka
+from tests.support.token_server import TokenServer
+from tools.kafka.local import KafkaUnavailable, LocalKafka, classpath, free_ports
 from tools.support.workers import Worker, armstream, eventually, new_prefix
 
 USER, PASSWORD, TOKEN = "armstream", "pa55-w0rd-in-no-log", "t0ken-in-no-log"
@@ -35,6 +44,12 @@ WAYS_IN = {
     "MUTUAL": {"security_protocol": "SSL", "tls_ca_file": "ca.pem", **CLIENT_CERTIFICATE},
     "LOGIN_TLS": {"security_protocol": "SASL_SSL", "tls_ca_file": "ca.pem", **LOGIN},
     "LOGIN": {"security_protocol": "sasl_plaintext", "sasl_mechanism": "scram-sha-256", **LOGIN},
+    "OAUTH": {
+        "security_protocol": "SASL_SSL",
+        "tls_ca_file": "ca.pem",
+        "sasl_mechanism": "OAUTHBEARER",
+        **LOGIN,
+    },
     "PLAINTEXT": {},
     "ASTRAY": {},
 }
@@ -91,10 +106,30 @@ def secured(tmp_path_factory):
         ),
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "super.users": "User:ANONYMOUS",
+        "listener.name.oauth.sasl.enabled.mechanisms": "OAUTHBEARER",
+        "listener.name.oauth.oauthbearer.sasl.jaas.config": (
+            f"{modules}.oauthbearer.OAuthBearerLoginModule required "
+            'unsecuredLoginStringClaim_sub="broker" unsecuredValidatorRequiredScope="kafka";'
+        ),
+        # Any value has a session end with its token.
+        "listener.name.oauth.oauthbearer.connections.max.reauth.ms": 3_600_000,
+        "group.max.session.timeout.ms": 60_000,
+        "create.topic.policy.class.name": "ManagedPolicy",
     }
-    listeners = {"MUTUAL": "SSL", "LOGIN_TLS": "SASL_SSL", "LOGIN": "SASL_PLAINTEXT", "ASTRAY": "PLAINTEXT"}
+    listeners = {
+        "MUTUAL": "SSL",
+        "LOGIN_TLS": "SASL_SSL",
+        "LOGIN": "SASL_PLAINTEXT",
+        "ASTRAY": "PLAINTEXT",
+        "OAUTH": "SASL_SSL",
+    }
     try:
-        broker = SecuredKafka(folder, properties, listeners=listeners, scram_users={USER: PASSWORD})
+        policy = Path(__file__).with_name("ManagedPolicy.java")
+        subprocess.run(["javac", "-proc:none", "-cp", classpath(), "-d", folder, policy], check=True)
+        java_path = os.pathsep.join([classpath(), str(folder)])
+        broker = SecuredKafka(
+            folder, properties, listeners=listeners, scram_users={USER: PASSWORD}, java_path=java_path
+        )
     except KafkaUnavailable as error:
         give_up(str(error))
     with broker:
@@ -261,3 +296,76 @@ def test_a_worker_that_may_not_join_its_group_says_so_and_exits(secured):
         worker.kill()
     (line,) = worker.log().splitlines()
     assert "do not allow Read on group" in line
+
+
+def test_a_session_timeout_that_the_broker_refuses_is_named(secured):
+    env = {"ARMSTREAM_BROKER": secured.address, "ARMSTREAM_TOPIC_PREFIX": new_prefix()}
+    line = refusal(
+        env,
+        "worker",
+        "--shards",
+        1,
+        "--session-timeout",
+        61,
+        "--log-level",
+        "error",
+        "--port",
+        *free_ports(1),
+    )
+    assert "--session-timeout 61 is not between" in line
+
+
+def test_topics_are_made_without_the_tuning_that_a_policy_refuses(secured, caplog):
+    with closing(Admin(KafkaSettings((secured.address,), Topics.named(new_prefix())))) as admin:
+        create_missing_topics(admin, shards=1)
+        (found,) = admin.configs([admin.settings.topics.policies]).values()
+        with pytest.raises(ArmstreamError, match=r"PolicyViolation.*max.message.bytes is too large"):
+            admin.create({new_prefix(): (1, {"max.message.bytes": 2**24, "segment.ms": 1})}, None)
+    assert (found["cleanup.policy"], found["segment.bytes"]) == ("compact", "52428800")
+    assert sorted(record.args[0] for record in caplog.records if record.msg.startswith("Kafka refuses")) == [
+        "min.cleanable.dirty.ratio",
+        "segment.ms",
+        "unclean.leader.election.enable",
+    ]
+
+
+@pytest.fixture
+def tokens(secured):
+    with TokenServer(USER, PASSWORD, secured.directory / "broker.pem") as server:
+        yield server
+
+
+def test_oauth_sessions_are_renewed_without_a_failed_request_or_a_logged_secret(secured, tokens):
+    tokens.lifetime_s = 4
+    env = variables(
+        secured, "OAUTH", oauth_token_url=tokens.url, oauth_scope="kafka", oauth_extensions="pool=a"
+    )
+    env["ARMSTREAM_TOPIC_PREFIX"] = granted_prefix(secured)
+    config = secured.directory / "experiments.toml"
+    with Worker("--config", config, "--shards", 1, "--log-level", "debug", env=env) as worker:
+        answers, issued = [], len(tokens.issued)
+
+        def has_outlived_its_first_sessions():
+            answers.append(worker.request("/v1/assign", {"experiment": "checkout", "unit": len(answers)})[0])
+            return len(tokens.issued) >= issued + 3
+
+        eventually(has_outlived_its_first_sessions)
+        (row,) = json.loads(succeed(env, "experiment", "pause", "checkout", "--json"))
+    assert (set(answers), row["state"]) == ({200}, "paused")
+    assert not [secret for secret in (PASSWORD, *tokens.issued) if secret in worker.log()]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"sasl_password": PASSWORD + "x"}, "the token server answered 401 invalid_client"),
+        ({"oauth_scope": "other"}, "it refused the OAuth token"),
+        ({"oauth_token_url": None}, "needs --oauth-token-url"),
+        ({"oauth_token_url": f"https://me:{PASSWORD}@127.0.0.1/"}, "with no user or password"),
+        ({"oauth_extensions": "pool"}, "is written NAME=VALUE"),
+        ({"sasl_mechanism": "PLAIN"}, "need a SASL protocol and --sasl-mechanism OAUTHBEARER"),
+    ],
+)
+def test_a_refused_oauth_login_names_the_cause(secured, tokens, changes, cause):
+    settings = {"oauth_token_url": tokens.url, "oauth_scope": "kafka"} | changes
+    assert cause in status_error(variables(secured, "OAUTH", **settings))

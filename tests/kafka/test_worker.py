@@ -5,10 +5,13 @@ import os
 import struct
 import time
 from collections import Counter
+from contextlib import closing
 
 import pytest
-from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
+from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 
+from stream_app.cli.options import Target
+from stream_app.errors import ArmstreamError
 from stream_app.runtime.kafka.wire.batches import batches_of, seal
 from tools.benchmarks.backlog import Batch, load
 from tools.kafka import end_to_end
@@ -180,7 +183,7 @@ def test_a_waiting_backlog_with_one_future_stamp_loses_no_outcome(cluster):
 
 
 def test_a_recreated_topic_is_a_new_source_and_a_restart_repeats_nothing(cluster):
-    cluster.create("exposures", 1)
+    cluster.create("exposures", 3)  # it comes back with fewer
     with cluster.worker() as worker:
         cluster.send("exposures", map(exposure, range(20)))
         worker.wait_status("shop", units=20)
@@ -194,6 +197,96 @@ def test_a_recreated_topic_is_a_new_source_and_a_restart_repeats_nothing(cluster
         cluster.send("exposures", [exposure(50), exposure(0)])
         worker.wait_status("shop", closed=51)
     assert Counter(decision["reason"] for decision in cluster.decisions()) == {"new": 51, "sticky": 11}
+
+
+def test_input_that_expired_with_the_groups_offsets_is_counted(cluster):
+    def expire(before):
+        cluster.admin.delete_records({TopicPartition(f"{cluster.prefix}.exposures", 0): before})
+
+    cluster.create("exposures", 1)
+    cluster.send("exposures", map(exposure, range(10)))
+    expire(4)
+    with cluster.worker() as worker:
+        worker.wait_status("shop", units=6)
+    assert "unread" not in worker.log(), "what expired before the first start was never ours"
+    cluster.send("exposures", map(exposure, range(10, 20)))
+    expire(17)
+    cluster.admin.delete_groups([cluster.prefix])
+    assert cluster.admin.list_group_offsets({cluster.prefix: None}) == {cluster.prefix: {}}
+    with cluster.worker() as worker:
+        worker.wait_status("shop", units=9)
+        eventually(lambda: "armstream_expired_records_total 7.0" in worker.request("/metrics")[1], 20)
+    assert "exposures[0] lost offsets 10 to 16 unread" in worker.log()
+
+
+def test_a_deployment_keeps_its_topics_until_it_is_stopped_and_moved(cluster, monkeypatch):
+    orders = f"{cluster.prefix}.orders"
+    usual = Target(cluster.broker, topic_prefix=cluster.prefix)
+    renamed = Target(cluster.broker, topic_prefix=cluster.prefix, outcomes_topic=orders)
+    with cluster.worker("--outcomes-topic", orders) as worker:
+        renamed.open().close()
+        with pytest.raises(
+            ArmstreamError, match=f"has --outcomes-topic {orders}, not {cluster.prefix}.outcomes"
+        ):
+            usual.open(create=True)
+        assert f"{cluster.prefix}.outcomes" not in cluster.admin.list_topics()
+        with pytest.raises(ArmstreamError, match="needs every other worker stopped"):
+            usual.open(create=True, change_topics=True)
+
+        # As if another worker had started at the same moment, and had been first.
+        monkeypatch.setattr("stream_app.runtime.kafka.admin.Admin.members", lambda _: [])
+
+        def has_given_way():
+            usual.open(create=True, change_topics=True).close()
+            return worker.process.poll() is not None
+
+        eventually(has_given_way, 30)
+    assert worker.process.returncode == 2
+    assert f"has --outcomes-topic {cluster.prefix}.outcomes, not {orders}" in worker.log()
+    with usual.open(change_topics=True), usual.open() as moved:
+        assert list(moved.table().experiments) == ["shop"]
+    with pytest.raises(ArmstreamError, match=f"not {orders}"):
+        renamed.open()
+
+
+def test_a_worker_names_a_stranger_in_its_group_and_exits(cluster):
+    def has_members():
+        return cluster.admin.describe_groups([cluster.prefix])[cluster.prefix]["members"]
+
+    cluster.create("decisions", 1)
+    stranger = KafkaConsumer(
+        f"{cluster.prefix}.decisions", bootstrap_servers=cluster.broker, group_id=cluster.prefix
+    )
+    with closing(stranger):
+        eventually(lambda: stranger.poll(500) or has_members())
+        failed = armstream("worker", *cluster.target, "--shards", 1, "--port", *free_ports(1), timeout=40)
+    assert (failed.returncode, "Traceback" in failed.stderr) == (2, False), failed.stderr
+    assert "a consumer that is not an armstream worker is in it" in failed.stderr
+
+
+STALLING_LEARN = """
+import asyncio, os
+from stream_app.runtime.kafka import learn_loop, worker
+
+learn_loop.IDLE_WAIT_MS, learn_loop.STALL_S, worker.UNREADY_WARNING_S = 100, 1, 0
+step = learn_loop.LearnLoop._step
+
+async def step_unless_stalled(*arguments):
+    await (asyncio.sleep(0.05) if os.path.exists(os.environ["STALL"]) else step(*arguments))
+
+learn_loop.LearnLoop._step = step_unless_stalled
+"""
+
+
+def test_a_worker_is_not_ready_while_its_learn_is_stalled(cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STALLING_LEARN)
+    stall = tmp_path / "stall"
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(REPO)]), "STALL": str(stall)}
+    with Worker(*cluster.target, "--shards", 1, env=env) as worker:
+        stall.touch()
+        eventually(lambda: not worker.is_ready() and "not ready: learn has stalled" in worker.log(), 20)
+        stall.unlink()
+        assert eventually(worker.is_ready)
 
 
 def test_commands_reach_the_shards_and_frozen_fields_are_refused(cluster):

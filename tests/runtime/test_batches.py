@@ -9,13 +9,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from kafka.record import MemoryRecords
 from kafka.record.default_records import DefaultRecordBatchBuilder
+from kafka.record.legacy_records import LegacyRecordBatchBuilder
 
 from stream_app.engine.assign.shard import Shard
 from stream_app.engine.log.records import DIRECT_INPUT, Epoch, Epochs
 from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.route.blocks import Origins, exposure_columns, split_into_blocks
 from stream_app.engine.route.decoding import decode_exposures
-from stream_app.errors import UnavailableError
+from stream_app.errors import FormatError, UnavailableError
 from stream_app.runtime.kafka.wire.batches import batches_of, open_batches
 from stream_app.runtime.kafka.wire.bulk import chunks, decision_batches
 from tools.support.rig import T0, design
@@ -116,6 +117,15 @@ def test_a_fetch_gives_exactly_the_committed_records(steps, position, codec, tor
     ]
     assert [(offset, int(value)) for chunk in in_bulk for offset, value in chunk] == wanted
     assert opened.next_offset == max(end, position)
+
+
+@pytest.mark.parametrize("magic", [0, 1])
+@pytest.mark.parametrize("value", [b"{}", b"x" * 100])
+def test_a_message_of_an_older_format_is_named(magic, value):
+    builder = LegacyRecordBatchBuilder(magic, 0, 1_000)
+    builder.append(7, None, None, value)
+    with pytest.raises(FormatError, match=f"offset 7 is in message format {magic}"):
+        open_batches(bytes(builder.build()), 7, [])
 
 
 def test_a_damaged_batch_is_refused():

@@ -8,8 +8,9 @@ from importlib.metadata import requires, version
 import faust
 import pytest
 from aiokafka import AIOKafkaClient, AIOKafkaConsumer
-from aiokafka.conn import AIOKafkaConnection
+from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.protocol.produce import ProduceRequest
+from faust.assignor import PartitionAssignor
 from faust.tables.recovery import Recovery
 from faust.transport.drivers import aiokafka as driver
 from mode.threads import ServiceThread
@@ -19,7 +20,7 @@ from stream_app.engine.log.records import Apply
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.runtime.kafka import group
 from stream_app.runtime.kafka.settings import KafkaSettings
-from stream_app.runtime.kafka.wire import connection
+from stream_app.runtime.kafka.wire import connection, login
 from tools.support.rig import T0, design
 
 
@@ -31,10 +32,18 @@ def test_the_pinned_version_is_the_one_that_is_tested(library):
 
 @pytest.mark.parametrize(
     "subclass",
-    [group.FaustApp, group._Consumer, group._ConsumerThread, group._PolicyChangelog, connection._Client],
+    [
+        group.FaustApp,
+        group._Consumer,
+        group._ConsumerThread,
+        group._PolicyChangelog,
+        group._Assignor,
+        connection._Client,
+        login._RenewingConnection,
+    ],
 )
 def test_each_method_that_we_replace_is_still_there_and_takes_the_same_arguments(subclass):
-    own = {"commit_with_notes"}
+    own = {"commit_with_notes", "take_error", "_note_session", "_send_when_renewed", "_renew"}
     replaced = {
         name: each for name, each in vars(subclass).items() if inspect.isfunction(each) and name not in own
     }
@@ -55,8 +64,13 @@ def test_each_method_that_we_replace_is_still_there_and_takes_the_same_arguments
         (Recovery, "persisted_offset"),
         (AIOKafkaConsumer, "_coordinator"),
         (AIOKafkaConsumer, "commit_offsets"),
+        (AIOKafkaConsumer, "check_errors"),
+        (GroupCoordinator, "_coordination_task"),
+        (driver.AIOKafkaConsumerThread, "_consumer"),
+        (PartitionAssignor, "_get_client_metadata"),
         (AIOKafkaClient, "_conns"),
-        (AIOKafkaConnection, "_writer"),
+        (login._RenewingConnection.__base__, "_writer"),
+        (login._RenewingConnection.__base__, "_sasl_mechanism"),
     ],
 )
 def test_the_library_still_uses_the_name(owner, attribute):

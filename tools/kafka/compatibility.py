@@ -52,6 +52,10 @@ def check_commands(broker, prefix, target, folder):
     producer.close()
     eventually(lambda: "malformed" in succeed("dead-letters", *target))
     assert json.loads(succeed("status", "checkout", "--json", *target))["closed"] == UNITS
+    letter = json.loads(succeed("dead-letters", *target)) | {
+        "event": {"experiment": "checkout", "unit": "u1"}
+    }
+    (folder / "corrected.jsonl").write_text(json.dumps(letter))
     for command in (
         ["experiment", "apply", folder / "experiments.toml"],
         ["experiment", "disable", "checkout", "blue"],
@@ -62,7 +66,7 @@ def check_commands(broker, prefix, target, folder):
         ["experiment", "history"],
         ["sources", "list"],
         ["sources", "remove", "orders"],
-        ["dead-letters", "--resend"],
+        ["dead-letters", "--resend", folder / "corrected.jsonl"],
         ["report", "--out", folder / "report.html"],
         ["explain", "checkout", "u1"],
         ["export", "--out", folder / "archive"],

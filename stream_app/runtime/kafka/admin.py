@@ -14,8 +14,11 @@ from kafka.admin import ConfigResource, OffsetSpec
 from kafka.errors import (
     GroupAuthorizationFailedError,
     GroupIdNotFoundError,
+    InvalidConfigurationError,
     InvalidReplicationFactorError,
+    InvalidRequestError,
     KafkaError,
+    PolicyViolationError,
     TopicAlreadyExistsError,
     TopicAuthorizationFailedError,
     UnknownTopicOrPartitionError,
@@ -35,6 +38,15 @@ REQUEST_TIMEOUT_MS = 15_000
 PATIENCE_S = 3.0
 RETRY_PAUSE_S = 0.1
 SAFE_REPLICAS = 3
+# A deployment works without these, and managed services keep some of them for themselves.
+OPTIONAL_KEYS = (
+    "segment.bytes",
+    "segment.ms",
+    "min.cleanable.dirty.ratio",
+    "min.insync.replicas",
+    "unclean.leader.election.enable",
+)
+REFUSALS = (PolicyViolationError.errno, InvalidConfigurationError.errno, InvalidRequestError.errno)
 # A worker's client id in its group names the newest format that it reads.
 MEMBER_ID, OLDER_MEMBER_IDS = "armstream-format-2", ("armstream",)
 
@@ -46,6 +58,7 @@ class Admin:
     def __init__(self, settings: KafkaSettings) -> None:
         self.settings = settings
         self._brokers: list[str] = []
+        self._refused_keys: set[str] = set()
         with self.translating("connect to"):
             self._client = self._connect()
 
@@ -92,6 +105,10 @@ class Admin:
 
     def older_workers(self) -> int:
         """How many of the group's members could not read what this release writes."""
+        return sum(member in OLDER_MEMBER_IDS for member in self.members())
+
+    def members(self) -> list[str]:
+        """The client ids of the group's members."""
         name = self.settings.group
 
         def describe(client: Any) -> Any:
@@ -104,8 +121,7 @@ class Admin:
                 raise _RetriableError(error)
             return groups
 
-        members = self._ask_coordinator("describe", describe)["members"]
-        return sum(member["client_id"] in OLDER_MEMBER_IDS for member in members)
+        return [member["client_id"] for member in self._ask_coordinator("describe", describe)["members"]]
 
     def _ask_coordinator(self, action: str, ask: Callable[[Any], Any]) -> Any:
         def with_new_client() -> Any:
@@ -179,9 +195,10 @@ class Admin:
         """The controller is asked for the most replicas first: it also counts brokers that are down now."""
         for copies in [replicas] if replicas else range(SAFE_REPLICAS, 0, -1):
             safety = {"min.insync.replicas": max(1, copies - 1), "unclean.leader.election.enable": "false"}
-            texts = {key: str(value) for key, value in (configs | safety).items()}
-            layout = {"num_partitions": partitions, "replication_factor": copies, "configs": texts}
-            answer = self._client.create_topics({name: layout}, raise_errors=False)["topics"][0]
+            ask, wanted = partial(self._ask_to_create, name, partitions, copies), configs | safety
+            if (answer := ask(wanted))["error_code"] in REFUSALS:
+                self._find_refused_keys(partial(ask, validate_only=True), wanted)
+                answer = ask(wanted)
             if not answer["error_code"]:
                 log.info("created topic %s: partitions %d, replicas %d", name, partitions, copies)
             if answer["error_code"] in (0, TopicAlreadyExistsError.errno):
@@ -189,6 +206,24 @@ class Admin:
             if answer["error_code"] != InvalidReplicationFactorError.errno:
                 break
         raise for_code(answer["error_code"])(answer["error_message"])
+
+    def _ask_to_create(
+        self, name: str, partitions: int, copies: int, configs: Configs, *, validate_only: bool = False
+    ) -> Any:
+        texts = {key: str(value) for key, value in configs.items() if key not in self._refused_keys}
+        layout = {"num_partitions": partitions, "replication_factor": copies, "configs": texts}
+        answers = self._client.create_topics({name: layout}, validate_only=validate_only, raise_errors=False)
+        return answers["topics"][0]
+
+    def _find_refused_keys(self, validate: Callable[[Configs], Any], wanted: Configs) -> None:
+        """By trying each, since every service words its refusal in its own way."""
+        needed = {key: value for key, value in wanted.items() if key not in OPTIONAL_KEYS}
+        if (answer := validate(needed))["error_code"] in REFUSALS:
+            raise for_code(answer["error_code"])(answer["error_message"])
+        for key in sorted(wanted.keys() - needed.keys() - self._refused_keys):
+            if validate(needed | {key: wanted[key]})["error_code"] in REFUSALS:
+                log.warning("Kafka refuses %s=%s, so new topics have its own value", key, wanted[key])
+                self._refused_keys.add(key)
 
 
 class _RetriableError(KafkaError):  # type: ignore[misc]

@@ -6,6 +6,7 @@ import logging
 from stream_app.engine.assign.stage import AssignStage
 from stream_app.engine.writes import Writes
 from stream_app.errors import FormatError
+from stream_app.runtime.kafka import bookmarks
 from stream_app.runtime.kafka.loop import Context, Loop, until_one_ends, wait_at_most
 from stream_app.runtime.kafka.wire.connection import LONG_WAIT_MS, Connection, connect
 
@@ -61,9 +62,12 @@ class AssignLoop(Loop):
             number, stored = partition[1], dict[bytes | None, bytes | None]()
             async for opened in connection.follow(partition, offsets):
                 stored |= {record.key: record.value for record in opened.records()}
-            for reason in self._stage.load(
-                number, {key: data for key, data in stored.items() if key and data}
-            ):
+            parts = {
+                key: data
+                for key, data in stored.items()
+                if key and data and not key.startswith(bookmarks.KEY_PREFIX)
+            }
+            for reason in self._stage.load(number, parts):
                 log.warning("%s; replaying the log instead", reason)
             log.info("shard %d starts at record %d", number, self._stage.positions[number])
 

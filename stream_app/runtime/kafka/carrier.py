@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import islice
 
+from stream_app.engine.log.rows import CHECKPOINT_KEY
 from stream_app.engine.writes import Commit, DeadLetter, Partition, Round, Writes
 from stream_app.errors import ArmstreamError
 from stream_app.runtime.kafka.broker_clock import BrokerClock
-from stream_app.runtime.kafka.settings import Topics
+from stream_app.runtime.kafka.pinning import pin
+from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire.batches import batches_of, batches_of_values
 from stream_app.runtime.kafka.wire.bulk import decision_batches
 from stream_app.runtime.kafka.wire.connection import Connection
@@ -23,10 +25,11 @@ class Carrier:
     # Told a request's decisions. It says whether that request was made to this worker.
     deliver: Callable[[bytes, bytes], bool]
 
-    def __init__(self, topics: Topics, shard_log_id: str) -> None:
+    def __init__(self, settings: KafkaSettings, shard_log_id: str) -> None:
         self.clock = BrokerClock()
         self.finished: dict[Partition, Commit] = {}  # what may be committed
-        self.shard_log_id, self._topics = shard_log_id, topics
+        self.shard_log_id, self._topics = shard_log_id, settings.topics
+        self._pin = pin(settings)
 
     async def carry_out(
         self, connection: Connection, writes: Writes, letters: Letters | None = None, *, retry: bool = True
@@ -70,7 +73,10 @@ class Carrier:
         single: dict[str, list[Message]] = {
             topics.dead_letters: letters(round_.dead_letters) if letters else [],
             topics.tallies: [(None, record, []) for record in round_.tally_records],
-            topics.policies: [(key.encode(), row, []) for key, row in round_.policy_rows],
+            topics.policies: [
+                (key.encode(), row, self._pin if key == CHECKPOINT_KEY else [])
+                for key, row in round_.policy_rows
+            ],
             topics.replies: replies,
         }
         return batches | {(topic, 0): batches_of(messages) for topic, messages in single.items() if messages}

@@ -18,11 +18,12 @@ from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 from stream_app.model.sources import Source
 from stream_app.runtime.deployment import Deployment
 from stream_app.runtime.kafka.admin import REQUEST_TIMEOUT_MS, Admin
+from stream_app.runtime.kafka.pinning import check_pin, pin
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
 from stream_app.runtime.kafka.wire.batches import Opened
 from stream_app.runtime.kafka.wire.connection import MissingOffsetError, connect
-from stream_app.runtime.kafka.wire.records import KafkaRecord
+from stream_app.runtime.kafka.wire.records import Headers, KafkaRecord
 
 STALL_TIMEOUT_S = 30
 OLDER_WORKERS = (
@@ -31,10 +32,36 @@ OLDER_WORKERS = (
 
 
 class KafkaDeployment(Deployment):
-    def __init__(self, settings: KafkaSettings) -> None:
+    def __init__(self, settings: KafkaSettings, *, check_topics: bool = True) -> None:
         self.settings = settings
         self.admin = Admin(settings)
         self._table = PolicyTable()
+        try:
+            if check_topics and (checkpoint := self._last_checkpoint()):
+                check_pin(settings, checkpoint.headers)
+        except BaseException:
+            self.close()
+            raise
+
+    def change_topics(self) -> None:
+        """Pin the topics that the settings name, by writing the same checkpoint again."""
+        checkpoint, wanted = self._last_checkpoint(), pin(self.settings)
+        if checkpoint and checkpoint.headers != wanted:
+            if self.admin.members():
+                raise ArmstreamError("--change-topics needs every other worker stopped")
+            self._send(self.settings.topics.policies, checkpoint.key, checkpoint.value, wanted)
+
+    def _last_checkpoint(self) -> KafkaRecord | None:
+        """From the end, since learn writes it last and the table may be large."""
+        partition, key = (self.settings.topics.policies, 0), CHECKPOINT_KEY.encode()
+        if not self.admin.describe([partition[0]]):
+            return None
+        unread, count = self.admin.offset_ranges([partition])[partition], 1
+        while unread:
+            if found := [record for record in self.read(partition, unread[-count:]) if record.key == key]:
+                return found[-1]
+            unread, count = unread[:-count], count * 16
+        return None
 
     @cached_property
     def shard_log(self) -> TopicFacts:
@@ -118,12 +145,15 @@ class KafkaDeployment(Deployment):
         return None if topic in command.starts else f"{what} does not exist, or Kafka's ACLs hide it"
 
     def append(self, record: bytes) -> int:
+        return self._send(self.settings.topics.tallies, None, record, [])
+
+    def _send(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> int:
         with self.admin.translating("write a command to"):
             producer = KafkaProducer(
                 **self.settings.connection(), acks="all", max_request_size=MAX_RECORD_BYTES
             )
             with closing(producer):
-                sent = producer.send(self.settings.topics.tallies, record, partition=0)
+                sent = producer.send(topic, value, key, list(headers), partition=0)
                 return int(sent.get(REQUEST_TIMEOUT_MS / 1000).offset)
 
     def close(self) -> None:

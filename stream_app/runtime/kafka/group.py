@@ -7,29 +7,46 @@ partitions that it assigns. Every private name of Faust that we use is in this f
 import asyncio
 import logging
 from collections.abc import Iterable, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any, Protocol, cast
 
 import faust
 from aiokafka import TopicPartition
-from aiokafka.errors import KafkaError
+from aiokafka.errors import (
+    GroupAuthorizationFailedError,
+    InconsistentGroupProtocolError,
+    InvalidSessionTimeoutError,
+    KafkaError,
+)
 from aiokafka.structs import OffsetAndMetadata
 from faust.app.base import BootStrategy as DefaultBootStrategy
+from faust.assignor import PartitionAssignor
+from faust.assignor.client_assignment import ClientAssignment
+from faust.auth import OAuthCredentials
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, EventT, TransportT
+from faust.types.auth import CredentialsT
 from mode.threads import WorkerThread
 
 from stream_app.engine.log.rows import Row
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.writes import Commit, Partition
+from stream_app.errors import ArmstreamError
 from stream_app.runtime.kafka.admin import MEMBER_ID
+from stream_app.runtime.kafka.loop import until_one_ends
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
+from stream_app.runtime.kafka.wire.login import AsyncTokens
+from stream_app.runtime.kafka.wire.records import Headers
+
+log = logging.getLogger(__name__)
 
 # Subclasses would otherwise log Faust's routine lines as ours.
 FAUST_LOG = logging.getLogger("faust.subclassed")
 HEARTBEAT_S = 1.0
 COMMIT_TIMEOUT_S = 2.0
 METADATA_AGE_MS = 2_000
+FINAL_ERRORS = InvalidSessionTimeoutError, InconsistentGroupProtocolError, GroupAuthorizationFailedError
 _RAW: dict[str, Any] = {"key_type": bytes, "value_type": bytes}
 
 
@@ -42,7 +59,7 @@ class Member(Protocol):
 class Follower(Protocol):
     table: PolicyTable
 
-    def take(self, offset: int, key: bytes, value: bytes) -> None: ...
+    def take(self, offset: int, key: bytes, value: bytes, headers: Headers) -> None: ...
 
 
 class _DaemonThread(WorkerThread):
@@ -72,6 +89,18 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
     def verify_event_path(self, now: float, tp: TP) -> None:
         """Faust would take partitions that it does not fetch for stuck ones."""
 
+    async def take_error(self) -> tuple[KafkaError | None, bool]:
+        """And whether it has ended aiokafka's part in the group.
+
+        aiokafka waits with an error until the next fetch, which Faust does not make without partitions.
+        """
+        coordinator = self._ensure_consumer()._coordinator
+        try:
+            coordinator.check_errors()
+        except KafkaError as error:
+            return error, coordinator._coordination_task.done()
+        return None, False
+
     async def commit_with_notes(self, offsets: Mapping[Partition, Commit]) -> None:
         """The consumer's own commit refuses the partitions of sources, which the group does not assign."""
         noted = {TopicPartition(*partition): OffsetAndMetadata(*at) for partition, at in offsets.items()}
@@ -86,6 +115,26 @@ class _Consumer(driver.Consumer):
 
     def _new_consumer_thread(self) -> _ConsumerThread:
         return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+
+
+class _Assignor(PartitionAssignor):
+    """Faust's starts from what each member had, and fails if that no longer fits a topic's partitions."""
+
+    def _perform_assignment(self, cluster: Any, member_metadata: Any) -> Any:
+        members = {member: self._get_client_metadata(each) for member, each in member_metadata.items()}
+        fits = all(
+            set(numbers) <= (cluster.partitions_for_topic(topic) or set())
+            for each in members.values()
+            for topic, numbers in each.assignment.actives.items()
+        )
+        if fits:
+            with suppress(AssertionError):  # as when a topic has grown to the size of another
+                return super()._perform_assignment(cluster, member_metadata)
+        afresh = {}
+        for member, each in member_metadata.items():
+            members[member].assignment = ClientAssignment(actives={}, standbys={})
+            afresh[member] = type(each)(each.version, each.subscription, members[member].dumps())
+        return super()._perform_assignment(cluster, afresh)
 
 
 class _Transport(driver.Transport):
@@ -113,7 +162,9 @@ class _PolicyChangelog(faust.GlobalTable):
 
     def apply_changelog_batch(self, batch: Iterable[EventT[Any]]) -> None:
         for event in batch:
-            self.follower.take(event.message.offset, event.message.key or b"", event.message.value or b"")
+            message = event.message
+            headers = list(dict(message.headers or ()).items())
+            self.follower.take(message.offset, message.key or b"", message.value or b"", headers)
 
     def persisted_offset(self, tp: TP) -> int | None:
         return self.follower.table.next_offset - 1
@@ -145,6 +196,7 @@ class Group:
             topic_allow_declare=False,
             topic_disable_leader=True,
             web_enabled=False,
+            PartitionAssignor=_Assignor,
         )
         self._shared_out = app.topic(topics.exposures, topics.outcomes, topics.shards, topics.tallies, **_RAW)
         changelog = app.topic(
@@ -179,18 +231,59 @@ class Group:
     async def run(self, follower: Follower) -> None:
         """Join the group. Returns when stopped, and raises if Faust crashes."""
         self._policies.follower = follower
+        # It was made before this loop, and a task of its own on another would hold up every stop.
+        self._policies.loop = asyncio.get_running_loop()
         self._app.topics.add(self._shared_out)  # not earlier: this binds Faust to the current event loop
+        try:
+            await until_one_ends(self._run_app(), self._watch())
+        except KafkaError as error:
+            raise self._explained(error) from None
+
+    async def _run_app(self) -> None:
         await self._app.start()
         await self._app.wait_until_stopped()
         if self._app.crash_reason:
             raise self._app.crash_reason
+
+    async def _watch(self) -> None:
+        said = None
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            if (thread := self._thread)._consumer is None or self._app.should_stop:
+                continue
+            error, has_ended = await thread.call_thread(thread.take_error)
+            if error and (has_ended or isinstance(error, FINAL_ERRORS)):
+                raise error
+            if error and str(error) != said:
+                said = str(error)
+                log.warning("%s; trying again", self._explained(error))
+
+    def _explained(self, error: KafkaError) -> ArmstreamError:
+        conf = self._app.conf
+        match error:
+            case InvalidSessionTimeoutError():
+                cause = (
+                    f"--session-timeout {conf.broker_session_timeout:g} is not between the broker's "
+                    "group.min.session.timeout.ms and its group.max.session.timeout.ms"
+                )
+            case InconsistentGroupProtocolError():
+                cause = "a consumer that is not an armstream worker is in it; give that one another group.id"
+            case GroupAuthorizationFailedError():
+                cause = "Kafka's ACLs do not allow Read on it"
+            case _:
+                cause = str(error)
+        return ArmstreamError(f"cannot take part in group {conf.id}: {cause}")
+
+    @property
+    def _thread(self) -> _ConsumerThread:
+        return cast(_ConsumerThread, cast(_Consumer, self._app.consumer)._thread)
 
     async def stop(self) -> None:
         await self._app.stop()
 
     async def commit(self, offsets: Mapping[Partition, Commit]) -> bool:
         """One that fails costs only repeats, which readers drop."""
-        thread = cast(_ConsumerThread, cast(_Consumer, self._app.consumer)._thread)
+        thread = self._thread
         try:
             await thread.call_thread(thread.commit_with_notes, offsets)
         except (KafkaError, TimeoutError):
@@ -198,8 +291,10 @@ class Group:
         return True
 
 
-def _credentials(settings: KafkaSettings) -> faust.SASLCredentials | faust.SSLCredentials | None:
+def _credentials(settings: KafkaSettings) -> CredentialsT | None:
     security, context = settings.security, settings.security.ssl_context()
+    if security.tokens:
+        return OAuthCredentials(oauth_cb=AsyncTokens(security.tokens), ssl_context=context)
     if security.uses_sasl:
         return faust.SASLCredentials(
             username=security.username,

@@ -10,13 +10,24 @@ from stream_app.runtime.kafka.policies import Policies
 from stream_app.runtime.kafka.wire.connection import BULK_BYTES, Connection, connect
 
 IDLE_WAIT_MS = 2_000
+# Longer than a change of leader takes, since decisions do not wait for learn.
+STALL_S = 30.0
 
 
 class LearnLoop(Loop):
     def __init__(self, context: Context, policies: Policies) -> None:
         super().__init__(context)
         self._policies = policies
-        self._next_tick_s = 0.0
+        self._next_tick_s = self._stepped_at_s = 0.0
+
+    @property
+    def is_stalled(self) -> bool:
+        """Even when idle it takes a step for each fetch."""
+        return self._task is not None and time.monotonic() - self._stepped_at_s > STALL_S
+
+    def start(self) -> None:
+        self._stepped_at_s = time.monotonic()
+        super().start()
 
     async def run(self) -> None:
         context, topics = self.context, self.topics
@@ -38,4 +49,5 @@ class LearnLoop(Loop):
                 if any(each.policy_rows or each.tally_records for each in writes.rounds):
                     self._next_tick_s = now_s + pacing.tick_interval_s(time.thread_time() - started_s)
                 await self.carrier.carry_out(connection, writes)
+            self._stepped_at_s = time.monotonic()
             self.context.health.lag[partition] = max(0, part.end_offset - stage.position)

@@ -7,9 +7,12 @@ rebalance, and it drops what it has buffered then. So this also reads whatever F
 import asyncio
 from collections.abc import Callable
 
+from stream_app.engine.log.rows import CHECKPOINT_KEY
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.runtime.kafka.loop import Context, Loop, wait_at_most
+from stream_app.runtime.kafka.pinning import check_pin
 from stream_app.runtime.kafka.wire.connection import RETRY_PAUSE_S, connect
+from stream_app.runtime.kafka.wire.records import Headers
 
 CHECK_INTERVAL_S = 2.0
 
@@ -20,13 +23,14 @@ class Policies(Loop):
         self.table = table
         self._check_wanted, self._changed = asyncio.Event(), asyncio.Event()
         self._checks_begun = self._checks_done = 0
+        self._pin: Headers = []  # the newest checkpoint's
 
-    def take(self, offset: int, key: bytes, value: bytes) -> None:
+    def take(self, offset: int, key: bytes, value: bytes, headers: Headers) -> None:
         """From Faust. A gap before it is either compaction's or Faust's."""
         if offset > self.table.next_offset:
             self._check_wanted.set()
         else:
-            self._follow(offset, key, value)
+            self._follow(offset, key, value, headers)
 
     async def run(self) -> None:
         partition = self.topics.policies, 0
@@ -37,7 +41,8 @@ class Policies(Loop):
                     await asyncio.sleep(RETRY_PAUSE_S)
                 async for opened in connection.follow(partition, range(self.table.next_offset, end)):
                     for record in opened.records():
-                        self._follow(record.offset, record.key or b"", record.value or b"")
+                        self._follow(record.offset, record.key or b"", record.value or b"", record.headers)
+                check_pin(self.context.settings, self._pin)
                 self._checks_done = self._checks_begun
                 self._changed.set()
                 await wait_at_most(self._check_wanted, CHECK_INTERVAL_S)
@@ -51,9 +56,13 @@ class Policies(Loop):
     async def reach_command(self, position: int) -> None:
         """Wait until the record at this position of the tally log has taken effect in every shard."""
         await self._until(lambda: self.table.checkpoint.position >= position)
+        check_pin(self.context.settings, self._pin)  # a worker that started with this one may have set it
 
-    def _follow(self, offset: int, key: bytes, value: bytes) -> None:
-        self.table.follow(offset, key.decode(errors="replace"), value)
+    def _follow(self, offset: int, key: bytes, value: bytes, headers: Headers) -> None:
+        name = key.decode(errors="replace")
+        if name == CHECKPOINT_KEY and offset >= self.table.next_offset:
+            self._pin = headers
+        self.table.follow(offset, name, value)
         self._changed.set()
 
     async def _until(self, condition: Callable[[], bool]) -> None:

@@ -4,13 +4,16 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
+from contextlib import closing
 from functools import partial
 
 from stream_app.engine import pacing
 from stream_app.engine.route.reading import Fetch, Read, Share, Survey
 from stream_app.engine.route.stage import InputsChangedError, RouteStage
-from stream_app.engine.writes import DeadLetter
+from stream_app.engine.writes import DeadLetter, Partition
 from stream_app.errors import UnavailableError
+from stream_app.runtime.kafka.admin import Admin
+from stream_app.runtime.kafka.bookmarks import Bookmarks
 from stream_app.runtime.kafka.dead_letters import letter_for
 from stream_app.runtime.kafka.loop import Context, Loop
 from stream_app.runtime.kafka.policies import Policies
@@ -31,11 +34,11 @@ MIN_FETCH_INTERVAL_S = 0.004
 class RouteLoop(Loop):
     stage: RouteStage
 
-    def __init__(self, context: Context, policies: Policies) -> None:
+    def __init__(self, context: Context, policies: Policies, bookmarks: Bookmarks) -> None:
         super().__init__(context)
         self.share = Share([], [])
         self.start_position = 0  # routing waits for this record of the tally log, and so for earlier commands
-        self._policies = policies
+        self._policies, self._bookmarks = policies, bookmarks
         self._failures_surveyed = self._letter_bytes = 0
 
     async def run(self) -> None:
@@ -56,7 +59,12 @@ class RouteLoop(Loop):
         facts = await asyncio.to_thread(admin.describe, stage.topics, or_forbidden=True)
         retained = await asyncio.to_thread(admin.offset_ranges, stage.owned(facts))
         finished = self.carrier.finished
-        opening = stage.start(facts, retained, await asyncio.to_thread(admin.committed) | finished)
+        committed = await asyncio.to_thread(admin.committed) | finished
+        if any(offsets.start and each not in committed for each, offsets in retained.items()):
+            committed = await self._bookmarks.load() | committed
+        if any(offsets.stop < committed.get(each, (0, ""))[0] for each, offsets in retained.items()):
+            retained = await asyncio.to_thread(self._retained_by_a_new_client, list(retained))
+        opening = stage.start(facts, retained, committed)
         for partition in [each for each in finished if each not in retained and each[0] != topics.shards]:
             del finished[partition]  # Kafka refuses a commit for a topic that is gone
         async with connect(
@@ -68,6 +76,11 @@ class RouteLoop(Loop):
                 started_s = time.monotonic()
                 await self._step(connection)
                 await asyncio.sleep(started_s + MIN_FETCH_INTERVAL_S - time.monotonic())
+
+    def _retained_by_a_new_client(self, partitions: list[Partition]) -> dict[Partition, range]:
+        """The old one may still believe a broker that is cut off from its cluster."""
+        with closing(Admin(self.context.settings)) as admin:
+            return admin.offset_ranges(partitions)
 
     async def _step(self, connection: Connection) -> None:
         stage, now_ms = self.stage, self.carrier.clock.now_ms

@@ -3,15 +3,19 @@
 import re
 import ssl
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 from stream_app.errors import ArmstreamError
 from stream_app.model.sources import TOPIC_NAME
+from stream_app.runtime.kafka.oauth import Tokens
+from stream_app.service.access import is_loopback
 
 DEFAULT_SHARDS = 8
 PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
-MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
+MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,9 @@ class Security:
     ca_file: Path | None = None
     cert_file: Path | None = None
     key_file: Path | None = None
+    token_url: str | None = field(default=None, repr=False)
+    scope: str | None = None
+    extensions: str | None = None
 
     def __post_init__(self) -> None:
         if self.protocol not in PROTOCOLS:
@@ -65,6 +72,20 @@ class Security:
             raise ArmstreamError("TLS files need the protocol SSL or SASL_SSL")
         if self.key_file and not self.cert_file:
             raise ArmstreamError("a TLS key file needs its certificate; give --tls-cert-file")
+        if self.uses_sasl and self.sasl_mechanism == "OAUTHBEARER":
+            _check_token_url(self.token_url)
+            _parse_extensions(self.extensions)
+        elif self.token_url or self.scope or self.extensions:
+            raise ArmstreamError("the --oauth options need a SASL protocol and --sasl-mechanism OAUTHBEARER")
+
+    @cached_property
+    def tokens(self) -> Tokens | None:
+        if not (self.token_url and self.username and self.password):
+            return None
+        tls = self.ssl_context() or ssl.create_default_context()
+        tls.load_default_certs()  # a cluster with an authority of its own often has a public token server
+        client = self.username, self.password
+        return Tokens(self.token_url, client, self.scope, _parse_extensions(self.extensions), tls)
 
     @property
     def uses_sasl(self) -> bool:
@@ -79,6 +100,8 @@ class Security:
             return None
         try:
             context = ssl.create_default_context(cafile=self.ca_file)
+            # Python 3.13 sets it, and refuses an authority made by `openssl req -x509`, which Kafka takes.
+            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
             if self.cert_file:
                 context.load_cert_chain(self.cert_file, self.key_file, self._refuse_encrypted_key)
         except OSError as error:
@@ -91,6 +114,27 @@ class Security:
         raise ArmstreamError(
             f"the TLS key in {self.key_file or self.cert_file} is encrypted; give a plain one"
         )
+
+
+def _check_token_url(url: str | None) -> None:
+    """No message quotes it, since it may hold a password."""
+    if not url:
+        raise ArmstreamError("OAUTHBEARER needs --oauth-token-url")
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise ArmstreamError("--oauth-token-url is not a URL") from None
+    if not parts.hostname or "@" in parts.netloc:
+        raise ArmstreamError("--oauth-token-url is written https://HOST/PATH, with no user or password")
+    if parts.scheme != "https" and not (parts.scheme == "http" and is_loopback(parts.hostname)):
+        raise ArmstreamError("--oauth-token-url must be https off loopback, since the secret is sent to it")
+
+
+def _parse_extensions(text: str | None) -> dict[str, str]:
+    pairs = [re.fullmatch(r"([A-Za-z]+)=([ -~]+)", each.strip()) for each in text.split(",")] if text else []
+    if not all(pairs):
+        raise ArmstreamError("--oauth-extensions is written NAME=VALUE, and several are joined by commas")
+    return {pair[1]: pair[2] for pair in pairs if pair}
 
 
 @dataclass(frozen=True)
@@ -108,7 +152,7 @@ class KafkaSettings:
                 raise ArmstreamError("a broker is written HOST:PORT, and several are joined by commas")
 
     def connection(self) -> dict[str, Any]:
-        """Arguments that kafka-python's and aiokafka's clients both take."""
+        """Arguments for kafka-python's clients."""
         security = self.security
         arguments: dict[str, Any] = {
             "bootstrap_servers": list(self.brokers),
@@ -118,6 +162,9 @@ class KafkaSettings:
         }
         if security.uses_sasl:
             arguments["sasl_mechanism"] = security.sasl_mechanism
+        if security.tokens:
+            arguments["sasl_oauth_token_provider"] = security.tokens
+        elif security.uses_sasl:
             arguments["sasl_plain_username"] = security.username
             arguments["sasl_plain_password"] = security.password
         return arguments

@@ -16,7 +16,7 @@ _FOREVER: Configs = {"cleanup.policy": "delete", "retention.ms": -1, "retention.
 # Small, short-lived segments, because the cleaner never touches the newest and a restart reads it all.
 _COMPACTED = _LARGE | {
     "cleanup.policy": "compact",
-    "segment.bytes": 32 * 1024 * 1024,
+    "segment.bytes": 50 * 1024 * 1024,  # the least that Confluent Cloud takes
     "segment.ms": 600_000,
     "min.cleanable.dirty.ratio": 0.1,
 }
@@ -26,6 +26,7 @@ def create_missing_topics(admin: Admin, shards: int | None = None, replicas: int
     """Create what a deployment needs, check what was there, and return the number of shards."""
     topics = admin.settings.topics
     _refuse_inherited_decisions(admin)
+    _refuse_compaction(admin)
     # The shard log goes first: if two workers race with different counts, it decides for both.
     shard_log = _FOREVER | _STAMPED | _LARGE
     created = admin.create({topics.shards: (shards or DEFAULT_SHARDS, shard_log)}, replicas)
@@ -59,9 +60,23 @@ def create_missing_topics(admin: Admin, shards: int | None = None, replicas: int
         _check_configs(name, found, wanted)
     for name, found in admin.configs(free).items():
         _check_record_size(name, found, MIN_OUTPUT_RECORD_BYTES)
-        if name == topics.dead_letters and "compact" in found["cleanup.policy"]:
-            raise ArmstreamError(f"topic {name} is compacted, so it would lose or refuse dead letters")
     return count
+
+
+def _refuse_compaction(admin: Admin) -> None:
+    topics = admin.settings.topics
+    harms = {
+        topics.exposures: "lose exposures that share a key, and refuse those that have none",
+        topics.outcomes: "lose outcomes that share a key, and refuse those that come by HTTP",
+        topics.decisions: "keep only a unit's last decision",
+        topics.dead_letters: "lose or refuse dead letters",
+    }
+    if present := admin.describe(harms):
+        for name, found in admin.configs(present).items():
+            if "compact" in found["cleanup.policy"]:
+                raise ArmstreamError(
+                    f"topic {name} is compacted, so it would {harms[name]}; it needs cleanup.policy=delete"
+                )
 
 
 def _refuse_inherited_decisions(admin: Admin) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ from stream_app.engine.writes import Commit, Partition
 from stream_app.errors import UnavailableError
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.kafka.assign_loop import AssignLoop
+from stream_app.runtime.kafka.bookmarks import Bookmarks
 from stream_app.runtime.kafka.carrier import Carrier
 from stream_app.runtime.kafka.deployment import OLDER_WORKERS, KafkaDeployment
 from stream_app.runtime.kafka.gateway import Gateway
@@ -31,6 +33,7 @@ COMMIT_INTERVAL_S = 1.0
 COMMIT_TIMEOUT_S = 3.0
 REFRESH_TIMEOUT_S = 2.0
 LEAVE_TIMEOUT_S = 5.0
+UNREADY_WARNING_S = 30.0
 
 
 class KafkaWorker:
@@ -42,7 +45,7 @@ class KafkaWorker:
         self._group = Group(settings, session_timeout_s, self)
         self.table = PolicyTable(rows=self._group.policy_rows)
         self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
-        self._carrier = carrier = Carrier(settings.topics, shard_log.id)
+        self._carrier = carrier = Carrier(settings, shard_log.id)
         context = Context(
             settings, deployment.admin, shard_log.partitions, carrier, self.health, self._failures.put_nowait
         )
@@ -51,15 +54,29 @@ class KafkaWorker:
             Gateway(context),
             AssignLoop(context),
         )
-        self._route, self._learn = RouteLoop(context, self._policies), LearnLoop(context, self._policies)
+        self._bookmarks, self._learn = Bookmarks(context), LearnLoop(context, self._policies)
+        self._route = RouteLoop(context, self._policies, self._bookmarks)
         carrier.hand_over, carrier.deliver = self._assign.hand_over, self._deliver
-        self._stopping = False
+        self._stopping = self._is_assigned = False
         self._committed: dict[Partition, Commit] = {}
         self._committing: asyncio.Task[None] | None = None
 
     @property
     def ready(self) -> bool:
-        return self._route.ready and self._assign.ready and self._gateway.ready
+        return self._hindrance() is None
+
+    def _hindrance(self) -> str | None:
+        if not self._gateway.ready:
+            return "it is not connected to Kafka"
+        if not self._is_assigned:
+            return "it waits for its group to share out the partitions"
+        if self._learn.is_stalled:
+            return "learn has stalled, so results and propensities stand still"
+        if not self._assign.ready:
+            return "its shards are loading"
+        if not self._route.ready:
+            return "route waits for learn, or for the input topics"
+        return None
 
     async def refresh(self) -> None:
         try:
@@ -78,21 +95,25 @@ class KafkaWorker:
     async def run(self, stopping: asyncio.Event) -> None:
         self._policies.start()
         self._gateway.start()
+        self._bookmarks.start()
         work = asyncio.create_task(self._work())
         try:
             # The work goes on meanwhile, since Faust has to run for the worker to leave its group.
             await until_one_ends(
-                stopping.wait(), self._raise_failure(), asyncio.wait_for(asyncio.shield(work), None)
+                stopping.wait(),
+                self._raise_failure(),
+                self._say_why_unready(),
+                asyncio.wait_for(asyncio.shield(work), None),
             )
         finally:
             self._stopping = True
             await self.on_revoked()
-            await asyncio.gather(self._gateway.stop(), self._policies.stop())
+            await asyncio.gather(self._gateway.stop(), self._policies.stop(), self._bookmarks.stop())
             await asyncio.wait([asyncio.create_task(self._group.stop())], timeout=LEAVE_TIMEOUT_S)
             work.cancel()
 
     async def on_revoked(self) -> None:
-        self.learns = False
+        self.learns = self._is_assigned = False
         await asyncio.gather(self._route.stop(), self._assign.stop(), self._learn.stop())
         await self._commit()
         self._carrier.finished.clear()
@@ -101,7 +122,7 @@ class KafkaWorker:
     async def on_assigned(self, partitions: list[Partition]) -> None:
         if self._stopping:
             return
-        topics = self._topics
+        topics, self._is_assigned = self._topics, True
         self._assign.numbers = [number for topic, number in partitions if topic == topics.shards]
         self._route.share = Share(set(partitions), self._assign.numbers)
         self._assign.is_alone = len(self._assign.numbers) == self._deployment.shard_log.partitions
@@ -160,8 +181,18 @@ class KafkaWorker:
                     await asyncio.shield(self._committing)
 
     async def _send_commit(self, finished: dict[Partition, Commit]) -> None:
-        if await self._group.commit(finished):
+        if all(await asyncio.gather(self._group.commit(finished), self._bookmarks.save(finished))):
             self._committed = finished
+
+    async def _say_why_unready(self) -> None:
+        quiet_since_s = time.monotonic()
+        while True:
+            await asyncio.sleep(COMMIT_INTERVAL_S)
+            if (hindrance := self._hindrance()) is None:
+                quiet_since_s = time.monotonic()
+            elif time.monotonic() - quiet_since_s > UNREADY_WARNING_S:
+                log.warning("the worker is not ready: %s", hindrance)
+                quiet_since_s = time.monotonic()
 
     async def _raise_failure(self) -> None:
         raise await self._failures.get()

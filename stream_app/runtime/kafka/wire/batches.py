@@ -16,7 +16,7 @@ from aiokafka import codec
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.default_records import DefaultRecordBase as Format
 
-from stream_app.errors import UnavailableError
+from stream_app.errors import FormatError, UnavailableError
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.kafka.wire.records import (
     MAX_FRAMING_BYTES,
@@ -32,7 +32,7 @@ from stream_app.runtime.kafka.wire.records import (
 # Under the 1 MB that a topic takes by default.
 MAX_BATCH_BYTES = 900_000
 HEADER: struct.Struct = Format.HEADER_STRUCT
-MAGIC = 2
+MAGIC, MAGIC_AT = 2, 16
 NONE = -1
 DECOMPRESS = {
     Format.CODEC_NONE: memoryview,
@@ -139,7 +139,14 @@ def open_batches(data: bytes, position: int, aborted: Sequence[tuple[int, int]])
     opened, rest = Opened(position, position), memoryview(data)
     upcoming = sorted(aborted, key=lambda transaction: transaction[1], reverse=True)
     aborting = set()
-    while len(rest) >= HEADER.size:
+    while len(rest) > MAGIC_AT:
+        if rest[MAGIC_AT] != MAGIC:  # before the size, since an old message can be shorter than this header
+            raise FormatError(
+                f"offset {int.from_bytes(rest[:8])} is in message format {rest[MAGIC_AT]}, and armstream "
+                "reads only format 2, of Kafka 0.11 and later; see the topic's message.format.version"
+            )
+        if len(rest) < HEADER.size:
+            break
         offset, length, _, _, crc, attributes, span, first_ms, last_ms, producer, *_, count = (
             HEADER.unpack_from(rest)
         )

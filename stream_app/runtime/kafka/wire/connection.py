@@ -32,9 +32,11 @@ from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.protocol.produce import ProduceRequest
 
 from stream_app.engine.writes import Partition
-from stream_app.errors import UnavailableError
+from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire.batches import Opened, open_batches, record_count
+from stream_app.runtime.kafka.wire.login import client_options
+from stream_app.runtime.kafka.wire.probe import address, disowning, find_brokers
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +54,13 @@ LATEST = -1
 # A consumer is told the high watermark, and Kafka's DEBUGGING_REPLICA_ID the log's end.
 CONSUMER, ANY_REPLICA = -1, -2
 WARNING_INTERVAL_S = 10
+# They pass with a change of leader. aiokafka takes the first for final, and does not know the others.
+PASSING_ERRORS = {
+    9: "REPLICA_NOT_AVAILABLE",
+    74: "FENCED_LEADER_EPOCH",
+    75: "UNKNOWN_LEADER_EPOCH",
+    78: "OFFSET_NOT_AVAILABLE",
+}
 # A socket of its own for fetches: a broker answers in order, so a write would wait behind a long poll.
 FETCH_SOCKET = ConnectionGroup.COORDINATION
 
@@ -62,6 +71,10 @@ aiokafka.client.MetadataRequest = partial(MetadataRequest, allow_auto_topic_crea
 class MissingOffsetError(Exception):
     def __init__(self, partition: Partition, offset: int) -> None:
         super().__init__(f"offset {offset} is not in partition {partition[1]} of topic {partition[0]}")
+
+
+class _PassingError(KafkaError):  # type: ignore[misc]
+    retriable = True
 
 
 @dataclass(slots=True)
@@ -117,9 +130,12 @@ class _ProduceRequest:
 @asynccontextmanager
 async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterator["Connection"]:
     client = _Client(
-        **settings.connection(), request_timeout_ms=REQUEST_TIMEOUT_MS, metadata_max_age_ms=METADATA_AGE_MS
+        **client_options(settings),
+        bootstrap_servers=(await find_brokers(settings))[:1],
+        request_timeout_ms=REQUEST_TIMEOUT_MS,
+        metadata_max_age_ms=METADATA_AGE_MS,
     )
-    connection = Connection(client)
+    connection = Connection(client, settings)
     try:
         await client.bootstrap()
         await client.set_topics(list(topics))
@@ -132,8 +148,9 @@ async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterat
 
 
 class Connection:
-    def __init__(self, client: AIOKafkaClient) -> None:
-        self._client = client
+    def __init__(self, client: AIOKafkaClient, settings: KafkaSettings) -> None:
+        self._client, self._settings = client, settings
+        self._muted_until_s: dict[tuple[int, Any], float] = {}  # by broker and socket
         self.failures = 0
         self._quiet_until_s = 0.0
         self._fetching: dict[asyncio.Task[Any], tuple[int, dict[Partition, int], float]] = {}
@@ -193,7 +210,7 @@ class Connection:
         fetched: list[Fetched] = []
         failures = []
         for task in done:
-            _, some, asked_at_s = self._fetching.pop(task)
+            leader, some, asked_at_s = self._fetching.pop(task)
             if isinstance(response := task.result(), KafkaError):
                 failures.append(response)
                 continue
@@ -201,11 +218,13 @@ class Connection:
                 for number, code, end_offset, _, _, aborted, *_, data in answers:
                     partition = topic, number
                     if code == OffsetOutOfRangeError.errno:
-                        raise MissingOffsetError(partition, some[partition])
-                    if code:
-                        failures.append(for_code(code)(topic))
+                        if await self._is_in_the_cluster(leader):
+                            raise MissingOffsetError(partition, some[partition])
+                        failures.append(_PassingError(f"broker {leader} is cut off from its cluster"))
+                    elif code:
+                        failures.append(_error(code, topic))
                     else:
-                        opened = open_batches(data or b"", some[partition], aborted or ())
+                        opened = _open(partition, data or b"", some[partition], aborted or ())
                         fetched.append(Fetched(partition, opened, end_offset, asked_at_s))
         if failures:
             await self._recover(failures, retry=True)
@@ -216,11 +235,20 @@ class Connection:
 
         A partition whose leader does not answer is left out.
         """
+        by_leader = self._by_leader(dict.fromkeys(sorted(partitions)))
+        # Any replica answers for its own log's end, but only a leader answers a consumer.
+        askers = [CONSUMER] if readable else [CONSUMER, ANY_REPLICA]
+        answers = await asyncio.gather(*(self._ends(by_leader, asker) for asker in askers))
+        ends = {partition: end for partition, end in answers[-1].items() if partition in answers[0]}
+        if len(ends) < sum(map(len, by_leader.values())):
+            self._client.force_metadata_update()
+        return ends
+
+    async def _ends(self, by_leader: Mapping[int, Iterable[Partition]], asker: int) -> dict[Partition, int]:
         asking = []
-        for leader, some in self._by_leader(dict.fromkeys(sorted(partitions))).items():
+        for leader, some in by_leader.items():
             topics = _by_runs_of_topic((topic, (number, LATEST)) for topic, number in some)
-            request = OffsetRequest(CONSUMER if readable else ANY_REPLICA, 0, topics)
-            asking.append(self._send(leader, request, ConnectionGroup.DEFAULT))
+            asking.append(self._send(leader, OffsetRequest(asker, 0, topics), ConnectionGroup.DEFAULT))
         return {
             (topic, number): offset
             for response in await asyncio.gather(*asking)
@@ -260,7 +288,7 @@ class Connection:
         if isinstance(response, KafkaError):
             return dict.fromkeys(batches, response)
         return {
-            (topic, number): for_code(code)(topic)
+            (topic, number): _error(code, topic)
             if code
             else Acknowledged(offset, record_count(batches[topic, number]), timestamp_ms)
             for topic, answers in response.topics
@@ -272,10 +300,23 @@ class Connection:
         if leader == NO_LEADER:
             await asyncio.sleep(RETRY_PAUSE_S)
             return LeaderNotAvailableError()
+        # A broker reads nothing while it throttles, so a request would time out and then land twice.
+        if (muted_s := self._muted_until_s.get((leader, socket), 0) - time.monotonic()) > 0:
+            await asyncio.sleep(muted_s)
         try:
-            return await self._client.send(leader, request, group=socket)
+            response = await self._client.send(leader, request, group=socket)
         except KafkaError as error:
             return error
+        if throttle_ms := response.throttle_time_ms:
+            self._muted_until_s[leader, socket] = time.monotonic() + throttle_ms / 1000
+            self._warn(
+                f"broker {leader} holds this worker back for {throttle_ms} ms, since it is over a quota"
+            )
+        return response
+
+    async def _is_in_the_cluster(self, leader: int) -> bool:
+        brokers = {each.nodeId: address(each.host, each.port) for each in self._client.cluster.brokers()}
+        return leader in brokers and not await disowning(self._settings, brokers[leader], [*brokers.values()])
 
     async def _recover(self, failures: list[KafkaError], retry: bool) -> None:
         self.failures += 1
@@ -283,10 +324,26 @@ class Connection:
         for failure in failures:
             if not (retry and failure.retriable):
                 raise UnavailableError(str(failure))
+        self._warn(f"retrying after a Kafka error: {failures[0]}")
+        await asyncio.gather(refreshed, asyncio.sleep(RETRY_PAUSE_S))
+
+    def _warn(self, message: str) -> None:
         if time.monotonic() > self._quiet_until_s:
             self._quiet_until_s = time.monotonic() + WARNING_INTERVAL_S
-            log.warning("retrying after a Kafka error: %s", failures[0])
-        await asyncio.gather(refreshed, asyncio.sleep(RETRY_PAUSE_S))
+            log.warning("%s", message)
+
+
+def _error(code: int, topic: str) -> KafkaError:
+    return (
+        _PassingError(f"{PASSING_ERRORS[code]}: {topic}") if code in PASSING_ERRORS else for_code(code)(topic)
+    )
+
+
+def _open(partition: Partition, data: bytes, position: int, aborted: Sequence[tuple[int, int]]) -> Opened:
+    try:
+        return open_batches(data, position, aborted)
+    except ArmstreamError as error:
+        raise type(error)(f"partition {partition[1]} of topic {partition[0]}: {error}") from None
 
 
 def _by_runs_of_topic(entries: Iterable[tuple[str, Any]]) -> list[tuple[str, list[Any]]]:

@@ -15,6 +15,7 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 from stream_app.errors import UnavailableError
 from stream_app.runtime.kafka.settings import KafkaSettings, Security
+from stream_app.runtime.kafka.wire.login import NoTokenError, client_options
 
 CONNECT_TIMEOUT_MS = 6_000
 WITNESSES = 2
@@ -84,10 +85,8 @@ async def _first_to_answer(settings: KafkaSettings, brokers: Iterable[str]) -> A
 
 async def _ask_for_brokers(settings: KafkaSettings, broker: str) -> Answer:
     host, port, _ = get_ip_port_afi(broker)
-    options = settings.connection()
-    del options["bootstrap_servers"]
     async with asyncio.timeout(CONNECT_TIMEOUT_MS / 1000):
-        connection = await create_conn(host, port, **options)
+        connection = await create_conn(host, port, **client_options(settings))
         try:
             metadata = await connection.send(MetadataRequest([]))
         finally:
@@ -109,6 +108,10 @@ def _cause(error: BaseException, security: Security) -> str:
             return f"the host's name was not found ({lookup.strerror})"
         case OSError(errno=errno.ECONNREFUSED | errno.EHOSTUNREACH | errno.ENETUNREACH as number):
             return os.strerror(number).lower()
+        case NoTokenError():
+            return str(error.args[0])
+        case errors.SaslAuthenticationFailed() if security.tokens:
+            return "it refused the OAuth token; see --oauth-scope and --oauth-extensions"
         case errors.SaslAuthenticationFailed():
             return f"it refused the username or password ({security.sasl_mechanism})"
         case errors.UnsupportedSaslMechanismError():

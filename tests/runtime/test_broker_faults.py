@@ -1,0 +1,150 @@
+"""A connection against scripted brokers, for faults that one real broker cannot have."""
+
+import asyncio
+import struct
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import pytest
+from aiokafka.protocol.admin import ApiVersionResponse_v0
+from aiokafka.protocol.fetch import FetchResponse_v5
+from aiokafka.protocol.metadata import MetadataResponse_v1
+from aiokafka.protocol.offset import OffsetResponse_v2
+from aiokafka.protocol.produce import ProduceResponse_v3
+
+from stream_app.runtime.kafka.settings import KafkaSettings
+from stream_app.runtime.kafka.wire import connection as wire
+from stream_app.runtime.kafka.wire.batches import batches_of_values
+
+PRODUCE, FETCH, OFFSETS, METADATA, VERSIONS = 0, 1, 2, 3, 18
+OUT_OF_RANGE, NOT_LEADER = 1, 6
+PARTITION = "log", 0
+
+
+class Broker:
+    """It holds one partition, and believes what it is told of its cluster."""
+
+    def __init__(self, number):
+        self.number, self.end, self.codes, self.throttle_ms = number, 10, [], 0
+        self.members, self.leader = [], None
+
+    async def serve(self, reader, writer):
+        with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
+            while True:
+                request = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
+                key, _, correlation, name_size = struct.unpack_from(">hhih", request)
+                answer = self.answer(key, request[10 + name_size :])
+                body = answer.encode()
+                writer.write(struct.pack(">ii", len(body) + 4, correlation) + body)
+        writer.close()
+
+    def answer(self, key, body):
+        if key == VERSIONS:
+            return ApiVersionResponse_v0(
+                0, [(PRODUCE, 3, 3), (FETCH, 5, 5), (OFFSETS, 2, 2), (METADATA, 1, 1)]
+            )
+        if key == METADATA:
+            brokers = [(each.number, "127.0.0.1", each.port, None) for each in self.members]
+            return MetadataResponse_v1(brokers, 1, [(0, "log", False, [(0, 0, self.leader.number, [], [])])])
+        code = self.codes.pop() if self.codes else 0 if self.leader is self else NOT_LEADER
+        if key == OFFSETS:
+            is_debugging = struct.unpack_from(">i", body)[0] == wire.ANY_REPLICA
+            return OffsetResponse_v2(0, [("log", [(0, 0 if is_debugging else code, -1, self.end)])])
+        if key == PRODUCE:
+            return ProduceResponse_v3([("log", [(0, code, self.end, -1)])], self.throttle_ms)
+        if int.from_bytes(body[-20:-12]) > self.end:
+            code = OUT_OF_RANGE
+        return FetchResponse_v5(0, [("log", [(0, code, self.end, self.end, 0, [], b"")])])
+
+
+@asynccontextmanager
+async def cluster():
+    """The first broker leads, and is the one that clients are given."""
+    brokers = [Broker(number) for number in (1, 2, 3)]
+    async with AsyncExitStack() as running:
+        for broker in brokers:
+            server = await asyncio.start_server(broker.serve, "127.0.0.1", 0)
+            running.callback(server.close)
+            broker.port, broker.members, broker.leader = (
+                server.sockets[0].getsockname()[1],
+                brokers,
+                brokers[0],
+            )
+        async with asyncio.timeout(30):
+            yield brokers, KafkaSettings((f"127.0.0.1:{brokers[0].port}",))
+
+
+def cut_off_the_first(brokers):
+    for broker in brokers[1:]:
+        broker.members, broker.leader, broker.end = brokers[1:], brokers[1], 20
+
+
+async def fetch_from(connection, offset):
+    while not (fetched := await connection.fetch({PARTITION: offset}, 10, 1_000, 1_000)):
+        pass
+    return fetched[0]
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(wire, "RETRY_PAUSE_S", 0)
+
+
+def test_a_new_connection_never_believes_a_broker_that_is_cut_off():
+    async def ends():
+        async with cluster() as (brokers, settings):
+            cut_off_the_first(brokers)
+            async with wire.connect(settings, ["log"]) as connection:
+                return await connection.ends([PARTITION])
+
+    assert [asyncio.run(ends()) for _ in range(20)] == [{PARTITION: 20}] * 20
+
+
+def test_an_offset_is_missing_only_if_a_broker_of_the_cluster_says_so():
+    async def run():
+        async with cluster() as (brokers, settings), wire.connect(settings, ["log"]) as connection:
+            cut_off_the_first(brokers)
+            assert (await fetch_from(connection, 15)).end_offset == 20
+            with pytest.raises(wire.MissingOffsetError, match="offset 21"):
+                await fetch_from(connection, 21)
+
+    asyncio.run(run())
+
+
+def test_a_followers_end_is_not_taken_for_the_leaders():
+    async def run():
+        async with cluster() as (brokers, settings), wire.connect(settings, ["log"]) as connection:
+            for broker in brokers:
+                broker.leader = brokers[1]
+            brokers[1].end = 20
+            while not (ends := await connection.ends([PARTITION])):
+                pass
+            return ends
+
+    assert asyncio.run(run()) == {PARTITION: 20}
+
+
+@pytest.mark.parametrize("code", [9, 74, 75, 78])
+def test_the_errors_of_a_change_of_leader_are_retried(code):
+    async def run():
+        async with cluster() as (brokers, settings), wire.connect(settings, ["log"]) as connection:
+            brokers[0].codes = [0, code] * 2
+            written = await connection.write({PARTITION: batches_of_values([b"x"])})
+            return (
+                written[PARTITION][0].offset,
+                (await fetch_from(connection, 0)).end_offset,
+                connection.failures,
+            )
+
+    assert asyncio.run(run()) == (10, 10, 2)
+
+
+def test_a_quota_is_named_and_nothing_is_sent_while_it_holds(caplog):
+    async def run():
+        async with cluster() as (brokers, settings), wire.connect(settings, ["log"]) as connection:
+            brokers[0].throttle_ms, batches = 60_000, {PARTITION: batches_of_values([b"x"])}
+            await connection.write(batches)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(connection.write(batches), 0.1)
+
+    asyncio.run(run())
+    assert "broker 1 holds this worker back for 60000 ms, since it is over a quota" in caplog.messages
