@@ -52,9 +52,9 @@ def check_commands(broker, prefix, target, folder):
     producer.close()
     eventually(lambda: "malformed" in succeed("dead-letters", *target))
     assert json.loads(succeed("status", "checkout", "--json", *target))["closed"] == UNITS
-    letter = json.loads(succeed("dead-letters", *target)) | {
-        "event": {"experiment": "checkout", "unit": "u1"}
-    }
+    soon_ms = int(time.time() * 1000) + 60_000  # an exposure whose window is over would not be sent
+    event = {"experiment": "checkout", "unit": "u1", "ts": soon_ms}
+    letter = json.loads(succeed("dead-letters", *target)) | {"event": event}
     (folder / "corrected.jsonl").write_text(json.dumps(letter))
     for command in (
         ["experiment", "apply", folder / "experiments.toml"],
@@ -67,7 +67,7 @@ def check_commands(broker, prefix, target, folder):
         ["sources", "list"],
         ["sources", "remove", "orders"],
         ["dead-letters", "--resend", folder / "corrected.jsonl"],
-        ["report", "--out", folder / "report.html"],
+        ["report", "checkout", "--out", folder / "report.html"],
         ["explain", "checkout", "u1"],
         ["export", "--out", folder / "archive"],
         ["experiment", "ship", "checkout", "green"],
@@ -99,6 +99,7 @@ def check(broker, folder):
             assert (again["reason"], again["arm"]) == ("sticky", first["arm"])
             check_commands(broker, prefix, target, folder)
             check_deleted_input(admin, f"{prefix}.outcomes", worker)
+    succeed("demo", "--broker", broker, "--seconds", 3)
 
 
 def main(releases):
