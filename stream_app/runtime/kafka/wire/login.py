@@ -50,7 +50,7 @@ def client_options(settings: KafkaSettings) -> dict[str, Any]:
 class _RenewingConnection(aiokafka.conn.AIOKafkaConnection):  # type: ignore[misc]
     """A broker closes a connection at the first request after its session has ended (KIP-368)."""
 
-    _renew_at_s = math.inf
+    _lifetime_s = _renew_at_s = math.inf
     _renewal: asyncio.Task[None] | None = None
 
     def send(self, request: Any, expect_response: bool = True) -> Any:
@@ -68,9 +68,8 @@ class _RenewingConnection(aiokafka.conn.AIOKafkaConnection):  # type: ignore[mis
         return response
 
     async def _do_sasl_handshake(self) -> None:
-        self._lifetime_s, started_s = math.inf, time.monotonic()
         await super()._do_sasl_handshake()
-        self._renew_at_s = started_s + self._lifetime_s * USED_SHARE_OF_SESSION
+        self._renew_at_s = time.monotonic() + self._lifetime_s * USED_SHARE_OF_SESSION
 
     async def _send_when_renewed(self, request: Any, expect_response: bool) -> Any:
         if self._renewal is None or self._renewal.done():
