@@ -67,7 +67,7 @@ def apply(
 @with_option_groups
 def list_(target: Target, as_json: AsJson = False) -> None:
     """List the experiments."""
-    with target.open() as deployment:
+    with target.open(uses_topics=False) as deployment:
         _print_list(deployment, None, as_json)
 
 
@@ -77,7 +77,7 @@ def history(target: Target, as_json: AsJson = False) -> None:
     """List the commands that were given, and why any was refused."""
     from stream_app.model.wording import date_and_time
 
-    with target.open() as deployment:
+    with target.open(uses_topics=False) as deployment:
         rows = [
             {
                 "position": each.position,
@@ -163,7 +163,7 @@ def _change(target: Target, name: str, state: "State", arm: str | None, as_json:
 
 
 def _command(target: Target, command: "Change | Switch", as_json: bool) -> None:
-    with target.open() as deployment:
+    with target.open(uses_topics=False) as deployment:
         execute(deployment, command)
         _print_list(deployment, [command.experiment], as_json)
 

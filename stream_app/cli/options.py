@@ -121,12 +121,14 @@ class Target:
         shards: int | None = None,
         replicas: int | None = None,
         change_topics: bool = False,
+        uses_topics: bool = True,
     ) -> "Deployment":
+        """Without `uses_topics`, it may leave out the flags of a deployment's renamed topics."""
         if self.broker:
             from stream_app.runtime.kafka.deployment import KafkaDeployment
             from stream_app.runtime.kafka.topics import create_missing_topics
 
-            deployment = KafkaDeployment(self.kafka(), check_topics=not change_topics)
+            deployment = KafkaDeployment(self.kafka(), check_topics=uses_topics and not change_topics)
             if create:
                 create_missing_topics(deployment.admin, shards, replicas)
             if change_topics:

@@ -23,7 +23,7 @@ def report(
     from stream_app.views.html.pages import report_page
     from stream_app.views.terminal import verdict_view
 
-    with target.open() as deployment:
+    with target.open(uses_topics=False) as deployment:
         row = deployment.table().find(name)
     status = status_of(row)
     try:

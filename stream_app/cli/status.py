@@ -18,7 +18,7 @@ def status(
     from stream_app.engine.learn.status import status_of
     from stream_app.views.terminal import status_view
 
-    with target.open() as deployment:
+    with target.open(uses_topics=False) as deployment:
         table = deployment.table()
     chosen = list(map(table.find, sorted(table.experiments) if name is None else [name]))
     if as_json:

@@ -225,6 +225,7 @@ def test_a_deployment_keeps_its_topics_until_it_is_stopped_and_moved(cluster, mo
     renamed = Target(cluster.broker, topic_prefix=cluster.prefix, outcomes_topic=orders)
     with cluster.worker("--outcomes-topic", orders) as worker:
         renamed.open().close()
+        assert armstream("status", *cluster.target).returncode == 0
         with pytest.raises(
             ArmstreamError, match=f"has --outcomes-topic {orders}, not {cluster.prefix}.outcomes"
         ):
