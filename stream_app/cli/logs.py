@@ -58,12 +58,13 @@ def configured(level: str, as_json: bool) -> Iterator[None]:
         sys.exit(2 if is_for_users else 1)
 
 
-def _is_not_about_an_abandoned_connection(record: logging.LogRecord) -> bool:
-    """aiokafka leaves a connection to the collector when it is cancelled while connecting."""
-    return not str(record.msg).startswith("Unclosed AIOKafkaConnection")
+def _is_not_about_abandoned_work(record: logging.LogRecord) -> bool:
+    """When cancelled, aiokafka leaves a connection that it was making, or a commit, to the collector."""
+    text = str(record.msg)
+    return not (text.startswith("Unclosed AIOKafkaConnection") or "._do_commit_offsets() done" in text)
 
 
 def quiet_libraries() -> None:
-    logging.getLogger("asyncio").addFilter(_is_not_about_an_abandoned_connection)
+    logging.getLogger("asyncio").addFilter(_is_not_about_abandoned_work)
     for name, library_level in LIBRARY_LEVELS.items():
         logging.getLogger(name).setLevel(library_level)

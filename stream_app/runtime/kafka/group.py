@@ -72,6 +72,8 @@ class _DaemonThread(WorkerThread):
     def run(self) -> None:
         try:
             super().run()
+        except asyncio.CancelledError:
+            pass  # aiokafka lets it out when it stops a fetch that is waiting to try again
         except RuntimeError:
             if not self.service.parent_loop.is_closed():
                 raise
