@@ -1,7 +1,7 @@
 """A learner in calendar time. It steers by open and recent units, and proves by closed ones."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,11 @@ from stream_app.stats.window import Window
 _SHORTEST_SHARE = 1 / 512
 # A longer pause, as a share of a cycle, leaves that cycle without some of its days.
 _LONGEST_PAUSE = 1 / 14
-_BY_METRIC = ("estimate", "lower", "upper", "lift", "lift_lower", "lift_upper", "means", "variances")
+# A summary's fields that are by metric, and the axis of the metrics in each.
+_METRIC_AXES = {
+    **dict.fromkeys(("estimate", "lower", "upper", "lift", "lift_lower", "lift_upper"), -3),
+    **dict.fromkeys(("means", "variances"), -2),
+}
 
 
 class CalendarLearner(Learner, Remembered):
@@ -38,16 +42,7 @@ class CalendarLearner(Learner, Remembered):
     """
 
     REMEMBERED = (
-        *(
-            "now_ms",
-            "paused_ms",
-            "resumed_ms",
-            "first_epoch",
-            "clean_epoch",
-            "entered",
-            "enabled",
-            "fresh_epochs",
-        ),
+        *("now_ms", "paused_ms", "resumed_ms", "first_epoch", "entered", "enabled", "fresh_epochs"),
         *("floors", "pace", "cycle", "race", "recent"),
     )
 
@@ -61,12 +56,11 @@ class CalendarLearner(Learner, Remembered):
         self.config, shape, room = config, self.settings.runs, capacity_of(config)
         evidence = [self.evidence, *(Evidence(arms, some, shape) for some in others)]
         self.windows = [
-            Window(length_ms, ids, own, room.watched_moments, room.waiting)
+            Window(length_ms, ids, own, room.watched_moments, room.cohorts)
             for (length_ms, ids), own in zip(metrics.items(), evidence, strict=True)
         ]
         self.now_ms = self.paused_ms = self.resumed_ms = 0
         self.first_epoch = 0  # earlier ones were drawn under the first rules
-        self.clean_epoch = 0  # earlier ones had a broken arm, so they neither steer nor race
         self.entered, self.enabled = np.zeros((*shape, arms)), np.ones((*shape, arms), bool)
         self.fresh_epochs = np.zeros((len(scales), arms), np.int64)  # from which recent stretches count
         self.floors = CycleFloors(arms, shape)
@@ -82,7 +76,7 @@ class CalendarLearner(Learner, Remembered):
         self.pace.count(counts)
         cycle = self.cycle
         if cycle and epoch >= cycle.first_epoch and cycle.enter(float(counts.sum(axis=-1).mean()), drawn_ms):
-            self.floors.promise(np.maximum(self.floors.current, self.floors.hedge), self.pace.epoch + 1)
+            self.floors.hedge_all(self.pace.epoch + 1)
         # The units of the first rules are one cohort of many propensities, so they do not steer.
         steers = epoch >= max(self.first_epoch, self.clean_epoch)
         for window in self.windows:
@@ -129,6 +123,11 @@ class CalendarLearner(Learner, Remembered):
         if released:
             self.race.review(self.recent, cycle.last_scores() if cycle else None, self.enabled)
         return bool(released)
+
+    @property
+    def clean_epoch(self) -> int:
+        """In earlier ones some arm's first metric was broken, so they neither steer nor race."""
+        return int(self.fresh_epochs[0].max())
 
     @property
     def needs_epoch(self) -> bool:
@@ -185,7 +184,6 @@ class CalendarLearner(Learner, Remembered):
         for window in self.windows:
             window.forget(self.fresh_epochs[window.metrics] > self.pace.epoch)
         if 0 in metrics:
-            self.clean_epoch = self.pace.epoch + 1
             self.windows[0].cohorts.propensities[:] = 0
             self.recent.clear()
             self.race.start_units = np.zeros(self.settings.runs)
@@ -258,11 +256,8 @@ class CalendarLearner(Learner, Remembered):
         each = [super().summary()]
         each += [summarise(window.evidence, self.settings.confidence, None) for window in self.windows[1:]]
         joined: dict[str, Any] = {
-            field.name: self._by_metric(
-                [getattr(one, field.name) for one in each], -2 if field.name in _BY_METRIC[-2:] else -3
-            )
-            for field in fields(Summary)
-            if field.name in _BY_METRIC
+            name: self._by_metric([getattr(one, name) for one in each], axis)
+            for name, axis in _METRIC_AXES.items()
         }
         # Regret is against one best arm, and there is none if effects have changed.
         unknown = np.where(has_changed(self.recent) | ~self._is_steady(), np.nan, 0)
@@ -312,7 +307,7 @@ class CalendarLearner(Learner, Remembered):
         race.is_waiting = np.zeros_like(race.is_waiting)
         if self.cycle:
             race.unjudged = np.zeros_like(race.unjudged)
-            self.floors.promise(np.maximum(self.floors.current, self.floors.hedge), epoch)
+            self.floors.hedge_all(epoch)
 
     def _fold_closed(self, window: Window, place: Place, tally: Closed) -> None:
         cycle, is_first = self.cycle, window is self.windows[0]

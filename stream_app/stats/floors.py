@@ -39,6 +39,10 @@ class CycleFloors(Remembered):
             self.earlier, self.first_epoch = self.current, epoch
         self.current = floors
 
+    def hedge_all(self, epoch: int) -> None:
+        """As cycles begin again, every arm is back in the race."""
+        self.promise(np.maximum(self.current, self.hedge), epoch)
+
     def for_race(self, may_win: Bools, is_unbeaten: Bools, usual: Floats) -> Floats:
         """An arm keeps its hedge while it may yet win, and half of it until its defeat is proven."""
         least = np.minimum(usual, self.hedge)

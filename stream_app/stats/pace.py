@@ -25,7 +25,6 @@ class Capacity(NamedTuple):
     moments: int
     watched_moments: int
     cohorts: int
-    waiting: int
 
 
 def capacity_of(config: ExperimentConfig) -> Capacity:
@@ -37,7 +36,6 @@ def capacity_of(config: ExperimentConfig) -> Capacity:
         moments=int(np.clip(share // (4 * arms**2), 2, 14)),
         watched_moments=int(np.clip(share // (16 * metrics * len(followed_pairs(arms))), 2, 7)),
         cohorts=cohorts,
-        waiting=cohorts,
     )
 
 

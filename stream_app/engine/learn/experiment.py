@@ -9,6 +9,7 @@ from stream_app.engine.learn.history import extend_history
 from stream_app.engine.log.records import Change, Epoch, Sightings, Switch, Tally
 from stream_app.engine.log.rows import Disabled, ExperimentRow, pack_arrays
 from stream_app.errors import FormatError
+from stream_app.model import wording
 from stream_app.model.config import FIRST_RULES, ExperimentConfig, with_current_rules
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.calendar_learner import CalendarLearner
@@ -91,7 +92,8 @@ class RunningExperiment:
         seen = f"about {harm:,.0%}" if 0 < harm < 100 else "far"
         why = (
             f"{metric.name} is {seen} {'higher' if metric.better == 'lower' else 'lower'} than in "
-            f"{config.arms[0]}, and proven to be past its guardrail of {100 * (metric.guardrail or 0):g}%"
+            f"{config.arms[0]}, and proven to be past its guardrail of "
+            f"{wording.setting_percent(metric.guardrail or 0)}"
         )
         return Switch(at_ms, config.name, config.arms[arm], disabled=True, why=why, by=GUARDRAIL)
 

@@ -51,6 +51,8 @@ class _MetricCheck:
         self._lost = facts.arrivals.late[index] + facts.arrivals.early[index]
         self._missed = self._lost + facts.arrivals.just_after[index]
         self._similar = self._similar_names()
+        plain = _plain(self._metric.name)
+        self._misspellings = sum(count for other, count in self._similar.items() if _plain(other) == plain)
 
     def run(self) -> Iterator[DataWarning]:
         if self._facts.so_far.squares[self._index].any():
@@ -74,8 +76,7 @@ class _MetricCheck:
         is_overdue = arrivals.silences.closed[self._index, -1] >= enough or (
             has_waited and sum(facts.row.units) >= enough * OPEN_UNITS_FACTOR
         )
-        misspelt = sum(count for other, count in self._similar.items() if _plain(other) == _plain(name))
-        if not (is_overdue or max(self._missed.sum(), misspelt) >= FEW_OUTCOMES):
+        if not (is_overdue or max(self._missed.sum(), self._misspellings) >= FEW_OUTCOMES):
             return
         if self._similar:
             cause = self._similar_sentence()
@@ -199,11 +200,9 @@ class _MetricCheck:
 
     def _misspelt(self) -> Iterator[DataWarning]:
         """A merely similar name is likely to be another event, so here only the spelling may differ."""
-        name, counted = self._metric.name, self._counted.sum()
-        misspelt = sum(count for other, count in self._similar.items() if _plain(other) == _plain(name))
-        if misspelt >= max(FEW_OUTCOMES, LOST_SHARE * counted):
+        if self._misspellings >= max(FEW_OUTCOMES, LOST_SHARE * self._counted.sum()):
             yield self._warning(
-                "similar_metric", self._similar_sentence(), self._could_be_half_the_lead(misspelt)
+                "similar_metric", self._similar_sentence(), self._could_be_half_the_lead(self._misspellings)
             )
 
     def _range(self) -> Iterator[DataWarning]:

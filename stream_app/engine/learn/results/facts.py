@@ -1,6 +1,7 @@
 """All that the checks and the verdict read of an experiment, under either rules."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from stream_app.engine.learn.silences import Stopped
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.stats.arrays import Bools, Floats
 from stream_app.stats.calendar_learner import CalendarLearner
+from stream_app.stats.contest import Contest
 from stream_app.stats.race import NOBODY, Race
 from stream_app.stats.summary import Interval, Summary
 
@@ -44,10 +46,14 @@ class Facts:
     def first_results_ms(self) -> int | None:
         return self.arrivals.first_drawn_ms + self.wait_ms(0) if self.arrivals.first_drawn_ms else None
 
+    @cached_property
+    def contest(self) -> Contest:
+        return self.race.contest(self.enabled)
+
     @property
     def ahead(self) -> int:
         """The arm that has beaten every other so far."""
-        active = self.race.contest(self.enabled).active
+        active = self.contest.active
         return int(active.argmax()) if active.sum() == 1 and self.enabled.sum() > 1 else NOBODY
 
     @property
@@ -56,7 +62,7 @@ class Facts:
         named = (int(self.race.winner), int(self.race.good_enough))
         return next((arm for arm in named if arm != NOBODY), self.ahead)
 
-    @property
+    @cached_property
     def stopped(self) -> Stopped:
         return self.arrivals.silences.stopped(self.so_far.units[0], self.now_ms, self.row.config.grace_ms)
 

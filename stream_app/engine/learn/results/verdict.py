@@ -83,7 +83,7 @@ def _waiting(facts: Facts) -> _Finding:
 
 
 def _racing(facts: Facts) -> _Finding:
-    config, contest = facts.row.config, facts.race.contest(facts.enabled)
+    config, contest = facts.row.config, facts.contest
     leader, name = int(contest.deficit.argmin()), config.metrics[0].name
     details = [f"No arm has beaten every other on {name}."]
     if facts.has_restarted:
@@ -122,7 +122,7 @@ def _named(facts: Facts, arm: int, warnings: list[DataWarning]) -> _Finding:
     elif race.good_enough == arm:
         kind, headline = (
             "good_enough",
-            f"{name} is within {100 * config.tolerance:g}% of the best on {metric}",
+            f"{name} is within {wording.setting_percent(config.tolerance)} of the best on {metric}",
         )
         details.insert(
             0, "No arm can be better by enough to matter, so there is no need to wait for a winner."
