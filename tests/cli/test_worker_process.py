@@ -17,7 +17,8 @@ def test_sigterm_before_the_port_opens_exits_0(tmp_path):
     worker = Worker("--data-dir", tmp_path / "data", "--config", config)
     with config.open("w"):  # returns once the worker is reading it
         worker.process.terminate()
-        assert worker.process.wait(30) == 0
+    # Python may handle a signal only once the read returns. Without the signal, the empty file would exit 2.
+    assert worker.process.wait(30) == 0
     assert worker.log() == ""
 
 
