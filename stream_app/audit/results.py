@@ -89,8 +89,8 @@ class Results:
 
     def _add(self, decisions: Decisions | None, trace: Trace) -> None:
         if decisions:
-            prefix = f"{self._shard.number}-{decisions.position}-".encode()
-            self._blocks.append((prefix, decisions.block.rows["ts"].copy(), decisions, trace.draws.tobytes()))
+            times = decisions.block.rows["ts"].copy()
+            self._blocks.append((decisions.id_start, times, decisions, trace.draws.tobytes()))
             self._block_rows += len(decisions.reasons) + 8  # a block's own overhead
             if self._block_rows >= BATCH_ROWS:
                 self._flush_decisions()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, MutableMapping
 
-from stream_app.engine.log.rows import Checkpoint, ExperimentRow, Row, SourcesRow, read_row
+from stream_app.engine.log.rows import Checkpoint, ExperimentRow, RetentionRow, Row, SourcesRow, read_row
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import suggestion
 from stream_app.model.published import RECEIPT_PREFIX, Receipt
@@ -16,7 +16,7 @@ class PolicyTable:
         self.rows = {} if rows is None else rows
         # The same objects, by what they are.
         self.experiments: dict[str, ExperimentRow] = {}
-        self.sources, self.checkpoint = SourcesRow(), Checkpoint()
+        self.sources, self.retention, self.checkpoint = SourcesRow(), RetentionRow(), Checkpoint()
         self.next_offset = 0  # of its changelog
         # Keys whose last row in the changelog is a zombie's. Compaction would keep only that one.
         self.overwritten: set[str] = set()
@@ -41,8 +41,17 @@ class PolicyTable:
                 self.experiments[key] = row
             case SourcesRow():
                 self.sources = row
+            case RetentionRow():
+                self.retention = row
             case Checkpoint():
                 self.checkpoint = row
+
+    def raise_to(self, saved: Mapping[str, bytes]) -> None:
+        """Take those of a savepoint's rows that are newer, and have them written again."""
+        for key, data in saved.items():
+            if key not in self.rows or self.rows[key].position < read_row(key, data).position:
+                self.offer(key, data)
+                self.overwritten.add(key)
 
     def find(self, name: str) -> ExperimentRow:
         if name not in self.experiments:

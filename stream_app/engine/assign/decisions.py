@@ -9,6 +9,7 @@ import numpy as np
 from stream_app.engine.compiled import compiled_unchecked
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.records import Exposures, Rows
+from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes
 from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import Reason
@@ -36,6 +37,7 @@ class Decisions:
     """A block's decisions, by row. A row that was a repeat has an empty line."""
 
     position: int
+    id_start: bytes  # a decision's id is this and its row
     block: Exposures
     lines: Bytes
     line_ends: Integers
@@ -69,7 +71,7 @@ class Labels:
 
 
 def render(
-    shard: int,
+    header: ShardHeader,
     position: int,
     block: Exposures,
     answers: Integers,
@@ -81,14 +83,17 @@ def render(
     names = Texts(units.joined, units.lengths)
     unit_text, unit_ends = names.array, names.bounds()[1:]
     text, starts, longest = labels.joined()
-    opening = np.frombuffer(b'{"id":"%d-%d-' % (shard, position), np.uint8)
+    id_start = b"%d-%d-" % (header.shard, position + header.id_offset)
+    opening = np.frombuffer(b'{"id":"' + id_start, np.uint8)
     line_bytes = len(opening) + 2 * longest + _LINE_BYTES_BESIDE_NAMES
     lines = np.empty(len(rows) * line_bytes + len(unit_text) * _ESCAPE_BYTES, np.uint8)
     ends = _write_lines(
         lines, opening, rows, unit_text, unit_ends, answers, experiments, epoch_arms, text, starts
     )
     lines.resize(ends[-1] if len(ends) else 0, refcheck=False)
-    return Decisions(position, block, lines, ends, unit_text, unit_ends, answers[:, 0], answers[:, 1])
+    return Decisions(
+        position, id_start, block, lines, ends, unit_text, unit_ends, answers[:, 0], answers[:, 1]
+    )
 
 
 @compiled_unchecked

@@ -5,7 +5,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stream_app.engine.assign import designs, inputs, joins, loops, sightings, similar_names, tables, tallying
+from stream_app.engine.assign import (
+    designs,
+    erasing,
+    inputs,
+    joins,
+    loops,
+    sightings,
+    similar_names,
+    tables,
+    tallying,
+)
 from stream_app.engine.assign.attribution import Attribution, Rewards, attribute, rewards_of
 from stream_app.engine.assign.decisions import NEW, PAUSED, SHIPPED, STOPPED, Decisions, Labels, render
 from stream_app.engine.assign.fates import Fate
@@ -13,8 +23,10 @@ from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tallying import Draws
 from stream_app.engine.log.records import (
     NEVER_MS,
+    Barrier,
     Epoch,
     Epochs,
+    Erasure,
     Exposures,
     Outcomes,
     Rows,
@@ -75,6 +87,11 @@ class Shard(ShardState):
                 return Output(tallies=self._settle(position))
             case Epochs():
                 return Output(tallies=self._report(position, self._adopt_all(record), 0))
+            case Erasure():
+                erasing.erase(self, record)
+                return Output()
+            case Barrier():
+                return Output()
 
     def _enrol(self, position: int, block: Exposures, silent: bool) -> Decisions | None:
         rows, units, windows = block.rows, self.units, self.windows
@@ -102,7 +119,7 @@ class Shard(ShardState):
             ) from None
         if silent:
             return None
-        return render(self.header.shard, position, block, answers, experiments, epoch_arms, self._labels)
+        return render(self.header, position, block, answers, experiments, epoch_arms, self._labels)
 
     def _hold(self, position: int, block: Outcomes) -> None:
         outcomes, first = self.outcomes, self.outcomes.size

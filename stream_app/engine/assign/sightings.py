@@ -149,7 +149,7 @@ def _add_pairs(
                 if replaced == fate:
                     counted = early = just_after = False
             if change:
-                key = unit["key"] ^ _mixed(np.int64(draw["experiment"]) << 8 | metric)
+                key = total_key(unit["key"], int(np.int64(draw["experiment"])), metric)
                 row, total_count = _find_or_add(totals, total_heads, total_count, key)
                 total = totals[row]
                 before = _capped(total["parts"], experiment, metric)
@@ -173,6 +173,11 @@ def _add_pairs(
             cell["just_after"] += just_after
             experiment["has_counted"][metric] |= counted
     return cell_count, total_count
+
+
+@compiled
+def total_key(unit_key: np.uint64, experiment: int, metric: int) -> np.uint64:
+    return np.uint64(unit_key ^ _mixed(experiment << 8 | metric))
 
 
 @compiled

@@ -137,9 +137,9 @@ class Table:
 
     def _use(self, capacity: int) -> None:
         self.store = self._room[:capacity]
-        self._index()
+        self.index()
 
-    def _index(self) -> None:
+    def index(self) -> None:
         """Rebuild what is derived from the rows."""
 
 
@@ -148,7 +148,7 @@ class KeyedTable(Table):
 
     heads: Heads
 
-    def _index(self) -> None:
+    def index(self) -> None:
         self.heads = np.zeros(len(self.store), np.uint32)
         if self.size:
             _chain(self.rows, self.heads)
@@ -159,7 +159,7 @@ class WindowTable(Table):
 
     earliest: NDArray[np.int64]
 
-    def _index(self) -> None:
+    def index(self) -> None:
         self.earliest = np.full(len(self.store) // SEGMENT_ROWS, NEVER_MS)
         starts = np.arange(0, self.size, SEGMENT_ROWS)
         self.earliest[: len(starts)] = np.minimum.reduceat(self.rows["close_at"], starts)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from stream_app.engine.log.codec import pack
-from stream_app.engine.log.records import Apply, Change, Command, RemoveSource, Switch, Upgrade
+from stream_app.engine.log.records import Apply, Change, Command, Forget, RemoveSource, Switch, Upgrade
 from stream_app.engine.log.rows import ExperimentRow, SourcesRow
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError
@@ -57,6 +57,9 @@ def summary(command: Command) -> str:
             return f"{verb} {command.experiment} {command.arm}{why}"[:MAX_SUMMARY_CHARS]
         case Upgrade():
             return f"move running experiments to rules {command.rules}"
+        case Forget():
+            count = sum(map(len, command.keys.values()))
+            return f"forget {count:,} unit{'s' * (count != 1)}"
         case _:
             assert isinstance(command, RemoveSource)
             return f"remove source {command.source}"

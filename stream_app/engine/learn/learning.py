@@ -11,10 +11,14 @@ from stream_app.engine.learn.experiment import RunningExperiment
 from stream_app.engine.log.records import (
     NEVER_MS,
     Apply,
+    Barrier,
     Change,
     Command,
     Epochs,
+    Erasure,
+    Forget,
     RemoveSource,
+    Save,
     Sightings,
     Switch,
     Tallies,
@@ -22,7 +26,14 @@ from stream_app.engine.log.records import (
     TallyRecord,
     Upgrade,
 )
-from stream_app.engine.log.rows import CHECKPOINT_KEY, SOURCES_KEY, Checkpoint, ExperimentRow, pack_row
+from stream_app.engine.log.rows import (
+    CHECKPOINT_KEY,
+    RETENTION_KEY,
+    SOURCES_KEY,
+    Checkpoint,
+    ExperimentRow,
+    pack_row,
+)
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import FormatError
 from stream_app.model.config import RULES, ExperimentConfig, with_current_rules
@@ -31,16 +42,21 @@ from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.learner import ALGORITHM_VERSION
 
 MAX_EPOCHS_A_RECORD = 50
+REMEMBERED_SAVES = 32
 
 
 @dataclass(slots=True)
 class Learned:
     epochs: list[Epochs] = field(default_factory=list)
     rows: dict[str, bytes] = field(default_factory=dict)
+    # What follows the epochs: into every shard, and by shard.
+    barrier: Barrier | None = None
+    erasures: dict[int, Erasure] = field(default_factory=dict)
 
 
 class Learn:
-    def __init__(self, table: PolicyTable) -> None:
+    def __init__(self, table: PolicyTable, saved_through: int = -1) -> None:
+        """No row of the table is older than it was at `saved_through` of the tally log."""
         # A copy, since others read the table while this runs ahead of what is published.
         self._state = state = PolicyTable({key: pack_row(row) for key, row in table.rows.items()})
         self._checkpoint = state.checkpoint
@@ -48,7 +64,7 @@ class Learn:
         self._touched: dict[str, RunningExperiment] = {}
         held = self._row_positions()
         stale = [held.get(key, -1) for key, at in state.checkpoint.rows.items() if held.get(key, -1) < at]
-        self.position = min([state.checkpoint.position, *stale]) + 1  # of the next record
+        self.position = max(min([state.checkpoint.position, *stale]), saved_through) + 1  # of the next record
         self.needs_tick = False
         # Experiments that call for a command, and the commands that are already on their way into the log.
         self._calling = {name for name, row in state.experiments.items() if _calls_for_a_command(row)}
@@ -92,8 +108,17 @@ class Learn:
             self._asked.discard((record.experiment, record.arm) if isinstance(record, Switch) else None)
         if isinstance(record, Command) and self._judge(position, record, learned):
             self._obey(position, record, learned)
+        if isinstance(record, Save):
+            self._save(position, record, learned)
         self._settle(position, record.at_ms, learned)
         return learned
+
+    def _save(self, position: int, save: Save, learned: Learned) -> None:
+        row, learned.barrier = self._state.retention, Barrier(position)
+        if position > row.position:
+            row.position, row.retention_ms = position, save.retention_ms
+            row.saves = [*row.saves, (position, save.at_ms)][-REMEMBERED_SAVES:]
+            learned.rows[RETENTION_KEY] = pack_row(row)
 
     def _count(self, position: int, record: Tallies) -> None:
         tallies, sightings = defaultdict[str, list[Tally]](list), defaultdict[str, list[Sightings]](list)
@@ -156,6 +181,10 @@ class Learn:
                     self._configure(position, with_current_rules(experiment.row.config), command.at_ms)
             case RemoveSource():
                 sources.pop(command.source, None)
+            case Forget():
+                learned.erasures = {
+                    shard: Erasure(position, command.at_ms, keys) for shard, keys in command.keys.items()
+                }
         if position > row.position and sources != row.sources:
             row.position, row.sources = position, sources
             row.starts = {
@@ -195,8 +224,8 @@ class Learn:
 
     def _row_positions(self) -> dict[str, int]:
         positions = {name: row.position for name, row in sorted(self._state.experiments.items())}
-        sources = self._state.sources
-        return positions | ({SOURCES_KEY: sources.position} if sources.position >= 0 else {})
+        others = {SOURCES_KEY: self._state.sources.position, RETENTION_KEY: self._state.retention.position}
+        return positions | {key: position for key, position in others.items() if position >= 0}
 
 
 def _calls_for_a_command(row: ExperimentRow) -> bool:

@@ -1,5 +1,6 @@
 """The learn stage: records of the tally log in; epochs, then rows of the policy table, then a tick out."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from stream_app.engine.learn.learning import Learn
@@ -12,9 +13,9 @@ from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy
 
 
 class LearnStage:
-    def __init__(self, shards: int, table: PolicyTable) -> None:
+    def __init__(self, shards: int, table: PolicyTable, saved_through: int = -1) -> None:
         """Starts from the table as it is now. The table goes on following what this writes."""
-        self._shards, self._table, self._learn = shards, table, Learn(table)
+        self._shards, self._table, self._learn = shards, table, Learn(table, saved_through)
         # Live policies that an older release never wrote, or that compaction has left a zombie's of.
         self._unpublished = {
             POLICY_PREFIX + name: pack_row(row.live_policy())
@@ -36,12 +37,16 @@ class LearnStage:
 
     def step(self, records: Iterable[tuple[int, bytes]], tick_at_ms: int | None = None) -> Writes:
         """Given a time, it gives its own commands, and asks for a tick if it holds tallies."""
-        table, epochs = self._table, list[bytes]()
+        table, shard_records = self._table, defaultdict[int, list[bytes]](list)
         rows = self._unpublished | {key: pack_row(table.rows[key]) for key in sorted(table.overwritten)}
         self._unpublished, table.overwritten = {}, set()
         for position, data in records:
             learned = self._learn.apply(position, read_tally_record(data, position))
-            epochs += map(pack, learned.epochs)
+            to_all = [pack(each) for each in (*learned.epochs, learned.barrier) if each]
+            for shard in range(self._shards) if to_all else ():
+                shard_records[shard] += to_all
+            for shard, erasure in learned.erasures.items():
+                shard_records[shard].append(pack(erasure))
             rows |= learned.rows
         # A receipt comes before any row that its command changed, and the checkpoint after all that it lists.
         ordered = sorted(
@@ -51,5 +56,4 @@ class LearnStage:
         if tick_at_ms is not None and (self._learn.needs_tick or self._learn.wake_ms <= tick_at_ms):
             asked.append(Tick(tick_at_ms))
         ticks = list(map(pack, asked))
-        shard_records = dict.fromkeys(range(self._shards), epochs) if epochs else {}
         return Writes([Round(shard_records=shard_records), Round(policy_rows=ordered, tally_records=ticks)])

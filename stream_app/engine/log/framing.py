@@ -37,6 +37,12 @@ class Kind(IntEnum):
     STORED_DECISIONS = 15
     SWITCH = 16
     UPGRADE = 17
+    SAVE = 18
+    BARRIER = 19
+    FORGET = 20
+    ERASURE = 21
+    RETENTION_ROW = 22
+    SAVEPOINT = 23
 
 
 def seal(kind: Kind, version: int, body: bytes, compress: bool, tail: bytes = b"") -> bytes:
@@ -63,6 +69,11 @@ def unseal(data: bytes) -> tuple[int, int, memoryview, memoryview]:
 def envelope_version(data: bytes) -> int:
     """0 for bytes that armstream did not write."""
     return data[len(MAGIC)] if data.startswith(MAGIC) and len(data) > len(MAGIC) else 0
+
+
+def kind_of(data: bytes) -> int:
+    """Without a check of the record. 0 if the envelope does not say."""
+    return data[_LABEL_AT] if data.startswith(_START) and len(data) >= _BODY_AT else 0
 
 
 def without_tail(data: bytes) -> bytes:

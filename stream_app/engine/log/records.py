@@ -132,6 +132,22 @@ class Epochs(Record):
     epochs: list[Epoch]
 
 
+class Barrier(Record):
+    """Follows the epochs that were made up to a `Save`. The log may be cut after its first copy."""
+
+    kind = Kind.BARRIER
+    position: int  # of the `Save`
+
+
+class Erasure(Record):
+    """A shard's part of a `Forget`."""
+
+    kind = Kind.ERASURE
+    position: int  # of the `Forget`
+    at_ms: int
+    keys: list[int]
+
+
 class Tally(msgspec.Struct, array_like=True):
     """All arms of some units of one epoch. `packed_cells` is laid out in cells.py.
 
@@ -198,6 +214,13 @@ class Tick(Record):
     at_ms: int
 
 
+class Save(Tick):
+    """A place where the logs may later be cut. With no `retention_ms` it says that nothing will be."""
+
+    kind = Kind.SAVE
+    retention_ms: int
+
+
 class Command(Tick, array_like=False, kw_only=True):
     by: str = ""  # the interface that it came through
     refusal: str | None = None  # its sender's, which learn upholds
@@ -247,6 +270,13 @@ class RemoveSource(Command):
     source: str
 
 
+class Forget(Command):
+    """It names units by their hashes, so that it is no copy of their ids."""
+
+    kind = Kind.FORGET
+    keys: dict[int, list[int]]  # by shard
+
+
 class StoredDecisions(Record):
     """In a data folder: the decisions of the block at the same position of the shard log, as JSON lines."""
 
@@ -254,8 +284,8 @@ class StoredDecisions(Record):
     lines: bytes
 
 
-ShardRecord = Exposures | Outcomes | Watermark | Epochs
-TallyRecord = Tallies | Tick | Apply | Change | Switch | Upgrade | RemoveSource
+ShardRecord = Exposures | Outcomes | Watermark | Epochs | Barrier | Erasure
+TallyRecord = Tallies | Tick | Save | Apply | Change | Switch | Upgrade | RemoveSource | Forget
 _SHARD_TYPES: tuple[type[ShardRecord], ...] = get_args(ShardRecord)
 _TALLY_TYPES: tuple[type[TallyRecord], ...] = get_args(TallyRecord)
 

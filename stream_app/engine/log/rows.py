@@ -26,6 +26,7 @@ from stream_app.stats.learner import Learner
 # No experiment's name holds a slash.
 CHECKPOINT_KEY = "/checkpoint"
 SOURCES_KEY = "/sources"
+RETENTION_KEY = "/retention"
 
 # For each shard, the position and part of the last record of tallies that was counted.
 CountedThrough = dict[int, tuple[int, int]]
@@ -145,6 +146,13 @@ class SourcesRow(Record, array_like=False):
         return {source.topic: source for source in self.sources.values() if source.topic in self.starts}
 
 
+class RetentionRow(Record, array_like=False):
+    kind = Kind.RETENTION_ROW
+    position: int = -1
+    retention_ms: int = 0  # that of the last `Save`
+    saves: list[tuple[int, int]] = []  # the positions and times of the latest ones, oldest first
+
+
 class Checkpoint(Record, array_like=False):
     """Written after the rows that it lists, so a row that is older than its entry here is a zombie's."""
 
@@ -160,10 +168,11 @@ class Checkpoint(Record, array_like=False):
         return min(self.next_close_ms.values(), default=NEVER_MS)
 
 
-Row = ExperimentRow | SourcesRow | Checkpoint | LivePolicy | Receipt
-_TYPE_OF_KEY: dict[str, type[ExperimentRow | SourcesRow | Checkpoint]] = {
+Row = ExperimentRow | SourcesRow | RetentionRow | Checkpoint | LivePolicy | Receipt
+_TYPE_OF_KEY: dict[str, type[ExperimentRow | SourcesRow | RetentionRow | Checkpoint]] = {
     CHECKPOINT_KEY: Checkpoint,
     SOURCES_KEY: SourcesRow,
+    RETENTION_KEY: RetentionRow,
 }
 
 

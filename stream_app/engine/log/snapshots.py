@@ -29,6 +29,8 @@ class ShardHeader(Record, array_like=False):
     closed_windows: int = 0
     swept_at_ms: int = 0
     swept_rows: int = 0
+    erased_through: int = -1  # a position of the tally log
+    id_offset: int = 0  # added to positions in decisions' ids, so that a restored deployment repeats none
 
 
 class StoredTable(msgspec.Struct, array_like=True):
