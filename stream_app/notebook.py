@@ -73,7 +73,7 @@ class Experiment:
     def assign_many(self, units: Iterable[Unit]) -> list[Decision]:
         if isinstance(units, str):
             raise ArmstreamError(f"units is the string {units!r}; give a list, or call assign")
-        if pacing.watermark_is_due(self._now_ms(), self._advanced_at_ms, True, 0):
+        if not 0 <= self._now_ms() - self._advanced_at_ms < pacing.BUSY_WATERMARK_MS:
             self._advance()
         exposures = [encode(Exposure(self.config.name, unit)) for unit in units]
         return _decode_decisions(b"\n".join(self._pipeline.assign(exposures, self._now_ms())))

@@ -4,7 +4,7 @@ Kafka, SQLite and the fault simulator only carry these out. They may write a rec
 later record of a log pass an earlier one. A stage whose writes failed is started again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -43,3 +43,9 @@ class Writes:
     input_commits: dict[Partition, Commit] = field(default_factory=dict)
     shard_commits: dict[int, int] = field(default_factory=dict)
     on_acknowledged: Callable[[], None] = lambda: None
+    last_round: Callable[[int], Round] | None = None  # made of the time at which the others were acknowledged
+
+    def in_order(self, now_ms: Callable[[], int]) -> Iterator[Round]:
+        yield from self.rounds
+        if self.last_round:
+            yield self.last_round(now_ms())

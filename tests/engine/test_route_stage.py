@@ -6,8 +6,17 @@ import pytest
 from stream_app.engine.assign.decisions import REPEAT
 from stream_app.engine.assign.inputs import admit
 from stream_app.engine.learn.learning import Learn
-from stream_app.engine.log.records import Apply, Block, TopicStart, read_shard_record
+from stream_app.engine.log.records import (
+    TIMED_BY_WORKER,
+    UNDATED,
+    Apply,
+    Block,
+    Outage,
+    TopicStart,
+    read_shard_record,
+)
 from stream_app.engine.log.snapshots import ShardHeader
+from stream_app.engine.pacing import Pacer
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.decoding import Lines
 from stream_app.engine.route.progress import REPLICATION_MARGIN_MS
@@ -24,14 +33,19 @@ RULE = '[[sources.web.outcomes]]\nwhere = { event = "paid" }\nunit = "user"\nmet
 class Routing:
     def __init__(self, *metrics):
         self.table, self._learn = PolicyTable(), Learn(PolicyTable())
+        self.pacer, self.published = Pacer(1), {0: 0}
         self.command([design()], metrics)
         self.start()
 
     def start(self):
         share = Share([("exposures", 0), ("outcomes", 0)], [0])
-        self.stage = RouteStage(1, ("exposures", "outcomes"), self.table, share)
+        self.stage = RouteStage(self.pacer, ("exposures", "outcomes"), self.table, share, self.published.get)
         self._topics = {name: TOPICS[name] for name in self.stage.topics}
-        self.stage.start(self._topics, dict.fromkeys(self.stage.owned(self._topics), range(0)), {})
+        retained = dict.fromkeys(self.stage.owned(self._topics), range(0))
+        self.opening = carried_out(self.stage.start(self._topics, retained, {}))
+
+    def idle(self, at_ms):
+        return carried_out(self.stage.step([], self.survey(at_ms), at_ms))
 
     def command(self, experiments, metrics=()):
         sources = (
@@ -49,15 +63,23 @@ class Routing:
         )
 
 
-def fetch(topic, records, stamps_ms=T0, by_broker=0):
+def fetch(topic, records, stamps_ms=T0, by_broker=0, by_http=0):
     count = len(records)
     zeros = np.zeros(count, np.int64)
-    chunk = Chunk(Lines.of(records), zeros, np.arange(count), zeros + stamps_ms, zeros + by_broker)
+    chunk = Chunk(
+        Lines.of(records), zeros, np.arange(count), zeros + stamps_ms, zeros + by_broker, zeros + by_http
+    )
     return [Fetch(topic, [Read(0, count, count, T0, 0)], lambda: [chunk], [])]
 
 
 def logged(writes):
     return [read_shard_record(data, 0, 0) for data in writes.rounds[-1].shard_records[0]]
+
+
+def carried_out(writes):
+    records = [data for each in writes.in_order(lambda: T0) for data in each.shard_records.get(0, [])]
+    writes.on_acknowledged()
+    return [read_shard_record(data, 0, 0) for data in records]
 
 
 def test_dead_letters_come_before_blocks_and_a_watermark_after_them():
@@ -83,6 +105,40 @@ def test_a_producers_stamp_is_held_between_the_mark_and_now_and_moves_nothing():
         routing.stage.step(fetch("outcomes", records, [T0 - 9_000, T0 + 50, T0 + 9_000]), None, T0 + 100)
     )
     assert block.rows["arrival"].tolist() == [mark_ms, T0 + 50, T0 + 100]
+    assert block.rows["ts"].tolist() == block.rows["arrival"].tolist()
+    assert block.flags.tolist() == [UNDATED, UNDATED, UNDATED | TIMED_BY_WORKER]
+
+
+@pytest.mark.parametrize(("by_http", "flags"), [([0, 0], []), ([0, 1], [UNDATED, UNDATED | TIMED_BY_WORKER])])
+def test_a_block_that_the_broker_stamped_has_flags_only_if_a_row_came_by_http(by_http, flags):
+    fetches = fetch("outcomes", [{"unit": 1, "metric": "m"}] * 2, by_broker=1, by_http=by_http)
+    (block,) = logged(Routing().stage.step(fetches, None, T0))
+    assert block.flags.tolist() == flags
+
+
+def test_a_start_and_a_stall_are_logged_before_any_watermark_that_moves_time():
+    routing = Routing()
+    assert [routing.opening[0].at_ms, routing.opening[1:]] == [0, [Outage(0, T0)]]
+    assert [type(record).__name__ for record in routing.idle(T0 + 2_000)] == ["Watermark"]
+    outage, watermark = routing.idle(T0 + 60_000)
+    assert (outage, watermark.at_ms) == (Outage(T0 + 2_000, T0 + 60_000), T0 + 60_000 - REPLICATION_MARGIN_MS)
+
+
+def test_time_waits_while_the_workers_shards_load_and_that_is_an_outage():
+    routing = Routing()
+    routing.published.clear()
+    assert [routing.idle(T0 + ms) for ms in range(0, 9_000, 1_000)] == [[]] * 9
+    routing.published[0] = 17
+    outage, watermark = routing.idle(T0 + 9_000)
+    assert (outage, watermark.published) == (Outage(T0, T0 + 9_000), 17)
+
+
+@pytest.mark.parametrize(("slow_ms", "watermarks"), [(3_000, 0), (600_000, 4)])
+def test_marks_are_kept_fresh_once_a_producers_clock_is_seen_to_be_very_slow(slow_ms, watermarks):
+    routing = Routing()
+    routing.idle(T0)
+    routing.stage.step(fetch("outcomes", [{"unit": 1, "metric": "m"}], T0 - slow_ms), None, T0)
+    assert sum(len(routing.idle(T0 + ms)) for ms in range(1_000, 21_000, 1_000)) == watermarks
 
 
 @pytest.mark.parametrize(("by_broker", "exact"), [([1, 1], True), ([1, 0], False), ([0, 0], False)])
@@ -103,9 +159,9 @@ def test_an_experiment_is_unknown_only_to_a_table_that_is_complete():
 def test_time_does_not_pass_a_row_of_the_table_that_may_add_a_source():
     routing = Routing()
     routing.stage.step([], routing.survey(T0), T0)
-    routing.stage.has_news = True
+    routing.pacer.note_unreported([0])
     (watermark,) = logged(routing.stage.step([], routing.survey(T0 + 500, rows_behind=1), T0 + 500))
-    assert {watermark.at_ms, *(topic.marks_ms[0] for topic in watermark.topics)} == {
+    assert {watermark.at_ms, *(topic.all_marks_ms(watermark.at_ms)[0] for topic in watermark.topics)} == {
         T0 - REPLICATION_MARGIN_MS
     }
     routing.command([], ["purchase"])
@@ -120,7 +176,7 @@ def test_records_that_match_nothing_write_nothing_and_are_committed():
     routing = Routing("purchase")
     routing.stage.step([], routing.survey(T0), T0)
     writes = routing.stage.step(
-        fetch("web", [{"event": "scrolled"}] * 5), routing.survey(T0 + 5_000), T0 + 5_000
+        fetch("web", [{"event": "scrolled"}] * 5), routing.survey(T0 + 2_500), T0 + 2_500
     )
     assert not any(each.shard_records or each.dead_letters for each in writes.rounds)
     assert (writes.input_commits["web", 0][0], routing.stage.counts["source_records", "web", "skipped"]) == (
@@ -153,5 +209,7 @@ def test_records_of_a_topic_that_was_replaced_are_not_logged_under_the_old_id():
 @pytest.mark.parametrize("split", [(range(4), range(4, 8)), (range(0, 8, 2), range(1, 8, 2))])
 def test_two_workers_each_read_half_of_a_sources_partitions(partitions, split):
     topics, table = {"web": TopicFacts("id", partitions)}, PolicyTable()
-    first, second = (RouteStage(8, ("e", "o"), table, Share([], shards)).owned(topics) for shards in split)
+    first, second = (
+        RouteStage(Pacer(8), ("e", "o"), table, Share([], shards), {}.get).owned(topics) for shards in split
+    )
     assert (len(first), sorted(first + second)) == (len(second), [("web", n) for n in range(partitions)])

@@ -41,6 +41,9 @@ EXERCISED = {
         "waited too long",
         "unmatched",
     ),
+    *("all workers stalled", "a block reported", "an unconfirmed block held the watermark", "delayed again"),
+    *("saved by a delay", "came before a late decision"),
+    *("on time by an outage", "undated and saved by an outage", "a producer's, so no outage helps"),
     *("skew allowed", "a metric's own window", "sighted after an upgrade"),
     *(f"sighted as {counter}" for counter in ("counted", "late", "early", "just_after")),
 }
@@ -83,12 +86,23 @@ def forget_arms_on_recovery(patch):
 def keep_shards_whose_output_was_lost(patch):
     step = assign_stage.AssignStage.step
 
-    def hopeful_step(self):
-        writes = step(self)
+    def hopeful_step(self, now_ms):
+        writes = step(self, now_ms)
         writes.on_acknowledged()
         return writes
 
     patch.setattr(assign_stage.AssignStage, "step", hopeful_step)
+
+
+def overlook_a_slow_acknowledgement(patch):
+    step = assign_stage.AssignStage.step
+    patch.setattr(
+        assign_stage.AssignStage, "step", lambda *given: dataclasses.replace(step(*given), last_round=None)
+    )
+
+
+def confirm_what_is_not_published(patch):
+    patch.setattr(assign_stage.AssignStage, "published", lambda self, number: self.positions.get(number))
 
 
 def take_any_fetch_for_the_end(patch):
@@ -145,6 +159,8 @@ def trust_a_table_that_is_behind(patch):
         (count_repeated_tallies, "results for entered differ|an epoch was repeated"),
         (skip_a_row, "a row was lost"),
         (forget_arms_on_recovery, "decisions differ|repeated with other bytes"),
+        (overlook_a_slow_acknowledgement, "a late decision cost"),
+        (confirm_what_is_not_published, "a late decision cost"),
         (take_any_fetch_for_the_end, "wrong arrival"),
         (believe_every_stamp, "wrong arrival"),
         (trust_a_zombies_row, "differ|an epoch was repeated|not what the log gives"),

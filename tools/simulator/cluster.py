@@ -1,5 +1,6 @@
 """A broker in memory, with the ways in which a real one repeats, delays and forgets."""
 
+import json
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ class Entry:
     appended_ms: int
     visible_ms: int = 0
     state: str = "committed"  # or "open" or "aborted"
+    by_http: bool = False
 
 
 @dataclass(eq=False)
@@ -71,6 +73,8 @@ class Cluster:
     writes: int = 0
     cases: Counter = field(default_factory=Counter)  # the faults that were injected, and the paths taken
     assign_stages: dict = field(default_factory=dict)  # by worker
+    pacers: dict = field(default_factory=dict)  # by worker
+    decided_ms: dict = field(default_factory=dict)  # by decision: when it was first published
     source_published_ms: int | None = None
 
     def create_topic(self, name, partitions, stamped_by_broker):
@@ -89,6 +93,8 @@ class Cluster:
             batch, records[:] = records[:count], records[count:]
             log += batch
             self.writes += 1
+            for line in batch if log is self.decisions else ():
+                self.decided_ms.setdefault(json.loads(line)["id"], self.now_ms)
             if self.source_published_ms is None and log is self.policies and SOURCES_KEY in dict(batch):
                 self.source_published_ms = self.now_ms
             if not self.healthy and rng.random() < RETRY_CHANCE:

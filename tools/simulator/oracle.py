@@ -4,7 +4,7 @@ It shares no logic with the engine. From the shard log it takes only what the do
 the order of records, and the arrival of a row that no broker stamped, which it holds within bounds.
 """
 
-from bisect import bisect
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -12,7 +12,7 @@ from itertools import accumulate
 
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
-from stream_app.engine.log.records import Epochs, Exposures, Watermark, read_shard_record
+from stream_app.engine.log.records import Delayed, Epochs, Exposures, Outage, Watermark, read_shard_record
 from tools.simulator.window import Window
 
 FOREVER = float("inf")
@@ -45,6 +45,8 @@ class Enrolment:
     arrival: int
     position: int
     config: object  # as it was then
+    decision: str
+    hindrances: list = field(default_factory=list)  # each one's position, kind, start and end
 
 
 @dataclass
@@ -58,6 +60,8 @@ class Sent:
     arrival: int
     position: int
     exact: bool  # a broker stamped it
+    dated: bool
+    timed_by_worker: bool
     matched: bool = False
 
 
@@ -103,9 +107,11 @@ class _ShardReading:
         self.current, self.configs = {}, {}  # by experiment
         self.ended = {}  # the position and the watermark at which an experiment became final
         self.upgraded = {}  # the position at which an experiment left the first rules
-        self.reports = []  # at each watermark: its position, the configs and the time
+        self.reports = []  # at each report: its position, the configs and the time
         self.enrolled = {}  # by experiment and unit
         self.outcomes = defaultdict(list)  # by unit
+        self.unconfirmed = []  # enrolments
+        self.heard, self.excused_until = 0, 0
 
     def take(self, position, record):
         if isinstance(record, Watermark):
@@ -114,18 +120,35 @@ class _ShardReading:
         elif isinstance(record, Epochs):
             for epoch in record.epochs:
                 self._adopt(position, epoch)
+        elif isinstance(record, Delayed):
+            for each in (each for each in self.unconfirmed if record.first <= each.position < record.stop):
+                self.expected.cases["delayed again"] += any(
+                    kind == "delay" for _, kind, *_ in each.hindrances
+                )
+                each.hindrances.append((position, "delay", record.since_ms, record.until_ms))
+        elif isinstance(record, Outage):
+            since = max(record.since_ms or self.heard, self.declared_at, self.excused_until)
+            self.excused_until = max(self.excused_until, record.until_ms)
+            for each in self.enrolled.values():
+                each.hindrances.append((position, "outage", since, record.until_ms))
         else:
-            for index, event, stamp, arrival in self._first_copies(record):
-                unit, ts = str(event["unit"]), event.get("ts", stamp)
+            if record.reports:
+                self.reports.append((position, dict(self.configs), self.watermark))
+                self.expected.cases["a block reported"] += 1
+            for index, event, entry, arrival in self._first_copies(record):
+                self.heard = max(self.heard, arrival * record.reports)
+                exact = entry is None or self.cluster.topics[record.inputs[0][0]].stamped_by_broker
+                unit = str(event["unit"])
+                ts = event.get("ts", int(record.rows["arrival"][index]) if exact else arrival)
                 demand(shard_of(unit, len(self.cluster.shard_logs)) == self.shard, "wrong shard", unit)
                 if isinstance(record, Exposures):
                     self._decide(position, index, event["experiment"], unit, ts, arrival)
                 else:
                     id_ = str(event["id"]) if "id" in event else None
                     value = Fraction(str(event.get("value", 1)))
-                    exact = self.cluster.topics[record.inputs[0][0]].stamped_by_broker
+                    timed = entry.by_http or record.rows["arrival"][index] < entry.stamp_ms
                     self.outcomes[unit].append(
-                        Sent(event["metric"], value, id_, ts, arrival, position, exact)
+                        Sent(event["metric"], value, id_, ts, arrival, position, exact, "ts" in event, timed)
                     )
 
     def _advance(self, record):
@@ -135,10 +158,15 @@ class _ShardReading:
         for topic in record.topics:
             if topic.id in self.declared:
                 self.declared[topic.id] = max(self.declared[topic.id], topic.partitions)
-            for number, mark in topic.marks_ms.items():
+            bits = [byte >> bit & 1 for byte in topic.up_to_date for bit in range(8)]
+            current = [(number, record.at_ms) for number, bit in enumerate(bits) if bit]
+            for number, mark in (*topic.marks_ms.items(), *current):
                 self.marks[topic.id, number] = max(self.marks[topic.id, number], mark)
         least = min(self.marks[id_, n] for id_, count in self.declared.items() for n in range(count))
-        self.watermark = max(self.watermark, least)
+        self.unconfirmed = [each for each in self.unconfirmed if each.position >= record.published]
+        held = min((each.arrival for each in self.unconfirmed), default=FOREVER)
+        self.expected.cases["an unconfirmed block held the watermark"] += held < least
+        self.watermark = max(self.watermark, min(least, held))
 
     def _adopt(self, position, epoch):
         name = epoch.experiment
@@ -159,7 +187,7 @@ class _ShardReading:
                 self.ended[name] = position, self.watermark
 
     def _first_copies(self, block):
-        """Each new row's index, the event as it was sent, its stamp and its arrival."""
+        """Each new row's index, the event as it was sent, its input record and its arrival."""
         kind = "exposures" if isinstance(block, Exposures) else "outcomes"
         for index, row in enumerate(block.rows):
             input_id, offset = tuple(block.inputs[row["input"]]), int(row["offset"])
@@ -168,8 +196,9 @@ class _ShardReading:
             if offset < 0:
                 request = self.cluster.requests[block.reply_to]
                 demand(request.sent_ms <= arrival <= request.landed_ms, "wrong arrival", arrival, request)
+                demand(row["arrival"] == request.sent_ms, "wrong stamp", row, request)
                 self.expected.cases["HTTP exposure"] += 1
-                yield index, request.events[index], request.sent_ms, arrival
+                yield index, request.events[index], None, arrival
             elif name in self.expected.rows:
                 self.expected.cases["repeated row"] += 1
             else:
@@ -184,12 +213,15 @@ class _ShardReading:
                     if topic.name == "tracks":  # it holds the watermark from the moment that it is a source
                         came_ms = max(came_ms, self.cluster.source_published_ms)
                     demand(entry.stamp_ms <= arrival <= came_ms, "wrong arrival", arrival, entry)
+                demand(
+                    not topic.stamped_by_broker or row["arrival"] == entry.stamp_ms, "wrong stamp", row, entry
+                )
                 if entry.stamp_ms != entry.appended_ms:
                     self.expected.cases[
                         "future stamp" if entry.stamp_ms > entry.appended_ms else "past stamp"
                     ] += 1
                 self.expected.cases["later event of a record"] += name[-1] > 0
-                yield index, entry.events[kind][name[-1]], entry.stamp_ms, arrival
+                yield index, entry.events[kind][name[-1]], entry, arrival
 
     def _decide(self, position, index, name, unit, ts, arrival):
         id_ = f"{self.shard}-{position}-{index}"
@@ -205,9 +237,10 @@ class _ShardReading:
             if not known:
                 arm = draw(name, unit, epoch.tickets)
                 known = Enrolment(
-                    epoch.number, arm, epoch.tickets[arm] / 10**9, ts, arrival, position, config
+                    epoch.number, arm, epoch.tickets[arm] / 10**9, ts, arrival, position, config, id_
                 )
                 self.enrolled[name, unit] = known
+                self.unconfirmed.append(known)
                 self.expected.entered[name, epoch.number, arm] += 1
                 self.expected.arrivals[self.shard, name, epoch.number].append(arrival)
             arm, number, propensity = known.arm, known.epoch, known.propensity
@@ -232,12 +265,20 @@ class _ShardReading:
                 sent = [
                     o for o in self.outcomes[unit] if o.metric == metric.name and o.position < end_position
                 ]
+                self._check_delay(window)
                 self._sight(cell, window, sent, end_position)
                 if window.closes > end_watermark:
                     self.expected.cases["window dropped"] += 1
                 else:
                     self._close(cell, window, sent)
         self.expected.unmatched += sum(not sent.matched for each in self.outcomes.values() for sent in each)
+
+    def _check_delay(self, window):
+        """Against the time at which the decision really came out, which the engine never sees."""
+        enrolment = window.enrolment
+        out_ms = self.cluster.decided_ms.get(enrolment.decision, 0)
+        unexcused_ms = out_ms - enrolment.arrival - window.delay
+        demand(unexcused_ms < 2_000, "a late decision cost a unit some of its window", enrolment, out_ms)
 
     def _close(self, cell, window, outcomes):
         expected, name = self.expected, cell[0]
@@ -246,6 +287,7 @@ class _ShardReading:
             expected.late[name] += fate == "late"
             expected.outside_window[name] += fate in ("early", "after the window")
             expected.cases[fate] += 1
+            expected.cases.update(filter(None, [window.excuse(sent, fate)]))
             expected.cases["skew allowed"] += fate == "counted" and sent.ts < window.enrolment.ts
         reward, capped = window.reward(outcomes)
         expected.closed[cell] += 1
@@ -256,25 +298,37 @@ class _ShardReading:
         expected.cases["a metric's own window"] += window.metric.window_ms is not None
 
     def _sight(self, cell, window, outcomes, end_position):
-        """An outcome is seen at the first watermark after it, its exposure and the upgrade."""
+        """An outcome is seen at the first report after it, its exposure and the upgrade, and is judged by the
+        window as it stands then."""
         expected, (name, _, arm, metric), enrolment = self.expected, cell, window.enrolment
-        since, seen, id_fates = max(enrolment.position, self.upgraded.get(name, FOREVER)), [], {}
+        since, seen, total = max(enrolment.position, self.upgraded.get(name, FOREVER)), [], 0
         if self.upgraded.get(name, 0) > enrolment.position and window.closes <= self.watermark_at(since):
             return
         for sent in outcomes:
-            report = bisect(self.reports, max(since, sent.position), key=lambda report: report[0])
+            report = bisect_left(self.reports, max(since, sent.position), key=lambda report: report[0])
             if report == len(self.reports) or self.reports[report][0] > end_position:
                 break
+            position, configs, _ = self.reports[report]
+            then = Window(enrolment, window.metric, position)
+            rivals = [
+                (other, fate)
+                for other, fate in zip(seen, then.fates(seen), strict=True)
+                if sent.id is not None
+                and other.id == sent.id
+                and fate not in ("repeated id", "waited too long")
+            ]
             seen.append(sent)
-            fate = window.fates(seen)[-1]
-            counter = window.counter(sent, fate, self.reports[report][1][name])
+            fate = then.fates(seen)[-1]
+            counter = then.counter(sent, fate, configs[name])
+            total += then.worth(sent) * (fate == "counted")
             # A copy that takes another's place is counted only if its fate is another.
-            if sent.id is not None and fate in ("counted", "early", "after the window"):
-                counter, id_fates[sent.id] = None if id_fates.get(sent.id) == fate else counter, fate
+            for rival, its_fate in rivals if fate in ("counted", "early", "after the window") else ():
+                total -= then.worth(rival) * (its_fate == "counted")
+                counter = None if its_fate == fate else counter
             if counter:
                 expected.counters[name, arm, metric, counter] += 1
                 expected.cases[f"sighted as {counter}"] += 1
-        reward, _ = window.reward(seen)
+        reward = window.capped(total)
         expected.sighted_sums[cell] += reward
         expected.sighted_squares[cell] += reward**2
         expected.cases["sighted after an upgrade"] += bool(reward) and since > enrolment.position

@@ -24,13 +24,14 @@ class Simulation:
         for name in TOPICS:
             cluster.create_topic(name, rng.randint(1, 3), stamped_by_broker=rng.random() < 0.7)
         self.traffic = Traffic(cluster, rng)
-        self.faults = cluster.cases
+        self.faults, self._assigners = cluster.cases, assigners
         self._starters = {("learn", 0): partial(workers.learn, cluster, rng)}
         self._starters |= {
             ("assign", n): partial(self._assign, n, range(shards)[n::assigners]) for n in range(assigners)
         }
         self._starters |= {
-            ("route", n): partial(workers.route, cluster, rng, n, routers) for n in range(routers)
+            ("route", n): partial(workers.route, cluster, rng, n, routers, self._published)
+            for n in range(routers)
         }
         self._owners = {role: start() for role, start in self._starters.items()}
         self._frozen, self._strays, self._open = [], [], []
@@ -42,6 +43,10 @@ class Simulation:
     def _assign(self, worker, numbers):
         stage = self.cluster.assign_stages.setdefault(worker, AssignStage())
         return workers.assign(self.cluster, self.rng, stage, numbers)
+
+    def _published(self, shard):
+        stage = self.cluster.assign_stages.get(shard % self._assigners)
+        return stage and stage.published(shard)
 
     def _run(self, steps):
         rng = self.rng
@@ -61,6 +66,7 @@ class Simulation:
             self._crash: 1.2,
             self._fail: 0.6,
             self._freeze: 0.8,
+            self._stall: 0.15,
             self._revive_zombie: 0.6,
             self._land_straggler: 0.5,
             self._add_partition: 0.1,
@@ -127,10 +133,19 @@ class Simulation:
     def _freeze(self):
         self._frozen.append(self._replace_owner())
 
+    def _stall(self):
+        """No worker runs for a while, but users go on."""
+        for _ in range(self.rng.randint(3, 12)):
+            self.cluster.now_ms += 500
+            self._produce()
+        self.faults["all workers stalled"] += 1
+
     def _replace_owner(self):
         role = self.rng.choice(list(self._owners))
         if role[0] == "assign":
             del self.cluster.assign_stages[role[1]]
+        elif role[0] == "route" and self.rng.random() < 0.5:  # or else it is only route that starts again
+            self.cluster.pacers.pop(role[1], None)
         old, self._owners[role] = self._owners[role], self._starters[role]()
         return role[0], old
 
@@ -166,7 +181,7 @@ class Simulation:
         # A rebalance hands out the partitions that were added.
         self._owners |= {role: start() for role, start in self._starters.items() if role[0] == "route"}
         for _ in range(4):
-            cluster.now_ms += LONGER_THAN_ANY_WINDOW_MS
+            self._wait()
             self._settle()
         # Last words, when no new traffic will come to cover them.
         while self._frozen:
@@ -180,8 +195,14 @@ class Simulation:
             self._owners = {role: start() for role, start in self._starters.items()}
         for _ in range(2):
             self._settle()
-            cluster.now_ms += LONGER_THAN_ANY_WINDOW_MS
+            self._wait()
         self._settle()
+
+    def _wait(self):
+        """As if the workers had been running all the while."""
+        self.cluster.now_ms += LONGER_THAN_ANY_WINDOW_MS
+        for pacer in self.cluster.pacers.values():
+            pacer.note_attendance(self.cluster.now_ms)
 
     def _settle(self):
         steps, writes = 0, None

@@ -149,6 +149,8 @@ class Traffic:
             entry.state = "open"
         if not topic.stamped_by_broker and rng.random() < 0.15:
             entry.stamp_ms += rng.choice([-DAY_MS, -500, 500, DAY_MS])
+        elif name == "outcomes":
+            entry.by_http = rng.random() < 0.4
         entries.append(entry)
         return entry
 

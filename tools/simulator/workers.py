@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from stream_app.engine.learn.stage import LearnStage
+from stream_app.engine.pacing import Pacer
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.blocks import Origins, exposure_columns
 from stream_app.engine.route.decoding import Lines, decode_exposures
@@ -23,7 +24,7 @@ FETCH_SIZES = (1, 3, 10, 1000)
 
 
 def carry_out(cluster, rng, writes):
-    for round_ in writes.rounds:
+    for round_ in writes.in_order(lambda: cluster.now_ms):
         blocks = [each for blocks in round_.decisions.values() for each in blocks]
         yield from cluster.write(
             rng,
@@ -44,17 +45,19 @@ def _letter(cluster, writes, letter):
     return topic.id, number, letter.offset, topic.partitions[number][letter.offset].value
 
 
-def route(cluster, rng, worker, workers):
+def route(cluster, rng, worker, workers, published):
+    pacer = cluster.pacers.setdefault(worker, Pacer(len(cluster.shard_logs)))
     table = cluster.follow(PolicyTable())
     while cluster.follow(table).checkpoint.position < 0:
         yield IDLE
     shards, topics = len(cluster.shard_logs), dict(cluster.inputs)
     places = [(name, n) for name, topic in topics.items() for n in range(len(topic.partitions))]
     stage = RouteStage(
-        shards,
+        pacer,
         ("exposures", "outcomes"),
         table,
         Share(places[worker::workers], range(shards)[worker::workers]),
+        published,
     )
     facts = _describe(cluster, stage)
     retained = {(name, n): range(len(topics[name].partitions[n])) for name, n in stage.owned(facts)}
@@ -107,7 +110,10 @@ def _chunks(rows, size, topic):
         lines = Lines(
             np.frombuffer(bytearray().join(values), np.uint8), np.cumsum(list(map(len, values))) - 1
         )
-        columns = [(read, offset, entry.stamp_ms, topic.stamped_by_broker) for read, offset, entry in some]
+        columns = [
+            (read, offset, entry.stamp_ms, topic.stamped_by_broker, entry.by_http)
+            for read, offset, entry in some
+        ]
         yield Chunk(lines, *np.array(columns, np.int64).T)
 
 
@@ -138,9 +144,8 @@ def _describe(cluster, stage):
 def gateway(cluster, events, values):
     """One HTTP request. Its blocks are never sent twice, but may land late or not at all."""
     origins, shards = Origins.direct(len(values), cluster.now_ms), len(cluster.shard_logs)
-    request = Request(
-        exposure_columns(decode_exposures(values, None), origins, shards), b"%d" % len(cluster.requests)
-    )
+    columns = exposure_columns(decode_exposures(values, None), origins, shards)
+    request = Request(columns, b"%d" % len(cluster.requests), cluster.pacers.get(0), may_lag=True)
     asked = {
         key: Asked([events[place] for place in places], cluster.now_ms)
         for key, places in request.unanswered.items()
@@ -151,6 +156,7 @@ def gateway(cluster, events, values):
         yield
         cluster.shard_logs[shard].append(block)
         each.landed_ms = cluster.now_ms
+    request.writes.on_acknowledged()
 
 
 def assign(cluster, rng, stage, numbers):
@@ -168,7 +174,7 @@ def assign(cluster, rng, stage, numbers):
             for position in range(first, len(log))[: 2 + rng.choice(FETCH_SIZES)]:
                 stage.offer(number, position, log[position])
         if stage.has_work:
-            for _ in carry_out(cluster, rng, stage.step()):
+            for _ in carry_out(cluster, rng, stage.step(cluster.now_ms)):
                 yield
                 snapshotting = _advanced(snapshotting)
             if snapshotting is None and (snapshot := stage.snapshot()):

@@ -1,15 +1,20 @@
 """What a shard knows of its inputs: which rows it has seen, and how far time has come."""
 
+from typing import TypeVar
+
+import msgspec
 import numpy as np
 
 from stream_app.engine.assign.decisions import REPEAT
 from stream_app.engine.compiled import compiled
-from stream_app.engine.log.records import Exposures, InputId, Outcomes, Rows, Watermark
+from stream_app.engine.log.records import UNDATED, Exposures, InputId, Outcomes, Rows, Watermark
 from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.texts import Integers
 
 # The columns of an input's progress. A block has one kind of event, so each kind has its own next offset.
 NEXT_EXPOSURE, NEXT_OUTCOME, MARK_MS = range(3)
+
+B = TypeVar("B", Exposures, Outcomes)
 
 
 def admit(header: ShardHeader, block: Exposures | Outcomes) -> Integers:
@@ -19,7 +24,19 @@ def admit(header: ShardHeader, block: Exposures | Outcomes) -> Integers:
     return _admit(block.rows, slots, _progress(header), column, header.watermark_ms)
 
 
-def advance(header: ShardHeader, watermark: Watermark) -> None:
+def dated(block: B, arrivals: Integers) -> B:
+    """With its arrival as the `ts` of each row that had none.
+
+    route has done so too, but after a restart only the shard knows how early a producer's stamp can be.
+    """
+    if not block.packed_flags or (isinstance(block, Outcomes) and block.exact_arrivals):
+        return block
+    rows = block.rows.copy()
+    rows["ts"] = np.where((block.flags & UNDATED != 0) & (arrivals != REPEAT), arrivals, rows["ts"])
+    return msgspec.structs.replace(block, packed_rows=rows.tobytes())
+
+
+def advance(header: ShardHeader, watermark: Watermark, ceiling_ms: int) -> None:
     # A zombie's view of the topics is older, and must not bring back one that was deleted.
     if watermark.at_ms >= header.declared_at_ms:
         header.declared_at_ms = watermark.at_ms
@@ -28,13 +45,14 @@ def advance(header: ShardHeader, watermark: Watermark) -> None:
     for topic in watermark.topics:
         if topic.id in header.partitions:
             header.partitions[topic.id] = max(header.partitions[topic.id], topic.partitions)
-        marks |= {_slot(header, (topic.id, partition)): mark for partition, mark in topic.marks_ms.items()}
+        given = topic.all_marks_ms(watermark.at_ms)
+        marks |= {_slot(header, (topic.id, partition)): mark for partition, mark in given.items()}
     holding = [_slot(header, (id_, p)) for id_, count in header.partitions.items() for p in range(count)]
     marks_ms = _progress(header)[:, MARK_MS]
     for slot, mark in marks.items():
         marks_ms[slot] = max(marks_ms[slot], mark)
     if holding:
-        header.watermark_ms = max(header.watermark_ms, int(marks_ms[holding].min()))
+        header.watermark_ms = max(header.watermark_ms, min(int(marks_ms[holding].min()), ceiling_ms))
 
 
 def _slot(header: ShardHeader, input_id: InputId) -> int:

@@ -80,6 +80,7 @@ def enrol(
                 window["close_at"] = arrivals[number] + experiment["window"][span] + experiment["grace"]
                 window["ts"], window["unit"], window["span"] = row["ts"], unit_count, span
                 window["grace"], window["skew"] = experiment["grace"], experiment["skew"]
+                window["delay_s"] = window["doubt_ms"] = window["retried_s"] = window["undated_s"] = 0
                 earliest[segment] = min(earliest[segment], window["close_at"])
                 window_count += 1
             unit_count += 1
@@ -92,6 +93,7 @@ def enrol(
 def hold_outcomes(
     rows: Rows,
     arrivals: Integers,
+    flags: Rows,
     first_place: int,
     exact_arrivals: bool,
     experiments: Rows,
@@ -112,6 +114,7 @@ def hold_outcomes(
         held["key"], held["metric"], held["id"] = row["key"], row["metric"], row["id"]
         held["value"], held["ts"], held["arrival"] = row["value"], row["ts"], arrivals[number]
         held["place"], held["matched"], held["exact_arrival"] = first_place + number, 0, exact_arrivals
+        held["flags"] = flags[number] if len(flags) else 0
         bucket = row["key"] & np.uint64(len(heads) - 1)
         held["next"] = heads[bucket]
         count += 1

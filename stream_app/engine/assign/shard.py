@@ -10,6 +10,7 @@ from stream_app.engine.assign import (
     erasing,
     inputs,
     joins,
+    lengthening,
     loops,
     sightings,
     similar_names,
@@ -24,10 +25,12 @@ from stream_app.engine.assign.tallying import Draws
 from stream_app.engine.log.records import (
     NEVER_MS,
     Barrier,
+    Delayed,
     Epoch,
     Epochs,
     Erasure,
     Exposures,
+    Outage,
     Outcomes,
     Rows,
     ShardRecord,
@@ -77,31 +80,46 @@ class Shard(ShardState):
             )
         self.header.position += 1
         match record:
-            case Exposures():
-                return Output(self._enrol(position, record, silent))
-            case Outcomes():
-                self._hold(position, record)
-                return Output()
+            case Exposures() | Outcomes():
+                return self._take_block(position, record, silent)
             case Watermark():
-                inputs.advance(self.header, record)
+                lengthening.confirm(self, record.published)
+                inputs.advance(self.header, record, lengthening.earliest_unconfirmed_ms(self))
                 return Output(tallies=self._settle(position))
             case Epochs():
                 return Output(tallies=self._report(position, self._adopt_all(record), 0))
             case Erasure():
                 erasing.erase(self, record)
-                return Output()
+            case Delayed():
+                lengthening.delay(self, record)
+            case Outage():
+                lengthening.excuse(self, record)
             case Barrier():
-                return Output()
+                pass
+        return Output()
 
-    def _enrol(self, position: int, block: Exposures, silent: bool) -> Decisions | None:
-        rows, units, windows = block.rows, self.units, self.windows
+    def _take_block(self, position: int, block: Exposures | Outcomes, silent: bool) -> Output:
+        output, arrivals = Output(), inputs.admit(self.header, block)
+        if isinstance(block, Exposures):
+            output.decisions = self._enrol(position, inputs.dated(block, arrivals), arrivals, silent)
+        else:
+            self._hold(position, inputs.dated(block, arrivals), arrivals)
+        if block.reports:
+            self.header.heard_ms = int(arrivals.max(initial=self.header.heard_ms))
+            entered, sighted = self._report_entered(), sightings.sight(self)
+            seen = sightings.packed(self, sighted, {}, similar_names.take_counts(self))
+            output.tallies = self._report(position, [*entered, *seen], 0)
+        return output
+
+    def _enrol(self, position: int, block: Exposures, arrivals: Integers, silent: bool) -> Decisions | None:
+        rows, units, windows, first_unit = block.rows, self.units, self.windows, self.units.size
         units.reserve(len(rows))
         windows.reserve(len(rows) * self._most_spans)
         experiments, epoch_arms = self.experiments.store, self.epoch_arms.store
         try:
             answers, units.size, windows.size = loops.enrol(
                 rows,
-                inputs.admit(self.header, block),
+                arrivals,
                 self._salts,
                 self._by_salt,
                 experiments,
@@ -117,16 +135,20 @@ class Shard(ShardState):
             raise FormatError(
                 f"record {position} of shard {self.header.shard} names an experiment with no epoch before it"
             ) from None
+        if block.may_lag and units.size > first_unit:
+            arrival_ms = int(arrivals[answers[:, 1] == NEW].min())
+            lengthening.await_confirmation(self, position, first_unit, arrival_ms)
         if silent:
             return None
         return render(self.header, position, block, answers, experiments, epoch_arms, self._labels)
 
-    def _hold(self, position: int, block: Outcomes) -> None:
+    def _hold(self, position: int, block: Outcomes, arrivals: Integers) -> None:
         outcomes, first = self.outcomes, self.outcomes.size
         outcomes.reserve(len(block.rows))
         outcomes.size = loops.hold_outcomes(
             block.rows,
-            inputs.admit(self.header, block),
+            arrivals,
+            block.flags,
             position << tables.PLACE_BITS,
             block.exact_arrivals,
             self.experiments.store,
@@ -212,16 +234,12 @@ class Shard(ShardState):
             return outcomes.rows["metric"][:0]
         live = experiments["reason"] < STOPPED
         grace_ms, skew_ms = (int(experiments[name][live].max(initial=0)) for name in ("grace", "skew"))
-        needed = loops.still_needed(
-            outcomes.rows,
-            (now_ms - max(grace_ms, skew_ms), now_ms - grace_ms),
-            experiments,
-            self.epoch_arms.store,
-            self.units.store,
-            self.units.heads,
-        )
+        stores = experiments, self.epoch_arms.store, self.units.store, self.units.heads
+        waiting_since_ms = now_ms - max(grace_ms, skew_ms), now_ms - grace_ms
+        needed = loops.still_needed(outcomes.rows, waiting_since_ms, *stores)
+        in_use = sightings.totals_in_use(self.totals.rows, now_ms, *stores)
         unmatched: Rows = outcomes.rows["metric"][~needed & (outcomes.rows["matched"] == 0)]
-        for table, keep in ((outcomes, needed), (self.totals, self.totals.rows["close_at"] > now_ms)):
+        for table, keep in ((outcomes, needed), (self.totals, in_use)):
             if not keep.all():
                 table.replace(table.rows.compress(keep))
         header.swept_at_ms, header.swept_rows, header.sighted_outcomes = now_ms, outcomes.size, outcomes.size
@@ -307,6 +325,7 @@ class Shard(ShardState):
         windows["unit"] = np.where(open_windows, (keep.cumsum(dtype=np.uint32) - 1)[windows["unit"]], 0)
         self._keep_windows(open_windows)
         self.units.replace(units.compress(keep))
+        lengthening.renumber(self, keep)
         self.header.reported_units = self.units.size
         self.header.sighted_units = int(keep[: self.header.sighted_units].sum())
 

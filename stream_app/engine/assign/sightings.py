@@ -11,7 +11,7 @@ import numpy as np
 
 from stream_app.engine.assign import joins
 from stream_app.engine.assign.decisions import NEW
-from stream_app.engine.assign.fates import Fate, arrival_of, fate_of, waits_for
+from stream_app.engine.assign.fates import Fate, allowances, arrival_of, delay_for, fate_of, waits_for
 from stream_app.engine.assign.joins import METRIC, NO_WINDOW, OUTCOME, UNIT, WINDOW
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import EPOCH_ARM_BITS, Heads, KeyedTable
@@ -130,7 +130,7 @@ def _add_pairs(
         counted = late = early = just_after = False
         before = after = 0.0
         if pairs[number, WINDOW] == NO_WINDOW:
-            late, just_after = _after_close(outcome, unit, experiment, window_ms)
+            late, just_after = _after_close(outcome, int(np.int64(unit["ts_s"])), experiment, window_ms)
         else:
             window = windows[pairs[number, WINDOW]]
             copy = _first_copy(outcome, window, window_ms, outcomes) if outcome["id"] else _NO_COPY
@@ -138,10 +138,13 @@ def _add_pairs(
             counted = fate == Fate.COUNTED
             # One that also arrived first did happen first, and is no sign of a wrong clock.
             early = fate == Fate.BEFORE_EXPOSURE and outcome["arrival"] >= arrival_of(window, window_ms)
-            just_after = fate == Fate.AFTER_WINDOW and _is_just_after(outcome["ts"] - window["ts"], window_ms)
+            if fate == Fate.AFTER_WINDOW:
+                longer_ms, _ = allowances(outcome, window, window_ms)
+                just_after = _is_just_after(outcome["ts"] - window["ts"] - longer_ms, window_ms)
             change = _parts(outcome, experiment, metric) if counted else 0.0
             if fate == Fate.LATE:
-                late, just_after = _after_close(outcome, unit, experiment, window_ms)
+                start_s = window["ts"] // 1_000 + delay_for(outcome, window, window_ms) if unit["ts_s"] else 0
+                late, just_after = _after_close(outcome, start_s, experiment, window_ms)
             elif fate != Fate.REPEATED_ID and copy >= 0:
                 # It takes the place of a copy that was read before it. An id is in each counter once.
                 replaced = fate_of(outcomes[copy], window, window_ms, False)
@@ -154,6 +157,7 @@ def _add_pairs(
                 total = totals[row]
                 before = _capped(total["parts"], experiment, metric)
                 total["parts"], total["close_at"] = total["parts"] + change, window["close_at"]
+                total["experiment"], total["metric"] = draw["experiment"], metric
                 after = _capped(total["parts"], experiment, metric)
         if counted or late or early or just_after or after != before:
             # Closed units are of any past epoch, so a row for each would be many.
@@ -181,11 +185,34 @@ def total_key(unit_key: np.uint64, experiment: int, metric: int) -> np.uint64:
 
 
 @compiled
-def _after_close(outcome: Rows, unit: Rows, experiment: Rows, window_ms: int) -> tuple[bool, bool]:
-    """Whether it is late, and whether just after the window. Only the exposure's second is known."""
-    if not unit["ts_s"]:
+def totals_in_use(
+    totals: Rows, now_ms: int, experiments: Rows, epoch_arms: Rows, units: Rows, heads: Heads
+) -> Rows:
+    """One that is past its time may be of a window that has been lengthened since."""
+    in_use = np.empty(len(totals), np.bool_)
+    for number in range(len(totals)):
+        total = totals[number]
+        in_use[number] = total["close_at"] > now_ms
+        if in_use[number]:
+            continue
+        slot, metric = int(np.int64(total["experiment"])), int(np.int64(total["metric"]))
+        key = total_key(total["key"], slot, metric)  # it is its own inverse
+        link = heads[key & np.uint64(len(heads) - 1)]
+        while link:
+            unit = units[link - 1]
+            if unit["key"] == key and epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"] == slot:
+                in_use[number] = not joins.has_closed(unit, experiments[slot], metric)
+                break
+            link = unit["next"]
+    return in_use
+
+
+@compiled
+def _after_close(outcome: Rows, start_s: int, experiment: Rows, window_ms: int) -> tuple[bool, bool]:
+    """Whether it is late, and whether just after the window, of whose start only the second is known."""
+    if not start_s:
         return False, False
-    delay_ms = outcome["ts"] - np.int64(unit["ts_s"]) * 1_000
+    delay_ms = outcome["ts"] - start_s * 1_000
     may_be_inside = -experiment["skew"] <= delay_ms < window_ms + 999
     late = may_be_inside and outcome["arrival"] - outcome["ts"] > experiment["grace"]
     return late, not late and _is_just_after(delay_ms, window_ms)

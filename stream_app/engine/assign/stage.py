@@ -3,8 +3,10 @@
 from collections import deque
 from collections.abc import Mapping
 
+from stream_app.engine.assign.lengthening import earliest_unconfirmed_ms
 from stream_app.engine.assign.snapshots import DurableShard
 from stream_app.engine.log.codec import pack
+from stream_app.engine.log.records import MIN_DELAY_MS, Delayed
 from stream_app.engine.writes import Round, Writes
 
 # Past this, records are left in their log, to be read when there is room.
@@ -47,6 +49,15 @@ class AssignStage:
     def has_room(self) -> bool:
         return self._waiting_bytes < MAX_WAITING_BYTES
 
+    def published(self, number: int) -> int | None:
+        """The position before which a shard's decisions are out. None until the shard has recovered."""
+        durable = self._shards.get(number)
+        return self._published[number] if durable and durable.position >= self._published[number] else None
+
+    def ask_the_time(self) -> Writes:
+        """A record that changes nothing, for a runtime whose clock is set by acknowledgements."""
+        return Writes([Round(shard_records={n: [pack(Delayed(0, 0, 0, 0))] for n in list(self._shards)[:1]})])
+
     def watermarks_ms(self) -> dict[int, int]:
         return {number: durable.shard.header.watermark_ms for number, durable in self._shards.items()}
 
@@ -62,8 +73,12 @@ class AssignStage:
         self._waiting_bytes += len(data)
         return True
 
-    def step(self) -> Writes:
-        """Records whose output is already published are replayed in silence."""
+    def step(self, now_ms: int = 0) -> Writes:
+        """Records whose output is already published are replayed in silence.
+
+        Late decisions are announced before they are out, so that the outcomes which follow find their windows
+        lengthened, and again if publishing them was slow. The time matters only for blocks that `may_lag`.
+        """
         output, commits = Round(), {}
         self._ahead_of_output, self._waiting_bytes = True, 0
         while self._waiting:
@@ -75,12 +90,22 @@ class AssignStage:
                 output.tally_records += map(pack, made.tallies)
                 if made.decisions:
                     output.decisions.setdefault(durable.number, []).append(made.decisions)
-        return Writes([output], shard_commits=commits, on_acknowledged=self._acknowledged)
+        spans = {n: (blocks[0].position, commits[n]) for n, blocks in output.decisions.items()}
+        # By shard: the time up to which its log accounts for the wait of every unit that is drawn here.
+        accounted_ms = {n: earliest_unconfirmed_ms(self._shards[n].shard, spans[n][0]) for n in spans}
+
+        def delays(until_ms: int) -> Round:
+            late = [n for n, at_ms in accounted_ms.items() if until_ms - at_ms >= MIN_DELAY_MS]
+            accounted_ms.update(dict.fromkeys(late, until_ms))
+            return Round(shard_records={n: [pack(Delayed(*spans[n], now_ms, until_ms))] for n in late})
+
+        def acknowledged() -> None:
+            self._ahead_of_output = False
+            self._published |= commits
+
+        return Writes([delays(now_ms), output], {}, commits, acknowledged, last_round=delays)
 
     def snapshot(self) -> Writes | None:
         """One that is due, unless it would cover output that is not acknowledged. Ask for one at a time."""
         due = (durable for durable in self._shards.values() if durable.snapshot_is_due())
         return None if self._ahead_of_output else next((durable.snapshot() for durable in due), None)
-
-    def _acknowledged(self) -> None:
-        self._ahead_of_output = False

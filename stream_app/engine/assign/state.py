@@ -15,6 +15,7 @@ class ShardState:
         self.windows = tables.WindowTable(tables.WINDOW)
         self.outcomes = tables.KeyedTable(tables.OUTCOME)
         self.totals = tables.KeyedTable(tables.TOTAL)
+        self.unconfirmed = tables.Table(tables.UNCONFIRMED)
         for name, table in self.tables().items():
             if stored and name in stored:
                 table.load(stored.pop(name))
@@ -25,5 +26,5 @@ class ShardState:
     def tables(self) -> dict[str, tables.Table]:
         return {
             name: getattr(self, name)
-            for name in ("experiments", "epoch_arms", "units", "windows", "outcomes", "totals")
+            for name in ("experiments", "epoch_arms", "units", "windows", "outcomes", "totals", "unconfirmed")
         }

@@ -42,15 +42,29 @@ EXPERIMENT = np.dtype(
 # One arm of one epoch. An epoch's arms stand side by side.
 EPOCH_ARM = np.dtype([("epoch", "<u4"), ("tickets", "<u4"), ("experiment", "<u2"), ("arm", "<u2")])
 # One unit in one experiment. The bit `CLOSED_BIT >> span` of `epoch_arm` says that this window has closed, so
-# the top one says that all have. `ts_s` is its exposure's time in whole seconds, or 0 under the first rules.
+# the top one says that all have. `ts_s` is its exposure's time in whole seconds plus its decision's delay,
+# or 0 under the first rules.
 UNIT = np.dtype([("key", "<u8"), ("epoch_arm", "<u4"), ("next", "<u4"), ("ts_s", "<u4")])
 CLOSED_BIT = 1 << 31
 EPOCH_ARM_BITS = (CLOSED_BIT >> (MAX_WINDOWS - 1)) - 1
 MAX_TS_S = 2**32 - 1
 # One for each unit and span, in that order. It keeps the grace and the skew that its unit was drawn under.
 WINDOW = np.dtype(
-    [("close_at", "<i8"), ("ts", "<i8"), *((name, "<u4") for name in ("unit", "span", "grace", "skew"))]
+    [
+        ("close_at", "<i8"),  # after which no outcome of any kind is on time
+        ("ts", "<i8"),
+        *((name, "<u4") for name in ("unit", "span", "grace", "skew")),
+        ("delay_s", "<u4"),  # from its exposure's arrival until its decision was out, if that was late
+        ("doubt_ms", "<u4"),  # how much sooner the decision may have been out
+        # For outcomes that a worker timed, the delay and outages together: how much later they are on time,
+        # and how much longer the window is for those with no `ts`.
+        ("retried_s", "<u4"),
+        ("undated_s", "<u4"),
+    ]
 )
+# A block whose decisions may yet turn out late: its position as in their ids, the rows of the units that it
+# drew, and the earliest arrival among them.
+UNCONFIRMED = np.dtype([(name, "<i8") for name in ("place", "first_unit", "stop_unit", "arrival")])
 # `place` is the block's position in the log, shifted left by PLACE_BITS, plus the row.
 OUTCOME = np.dtype(
     [
@@ -62,12 +76,23 @@ OUTCOME = np.dtype(
         ("arrival", "<i8"),
         ("place", "<i8"),
         ("next", "<u4"),
-        ("matched", "<u2"),
+        ("matched", "<u1"),
+        ("flags", "<u1"),
         ("exact_arrival", "<u2"),
     ]
 )
-# The uncapped reward so far of one unit, experiment and metric, all of which are in its key.
-TOTAL = np.dtype([("key", "<u8"), ("parts", "<f8"), ("close_at", "<i8"), ("next", "<u4")])
+# The uncapped reward so far of one unit, experiment and metric, all of which are in its key. Its window
+# closes no sooner than `close_at`.
+TOTAL = np.dtype(
+    [
+        ("key", "<u8"),
+        ("parts", "<f8"),
+        ("close_at", "<i8"),
+        ("next", "<u4"),
+        ("experiment", "<u2"),
+        ("metric", "<u2"),
+    ]
+)
 PLACE_BITS = 16
 SEGMENT_ROWS = 256
 MIN_MAPPED_BYTES = 1 << 20
@@ -161,8 +186,13 @@ class WindowTable(Table):
 
     def index(self) -> None:
         self.earliest = np.full(len(self.store) // SEGMENT_ROWS, NEVER_MS)
-        starts = np.arange(0, self.size, SEGMENT_ROWS)
-        self.earliest[: len(starts)] = np.minimum.reduceat(self.rows["close_at"], starts)
+        self.index_rows(0, self.size)
+
+    def index_rows(self, first: int, stop: int) -> None:
+        """After their closes have changed."""
+        segments = slice(first // SEGMENT_ROWS, -(-stop // SEGMENT_ROWS))
+        closes = self.rows["close_at"][segments.start * SEGMENT_ROWS : segments.stop * SEGMENT_ROWS]
+        self.earliest[segments] = np.minimum.reduceat(closes, np.arange(0, len(closes), SEGMENT_ROWS))
 
 
 def _capacity_for(rows: int) -> int:

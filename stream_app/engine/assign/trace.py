@@ -9,7 +9,7 @@ import numpy as np
 from stream_app.engine.assign import tables
 from stream_app.engine.assign.attribution import Attribution, Rewards
 from stream_app.engine.assign.decisions import STOPPED
-from stream_app.engine.assign.fates import Fate
+from stream_app.engine.assign.fates import Fate, added_s, decided_from
 from stream_app.engine.assign.shard import Output, Shard
 from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import NEVER_MS, Exposures, Outcomes, Rows, ShardRecord
@@ -20,19 +20,25 @@ from stream_app.model.config import ExperimentConfig
 # `experiment` is an index into the shard's `configs`; `arm` and `metric` are ids.
 DRAW = np.dtype([("epoch", "<u4"), ("tickets", "<u4"), ("experiment", "<u2"), ("arm", "<u2")])
 # One window of a unit. `serial` numbers a shard's units in their order of enrolment. `window_ms` tells a
-# unit's windows apart, and the one of the first metric `leads`.
+# unit's windows apart, and the one of the first metric `leads`. `close_at` is when it closes. An outcome
+# is on time before `on_time_until`, and in the window before `ts + window_ms`. For one that arrived from
+# `decided_from` on, both are `delay_ms` later. For one that a worker timed, the first is at least
+# `retried_ms` later, and if it had no `ts` the second is at least `undated_ms` later.
 UNIT = np.dtype(
     [
         ("key", "<u8"),
         *((name, "<i8") for name in ("serial", "ts", "close_at", "window_ms", "skew_ms")),
+        *(
+            (name, "<i8")
+            for name in ("on_time_until", "decided_from", "delay_ms", "retried_ms", "undated_ms")
+        ),
         *DRAW.descr,
         ("leads", "?"),
     ]
 )
-# An outcome is named by its block's position and its row.
-OUTCOME = np.dtype(
-    [("position", "<i8"), ("row", "<i8"), ("arrival", "<i8"), ("fate", "<i8"), ("unit", "<i8")]
-)
+# An outcome is named by its block's position and its row. Its `ts` is later than that row's if it had none
+# and the shard moved its arrival.
+OUTCOME = np.dtype([(name, "<i8") for name in ("position", "row", "arrival", "ts", "flags", "fate", "unit")])
 REWARD = np.dtype([("unit", "<i8"), ("metric", "<i8"), ("value", "<f8"), ("capped", "?")])
 FATES: dict[int, Any] = {fate: fate.name.lower() for fate in Fate}
 _NOTHING = np.zeros(0, UNIT)
@@ -129,7 +135,7 @@ class TracedShard(Shard):
 def _outcomes_of(held: Rows) -> Rows:
     outcomes = np.zeros(len(held), OUTCOME)
     outcomes["position"], outcomes["row"] = np.divmod(held["place"], 1 << tables.PLACE_BITS)
-    outcomes["arrival"] = held["arrival"]
+    outcomes["arrival"], outcomes["ts"], outcomes["flags"] = held["arrival"], held["ts"], held["flags"]
     return outcomes
 
 
@@ -147,4 +153,10 @@ def _describe(
         out["experiment"], out["arm"] = draw["experiment"], draw["arm"]
         experiment = experiments[draw["experiment"]]
         out["window_ms"], out["skew_ms"] = experiment["window"][window["span"]], window["skew"]
+        out["on_time_until"] = window["close_at"] - added_s(window) * 1_000
+        out["decided_from"], out["delay_ms"] = (
+            decided_from(window, out["window_ms"]),
+            window["delay_s"] * 1_000,
+        )
+        out["retried_ms"], out["undated_ms"] = window["retried_s"] * 1_000, window["undated_s"] * 1_000
         out["leads"] = window["span"] == experiment["span_of"][0]

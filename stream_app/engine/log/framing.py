@@ -43,6 +43,8 @@ class Kind(IntEnum):
     ERASURE = 21
     RETENTION_ROW = 22
     SAVEPOINT = 23
+    DELAYED = 24
+    OUTAGE = 25
 
 
 def seal(kind: Kind, version: int, body: bytes, compress: bool, tail: bytes = b"") -> bytes:

@@ -23,6 +23,11 @@ InputId = tuple[str, int]
 DIRECT_INPUT: InputId = ("", 0)
 NO_OFFSET = -1
 NEVER_MS = 2**62
+# A decision or an outage that takes less than this changes no window.
+MIN_DELAY_MS = 1_000
+# The bits of a row's flags.
+UNDATED = 1  # its event had no `ts`
+TIMED_BY_WORKER = 2  # it arrived when a worker took it: over HTTP, or with a stamp that was no use
 
 # `input`, `offset` and `index` name a row: the last counts the events of one kind that its record gave.
 _PLACED = [
@@ -52,8 +57,12 @@ class PackedTexts(msgspec.Struct, array_like=True, gc=False):
 _decode_ids = msgspec.msgpack.Decoder(list[PackedTexts]).decode
 
 
-class Block(Record):
-    """Many events of one shard. A row's `input` is an index into `inputs`."""
+class Block(Record, omit_defaults=True):
+    """Many events of one shard. A row's `input` is an index into `inputs`.
+
+    Both kinds end in `reports`, which has the shard report at once as it would at a watermark, and in
+    `packed_flags`, a byte a row, which is empty if no row's would matter.
+    """
 
     compressed: ClassVar[bool] = False  # ids hardly compress, and trying takes a tenth of a worker's time
     row_dtype: ClassVar[np.dtype[Any]]
@@ -66,9 +75,8 @@ class Block(Record):
 
     def attach_tail(self, tail: memoryview | bytes) -> None:
         self.raw_ids = _decode_ids(tail)
-        if {len(column.packed_lengths) / 2 for column in self.texts} != {
-            len(self.packed_rows) / self.row_dtype.itemsize
-        }:
+        count = len(self.packed_rows) / self.row_dtype.itemsize
+        if {len(self.flags) or count, *(len(column.packed_lengths) / 2 for column in self.texts)} != {count}:
             raise ValueError("a block's columns differ in length")
 
     @property
@@ -80,6 +88,10 @@ class Block(Record):
         return np.frombuffer(self.packed_rows, self.row_dtype)
 
     @property
+    def flags(self) -> NDArray[np.uint8]:
+        return np.frombuffer(self.packed_flags, np.uint8)  # type: ignore[attr-defined]
+
+    @property
     def units(self) -> list[bytes]:
         return self.raw_ids[0].split()
 
@@ -88,6 +100,9 @@ class Exposures(Block):
     kind = Kind.EXPOSURES
     row_dtype = EXPOSURE_ROW
     reply_to: bytes = b""  # names the request that waits for these decisions
+    may_lag: bool = False  # its decisions may be late, so it holds the watermark until they are confirmed
+    reports: bool = False
+    packed_flags: bytes = b""
 
 
 class Outcomes(Block):
@@ -95,6 +110,8 @@ class Outcomes(Block):
     row_dtype = OUTCOME_ROW
     metrics: PackedTexts
     exact_arrivals: bool = False  # no row's is a producer's stamp, so they prove what came first
+    reports: bool = False
+    packed_flags: bytes = b""
 
     @property
     def texts(self) -> list[PackedTexts]:
@@ -102,18 +119,49 @@ class Outcomes(Block):
         return [units, ids, self.metrics]
 
 
-class InputTopic(msgspec.Struct, array_like=True):
+class InputTopic(msgspec.Struct, array_like=True, omit_defaults=True):
     id: str
     partitions: int
     marks_ms: dict[int, int]  # by partition: no later row of it arrived before this
+    up_to_date: bytes = b""  # a little-endian bitmap of the partitions whose mark is the watermark's time
+
+    @classmethod
+    def of(cls, id_: str, partitions: int, marks_ms: dict[int, int], at_ms: int) -> "InputTopic":
+        bits = sum(1 << number for number, mark_ms in marks_ms.items() if mark_ms == at_ms)
+        others = {number: mark_ms for number, mark_ms in marks_ms.items() if mark_ms != at_ms}
+        return cls(id_, partitions, others, bits.to_bytes((bits.bit_length() + 7) // 8, "little"))
+
+    def all_marks_ms(self, at_ms: int) -> dict[int, int]:
+        bits = int.from_bytes(self.up_to_date, "little")
+        return self.marks_ms | {number: at_ms for number in range(bits.bit_length()) if bits >> number & 1}
 
 
-class Watermark(Record):
+class Watermark(Record, omit_defaults=True):
     """Declares every input as of `at_ms`, and how far the sender has read those that it owns."""
 
     kind = Kind.WATERMARK
     at_ms: int
     topics: list[InputTopic]
+    # It confirms the blocks before this position: their decisions are out, and any `Delayed` is logged.
+    published: int = NEVER_MS
+
+
+class Delayed(Record):
+    """The decisions of the blocks from position `first` to before `stop` came out between these times."""
+
+    kind = Kind.DELAYED
+    first: int
+    stop: int
+    since_ms: int
+    until_ms: int
+
+
+class Outage(Record):
+    """Its sender took no events in this time. One that has just started gives 0 for `since_ms`."""
+
+    kind = Kind.OUTAGE
+    since_ms: int
+    until_ms: int
 
 
 class Epoch(msgspec.Struct, array_like=True):
@@ -284,7 +332,7 @@ class StoredDecisions(Record):
     lines: bytes
 
 
-ShardRecord = Exposures | Outcomes | Watermark | Epochs | Barrier | Erasure
+ShardRecord = Exposures | Outcomes | Watermark | Epochs | Barrier | Erasure | Delayed | Outage
 TallyRecord = Tallies | Tick | Save | Apply | Change | Switch | Upgrade | RemoveSource | Forget
 _SHARD_TYPES: tuple[type[ShardRecord], ...] = get_args(ShardRecord)
 _TALLY_TYPES: tuple[type[TallyRecord], ...] = get_args(TallyRecord)

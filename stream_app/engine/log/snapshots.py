@@ -16,6 +16,8 @@ class ShardHeader(Record, array_like=False):
     position: int = 0  # of the next record
     watermark_ms: int = 0
     declared_at_ms: int = 0
+    heard_ms: int = 0  # the latest arrival in a block that asked for a report, as those of thin traffic do
+    excused_until_ms: int = 0  # the end of the last outage
     partitions: dict[str, int] = {}  # by topic id: the inputs that hold the watermark
     input_slots: dict[InputId, int] = {}
     packed_progress: bytearray = msgspec.field(default_factory=bytearray)  # by slot

@@ -12,6 +12,8 @@ from stream_app.engine.log.records import (
     EXPOSURE_ROW,
     NO_OFFSET,
     OUTCOME_ROW,
+    TIMED_BY_WORKER,
+    UNDATED,
     Exposures,
     InputId,
     Outcomes,
@@ -35,12 +37,13 @@ class Origins:
     arrival_ms: NDArray[np.int64]
     stamp_ms: NDArray[np.int64]
     exact: bool  # whether every arrival is by the clock of a broker or a worker
+    timed_by_worker: NDArray[np.bool_]
 
     @classmethod
     def direct(cls, count: int, now_ms: int, stamp_ms: int | None = None) -> "Origins":
         columns = np.array([[0], [NO_OFFSET], [now_ms], [stamp_ms or now_ms]]).repeat(count, axis=1)
         input_, offset, arrival_ms, stamps_ms = columns
-        return cls(input_, offset, arrival_ms, stamps_ms, exact=True)
+        return cls(input_, offset, arrival_ms, stamps_ms, True, np.ones(count, bool))
 
 
 @dataclass(slots=True)
@@ -59,6 +62,7 @@ class Columns:
     shard_of: NDArray[np.uint16]
     texts: list[Texts]
     exact_arrivals: bool
+    flags: NDArray[np.uint8] | None  # None if no row's would matter
 
 
 def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) -> Columns:
@@ -66,7 +70,8 @@ def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) 
     rows, shard_of = _placed_rows(EXPOSURE_ROW, decoded, origins, units, shards)
     salts, rows["salt"] = _name_hashes([event.experiment for event in decoded.events])
     rows["ticket"] = hashing.draw_tickets(units, salts)
-    return Columns(Exposures, rows, shard_of, [Texts.of(units)], origins.exact)
+    flags = None if origins.exact else _flags(decoded, False)
+    return Columns(Exposures, rows, shard_of, [Texts.of(units)], origins.exact, flags)
 
 
 def outcome_columns(decoded: Decoded[Outcome], origins: Origins, shards: int) -> Columns:
@@ -79,10 +84,14 @@ def outcome_columns(decoded: Decoded[Outcome], origins: Origins, shards: int) ->
     rows["id"] = hashing.id_keys(ids)
     rows["value"] = [event.value for event in events]
     texts = [Texts.of(column) for column in (units, ids, _as_bytes(metrics))]
-    return Columns(Outcomes, rows, shard_of, texts, origins.exact)
+    timed = origins.timed_by_worker[decoded.indices]
+    flags = None if origins.exact and not timed.any() else _flags(decoded, timed)
+    return Columns(Outcomes, rows, shard_of, texts, origins.exact, flags)
 
 
-def split_into_blocks(parts: Sequence[Columns], inputs: list[InputId]) -> list[Routed]:
+def split_into_blocks(
+    parts: Sequence[Columns], inputs: list[InputId], *, may_lag: bool = False
+) -> list[Routed]:
     """Blocks that fit a Kafka record, with each shard's rows in the order that they came in.
 
     The rows that one input record gave a shard stay in one block.
@@ -102,7 +111,8 @@ def split_into_blocks(parts: Sequence[Columns], inputs: list[InputId]) -> list[R
             Texts.concatenate(column).reordered(order)
             for column in zip(*(p.texts for p in parts), strict=True)
         ]
-    widest = rows.itemsize + sum(int(column.lengths.max()) + 2 for column in texts)
+    flags = _joined_flags(parts, order)
+    widest = rows.itemsize + bool(flags) + sum(int(column.lengths.max()) + 2 for column in texts)
     step = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // widest)
     bounded = [(column.joined, column.lengths, column.bounds()) for column in texts]
     exact_arrivals = all(part.exact_arrivals for part in parts)
@@ -119,12 +129,25 @@ def split_into_blocks(parts: Sequence[Columns], inputs: list[InputId]) -> list[R
             ]
             packed_rows = rows[start:stop].tobytes()
             block = (
-                Exposures(inputs, packed_rows, packed)
+                Exposures(inputs, packed_rows, packed, may_lag=may_lag)
                 if kind is Exposures
                 else Outcomes(inputs, packed_rows, packed[:2], packed[2], exact_arrivals)
             )
+            block.packed_flags = flags[start:stop]
             routed.append(Routed(shard, block, order[start:stop]))
     return routed
+
+
+def _flags(decoded: Decoded[Any], timed_by_worker: NDArray[np.bool_] | bool) -> NDArray[np.uint8]:
+    return np.asarray(np.isnan(decoded.ts_ms) * UNDATED | timed_by_worker * TIMED_BY_WORKER, np.uint8)
+
+
+def _joined_flags(parts: Sequence[Columns], order: NDArray[np.intp]) -> bytes:
+    if all(part.flags is None for part in parts):
+        return b""
+    columns = [np.zeros(len(part.rows), np.uint8) if part.flags is None else part.flags for part in parts]
+    flags = np.concatenate(columns)
+    return flags.take(order).tobytes() if flags.any() else b""
 
 
 def _same_record(row: Any, following: Any) -> bool:

@@ -44,6 +44,7 @@ class Chunk:
     offset: NDArray[np.int64]
     stamp_ms: NDArray[np.int64]
     stamped_by_broker: NDArray[np.int64]
+    by_http: NDArray[np.int64]  # whether a worker's gateway wrote it
 
 
 @dataclass(slots=True)

@@ -1,9 +1,10 @@
 """The route stage: fetches of input topics in; dead letters, blocks and watermarks out."""
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,16 @@ from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.blocks import (
     Columns,
     Origins,
+    Routed,
     exposure_columns,
     outcome_columns,
     split_into_blocks,
 )
 from stream_app.engine.route.decoding import Decoded, Lines, decode_exposures, decode_outcomes
 from stream_app.engine.route.mapping import Mappers
-from stream_app.engine.route.progress import InputProgress
+from stream_app.engine.route.progress import REPLICATION_MARGIN_MS, InputProgress
 from stream_app.engine.route.reading import Chunk, Fetch, Share, Survey, TopicFacts
+from stream_app.engine.route.sending import ask_for_reports, packed_by_shard, to_shards
 from stream_app.engine.writes import Commit, DeadLetter, Partition, Round, Writes
 from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.model.events import MAX_TS_MS, MIN_TS_MS, Problem
@@ -39,7 +42,7 @@ Counts = Counter[tuple[str, ...]]  # by a metric's name and its labels
 
 @dataclass(slots=True)
 class _Routed:
-    blocks: dict[int, list[bytes]] = field(default_factory=lambda: defaultdict(list))
+    blocks: list[Routed] = field(default_factory=list)
     dead_letters: list[DeadLetter] = field(default_factory=list)
     counts: Counts = field(default_factory=Counter)
 
@@ -49,17 +52,24 @@ class InputsChangedError(UnavailableError):
 
 
 class RouteStage:
-    def __init__(self, shards: int, own_topics: tuple[str, str], table: PolicyTable, share: Share) -> None:
-        """`own_topics` are those of exposures and of outcomes."""
-        self.has_news = True  # whether this worker has logged events since its last watermark
+    def __init__(
+        self,
+        pacer: pacing.Pacer,
+        own_topics: tuple[str, str],
+        table: PolicyTable,
+        share: Share,
+        published: Callable[[int], int | None],
+    ) -> None:
+        """`own_topics` are those of exposures and of outcomes. `published` is the worker's assign stage's."""
         self.counts: Counts = Counter()
-        self._shards, self._own_topics, self._table, self._share = shards, own_topics, table, share
+        self._shards, self._own_topics, self._table, self._share = pacer.shards, own_topics, table, share
+        self._pacer, self._published = pacer, published
         self._mappers = Mappers()
         self._facts: dict[str, TopicFacts] = {}
         self._inputs: dict[Partition, InputProgress] = {}
         # A source is an input once its row is in the table. So the changelog holds back every mark.
         self._changelog = InputProgress(0)
-        self._watermark_at_ms = self._surveyed_at_ms = 0
+        self._surveyed_at_ms = 0
         self._starts = table.sources.starts
         self.topics = list(dict.fromkeys([*own_topics, *self._starts]))
 
@@ -89,7 +99,17 @@ class RouteStage:
             )
         for partition, offsets in retained.items():
             self._inputs[partition] = InputProgress(self._first_offset(partition, offsets, committed))
-        return Writes([Round(shard_records={shard: [self._watermark()] for shard in range(self._shards)})])
+        everywhere = range(self._shards)
+        self._pacer.note_unreported(list(everywhere))
+        # The first round's acknowledgement sets the clock. No request is taken before the outage is logged.
+        writes = Writes([to_shards(everywhere, Watermark(0, self._declared(), published=0))])
+
+        def outage(now_ms: int) -> Round:
+            writes.on_acknowledged = partial(self._pacer.note_attendance, now_ms)
+            return to_shards(everywhere, self._pacer.outage(now_ms))
+
+        writes.last_round = outage
+        return writes
 
     def positions(self) -> dict[Partition, int]:
         """Inputs that are furthest behind in time go first, so that none runs far ahead in a backlog."""
@@ -97,8 +117,7 @@ class RouteStage:
         return {partition: progress.position for partition, progress in by_time}
 
     def watermark_is_due(self, now_ms: int) -> bool:
-        next_close_ms = self._table.checkpoint.earliest_close_ms
-        return pacing.watermark_is_due(now_ms, self._watermark_at_ms, self.has_news, next_close_ms)
+        return bool(self._pacer.due(now_ms, self._table, REPLICATION_MARGIN_MS)) and self._takes_requests()
 
     def needs_survey(self, fetches: Iterable[Fetch], now_ms: int, *, after_failure: bool = False) -> bool:
         """Fetches go by a topic's name, so records may be those of a topic that replaced it."""
@@ -125,7 +144,6 @@ class RouteStage:
         if not all(self._route(fetch, now_ms, table_is_complete, routed) for fetch in fetches if fetch.reads):
             return None
         self.counts += routed.counts
-        self.has_news |= bool(routed.blocks)
         commits = {}
         for fetch in fetches:
             for read in (*fetch.reads, *fetch.empty_reads):
@@ -138,12 +156,27 @@ class RouteStage:
             self._surveyed_at_ms = survey.at_ms
             for partition in survey.log_ends.keys() & self._inputs.keys():
                 self._inputs[partition].advance(survey.log_ends[partition], survey.at_ms)
-            if self.watermark_is_due(now_ms):
-                watermark, self._watermark_at_ms, self.has_news = self._watermark(), now_ms, False
-                for shard in range(self._shards):
-                    routed.blocks[shard].append(watermark)
+        self._pacer.note_unreported(ask_for_reports(routed.blocks, self._pacer, now_ms))
+        records = packed_by_shard(routed.blocks)
         # Dead letters go first: once a later row is in a shard, a retry of theirs is dropped as a repeat.
-        return Writes([Round(dead_letters=routed.dead_letters), Round(shard_records=routed.blocks)], commits)
+        writes = Writes([Round(dead_letters=routed.dead_letters), Round(shard_records=records)], commits)
+        if self._takes_requests():
+            if outage := self._pacer.outage(now_ms):
+                writes.rounds.insert(1, to_shards(range(self._shards), outage))
+            writes.on_acknowledged = partial(self._pacer.note_attendance, now_ms)
+            for shard, watermark in self._watermarks(now_ms).items() if survey else ():
+                records[shard].append(pack(watermark))
+        return writes
+
+    def _takes_requests(self) -> bool:
+        """A worker whose shards are loading is not ready, so it is still in its outage, and time waits."""
+        return all(self._published(shard) is not None for shard in self._share.shards)
+
+    def _watermarks(self, now_ms: int) -> dict[int, Watermark]:
+        due = self._pacer.due(now_ms, self._table, REPLICATION_MARGIN_MS)
+        self._pacer.note_watermarks(due, now_ms)
+        topics = self._declared() if due else []
+        return {n: Watermark(self._changelog.mark_ms, topics, self._published(n) or 0) for n in due}
 
     def _route(self, fetch: Fetch, now_ms: int, table_is_complete: bool, routed: _Routed) -> bool:
         """False if an experiment is unknown, and may only just have been created."""
@@ -166,6 +199,9 @@ class RouteStage:
             if not table_is_complete and any(problem.reason == "unknown_experiment" for problem in problems):
                 return False
             origins = _origins(chunk, earliest_ms, now_ms)
+            if not origins.exact:
+                slowest_ms = (origins.arrival_ms - chunk.stamp_ms)[~origins.timed_by_worker].max(initial=0)
+                self._pacer.has_slow_producer |= bool(slowest_ms > pacing.SLOW_PRODUCER_WATERMARK_MS)
             for kind, decoded in by_kind.items():
                 make_columns = exposure_columns if kind == "exposure" else outcome_columns
                 columns[kind].append(make_columns(decoded, origins, self._shards))
@@ -180,8 +216,7 @@ class RouteStage:
                 )
                 counts["dead_letters", problem.reason] += 1
         for parts in filter(None, columns.values()):
-            for each in split_into_blocks(parts, inputs):
-                routed.blocks[each.shard].append(pack(each.block))
+            routed.blocks += split_into_blocks(parts, inputs, may_lag=True)
         return True
 
     def _decode(self, topic: str, values: Lines) -> tuple[dict[str, Decoded[Any]], list[Problem]]:
@@ -191,8 +226,8 @@ class RouteStage:
         outcomes = decode_outcomes(values)
         return {"outcome": outcomes}, outcomes.problems
 
-    def _watermark(self) -> bytes:
-        """It declares every input that there was at its time, and no mark is past that time."""
+    def _declared(self) -> list[InputTopic]:
+        """Every input that there was at the changelog's mark, and no mark is past that time."""
         at_ms = self._changelog.mark_ms
         # A source's topic that cannot be seen holds every window open, until the source is removed.
         topics = {name: InputTopic(s.topic_id, len(s.offsets), {}) for name, s in self._starts.items()}
@@ -200,7 +235,7 @@ class RouteStage:
         for (name, number), progress in self._inputs.items():
             if mark_ms := min(progress.mark_ms, at_ms):
                 topics[name].marks_ms[number] = mark_ms
-        return pack(Watermark(at_ms, list(topics.values())))
+        return [InputTopic.of(each.id, each.partitions, each.marks_ms, at_ms) for each in topics.values()]
 
     def _check(self, topics: Mapping[str, TopicFacts]) -> None:
         """A partition that is not described was created after every mark so far."""
@@ -238,7 +273,9 @@ class RouteStage:
 
 def _origins(chunk: Chunk, earliest_of_read_ms: Any, now_ms: int) -> Origins:
     """A producer's stamp is believed only within the span in which the record can have arrived."""
-    stamp_ms = np.where((chunk.stamp_ms < MIN_TS_MS) | (chunk.stamp_ms >= MAX_TS_MS), now_ms, chunk.stamp_ms)
-    held_ms = np.maximum(np.minimum(stamp_ms, now_ms), earliest_of_read_ms[chunk.read])
-    arrival_ms = np.where(chunk.stamped_by_broker, stamp_ms, held_ms)
-    return Origins(chunk.read, chunk.offset, arrival_ms, stamp_ms, bool(chunk.stamped_by_broker.all()))
+    by_producer = chunk.stamped_by_broker == 0
+    useless = (chunk.stamp_ms < MIN_TS_MS) | (chunk.stamp_ms > np.where(by_producer, now_ms, MAX_TS_MS - 1))
+    stamp_ms = np.where(useless, now_ms, chunk.stamp_ms)
+    arrival_ms = np.where(by_producer, np.maximum(stamp_ms, earliest_of_read_ms[chunk.read]), stamp_ms)
+    timed_by_worker = useless | (chunk.by_http != 0)
+    return Origins(chunk.read, chunk.offset, arrival_ms, arrival_ms, not by_producer.any(), timed_by_worker)

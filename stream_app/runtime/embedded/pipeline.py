@@ -9,11 +9,13 @@ from stream_app.engine.assign.stage import AssignStage
 from stream_app.engine.learn import commands
 from stream_app.engine.learn.stage import LearnStage
 from stream_app.engine.log.codec import pack
-from stream_app.engine.log.records import Command, StoredDecisions
+from stream_app.engine.log.records import Command, Outage, StoredDecisions
+from stream_app.engine.pacing import Pacer
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.blocks import Origins, exposure_columns, outcome_columns
 from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.engine.route.direct import Request, clock_watermark
+from stream_app.engine.route.sending import to_shards
 from stream_app.engine.writes import Round, Writes
 from stream_app.errors import FormatError
 from stream_app.model.events import refuse_any
@@ -34,30 +36,36 @@ class Pipeline:
     def watermarks_ms(self) -> list[int]:
         return list(self._assign.watermarks_ms().values())
 
-    def assign(self, exposures: Sequence[bytes], now_ms: int, stamp_ms: int | None = None) -> list[bytes]:
+    def assign(
+        self, exposures: Sequence[bytes], now_ms: int, stamp_ms: int | None = None, pacer: Pacer | None = None
+    ) -> list[bytes]:
         """Each exposure's decision, as JSON. `stamp_ms`, or else `now_ms`, stands in for a missing `ts`."""
         decoded = decode_exposures(exposures, self.table.experiments)
         refuse_any(decoded.problems)
-        request = Request(
-            exposure_columns(decoded, Origins.direct(len(exposures), now_ms, stamp_ms), self.store.shards)
-        )
+        origins = Origins.direct(len(exposures), now_ms, stamp_ms)
+        request = Request(exposure_columns(decoded, origins, self.store.shards), pacer=pacer)
         with self._transaction():
             self._carry_out(request.writes, request)
         return cast(list[bytes], request.decisions)
 
-    def record(self, outcomes: Sequence[bytes], now_ms: int, stamp_ms: int | None = None) -> None:
+    def record(
+        self, outcomes: Sequence[bytes], now_ms: int, stamp_ms: int | None = None, pacer: Pacer | None = None
+    ) -> None:
         decoded = decode_outcomes(outcomes)
         refuse_any(decoded.problems)
-        request = Request(
-            outcome_columns(decoded, Origins.direct(len(outcomes), now_ms, stamp_ms), self.store.shards)
-        )
+        origins = Origins.direct(len(outcomes), now_ms, stamp_ms)
+        request = Request(outcome_columns(decoded, origins, self.store.shards), pacer=pacer)
         with self._transaction():
             self._carry_out(request.writes)
 
-    def advance(self, now_ms: int) -> None:
-        """Close the windows that are due, and learn from them."""
+    def excuse(self, outage: Outage) -> None:
         with self._transaction():
-            self._carry_out(clock_watermark(self.store.shards, now_ms))
+            self._carry_out(Writes([to_shards(range(self.store.shards), outage)]))
+
+    def advance(self, now_ms: int, only: Sequence[int] | None = None) -> None:
+        """Close the windows that are due, in all shards or `only` in these, and learn from them."""
+        with self._transaction():
+            self._carry_out(clock_watermark(self.store.shards, now_ms, only))
             self._run_learn(now_ms)
             while snapshot := self._assign.snapshot():
                 self._carry_out(snapshot)

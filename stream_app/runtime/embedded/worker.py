@@ -24,7 +24,7 @@ class EmbeddedWorker:
         self.ready = True
         self._pipeline = pipeline
         self._has_news = False
-        self._advanced_at_ms = 0
+        self._pacer = pacing.Pacer(pipeline.store.shards)
         self._clock_offset_ms = max(wall_ms(), *pipeline.watermarks_ms) - time.monotonic_ns() // 10**6
 
     @property
@@ -37,7 +37,7 @@ class EmbeddedWorker:
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes]:
         started = time.perf_counter()
         with self._watching_the_store():
-            decisions = self._pipeline.assign(exposures, self._now_ms(), wall_ms())
+            decisions = self._pipeline.assign(exposures, self._attend(), wall_ms(), self._pacer)
         self.health.decision_latency.observe(time.perf_counter() - started)
         self.health.count({("events", "exposure"): len(exposures)})
         self._has_news = True
@@ -47,7 +47,7 @@ class EmbeddedWorker:
         if not self.ready:  # each try would load the whole state again
             raise UnavailableError("the data folder cannot be written; retry shortly")
         with self._watching_the_store():
-            self._pipeline.record(outcomes, self._now_ms(), wall_ms())
+            self._pipeline.record(outcomes, self._attend(), wall_ms(), self._pacer)
         self.health.count({("events", "outcome"): len(outcomes)})
         self._has_news = True
 
@@ -58,23 +58,33 @@ class EmbeddedWorker:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stopping.wait(), pacing.tick_interval_s(time.perf_counter() - started))
         # The last tick brings the stored status up to date with everything that was acknowledged.
-        self._advanced_at_ms = 0
-        self._tick()
+        self._tick(everywhere=True)
 
     def _now_ms(self) -> int:
         """Arrival time is steady, so that a jump of the wall clock neither closes windows nor holds them."""
         return self._clock_offset_ms + time.monotonic_ns() // 10**6
 
-    def _tick(self) -> None:
-        now_ms, next_close_ms = self._now_ms(), self.table.checkpoint.earliest_close_ms
+    def _attend(self) -> int:
+        """The time, once any outage before it is logged."""
+        now_ms = self._now_ms()
+        if outage := self._pacer.outage(now_ms):
+            self._pipeline.excuse(outage)
+        if outage or self.ready:
+            self._pacer.note_attendance(now_ms)
+        return now_ms
+
+    def _tick(self, *, everywhere: bool = False) -> None:
+        pacer = self._pacer
         with contextlib.suppress(UnavailableError), self._watching_the_store():
             self._pipeline.catch_up()
+            now_ms = self._attend()
             # After a failure, only a write shows that the store works again.
-            has_news = self._has_news or not self.ready
-            if pacing.watermark_is_due(now_ms, self._advanced_at_ms, has_news, next_close_ms):
-                self._pipeline.advance(now_ms)
-                self._advanced_at_ms, self._has_news, self.ready = now_ms, False, True
-                self.health.watermarks_ms = dict.fromkeys(range(self._pipeline.store.shards), wall_ms())
+            due = list(range(pacer.shards)) if everywhere or not self.ready else pacer.due(now_ms, self.table)
+            if due or self._has_news:
+                self._pipeline.advance(now_ms, due)
+                pacer.note_watermarks(due, now_ms)
+                self._has_news, self.ready = False, True
+                self.health.watermarks_ms |= dict.fromkeys(due, wall_ms())
 
     @contextlib.contextmanager
     def _watching_the_store(self) -> Iterator[None]:

@@ -25,6 +25,7 @@ class AssignLoop(Loop):
         self.numbers: list[int] = []
         self.is_alone = False
         self._stage = AssignStage()  # it keeps the shards that stay here through a rebalance
+        self.published = self._stage.published
         self._has_work, self._has_snapshot, self._has_gap = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._snapshot: Writes | None = None  # the one that is being stored
 
@@ -48,6 +49,8 @@ class AssignLoop(Loop):
             connect(settings, [topics.snapshots]) as snapshots,
         ):
             await self._recover(snapshots)
+            if not self.carrier.clock.is_set:
+                await self.carrier.carry_out(connection, self._stage.ask_the_time())
             await until_one_ends(
                 self._store_snapshots(snapshots), self._read(connection), self._step(connection)
             )
@@ -97,10 +100,10 @@ class AssignLoop(Loop):
             await self._has_work.wait()
             async with self.busy:
                 self._has_work.clear()
-                writes = stage.step()
+                writes = stage.step(self.carrier.clock.now_ms())
                 await self.carrier.carry_out(connection, writes)
             now_ms = self.carrier.clock.now_ms()
-            for decisions in (each for blocks in writes.rounds[0].decisions.values() for each in blocks):
+            for decisions in (each for blocks in writes.rounds[-1].decisions.values() for each in blocks):
                 health.decision_latency.observe(
                     max(0, now_ms - int(decisions.block.rows["arrival"][0])) / 1000
                 )

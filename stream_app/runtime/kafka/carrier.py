@@ -35,8 +35,10 @@ class Carrier:
         self, connection: Connection, writes: Writes, letters: Letters | None = None, *, retry: bool = True
     ) -> None:
         topics = self._topics
-        for round_ in writes.rounds:
+        for round_ in writes.in_order(self.clock.now_ms):
             batches, sent_at_s = self._batches(connection, round_, letters), time.monotonic()
+            if not batches:
+                continue
             acknowledged = await connection.write(batches, retry=retry)
             stamps_ms = []
             for shard, records in round_.shard_records.items():

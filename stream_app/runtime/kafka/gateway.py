@@ -6,12 +6,14 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+from stream_app.engine.pacing import Pacer
 from stream_app.engine.route.blocks import Origins, exposure_columns
 from stream_app.engine.route.decoding import decode_exposures
 from stream_app.engine.route.direct import BLOCK_NUMBER_BYTES, Request
 from stream_app.errors import UnavailableError
 from stream_app.runtime.kafka.loop import Context, Loop, wait_at_most
-from stream_app.runtime.kafka.wire.batches import batches_of_values
+from stream_app.runtime.kafka.wire.batches import batches_of
+from stream_app.runtime.kafka.wire.bulk import BY_HTTP
 from stream_app.runtime.kafka.wire.connection import ENDLESS, Connection, MissingOffsetError, connect
 
 WRITE_TIMEOUT_S = 5.0
@@ -21,8 +23,9 @@ REPLY_TIMEOUT_S = 2.0
 class Gateway(Loop):
     _connection: Connection
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, pacer: Pacer) -> None:
         super().__init__(context)
+        self._pacer = pacer
         self._worker_id = secrets.token_bytes(8)
         self._numbers = itertools.count()
         self._waiting: dict[bytes, tuple[Request, asyncio.Event]] = {}
@@ -53,9 +56,8 @@ class Gateway(Loop):
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes | None]:
         origins = Origins.direct(len(exposures), self.carrier.clock.now_ms())
         id_, answered = self._worker_id + next(self._numbers).to_bytes(8), asyncio.Event()
-        request = Request(
-            exposure_columns(decode_exposures(exposures, None), origins, self.context.shards), id_
-        )
+        columns = exposure_columns(decode_exposures(exposures, None), origins, self.context.shards)
+        request = Request(columns, id_, self._pacer, may_lag=True)
         self._waiting[id_] = request, answered
         try:
             async with self._writing() as connection:
@@ -71,9 +73,8 @@ class Gateway(Loop):
         async with self._writing() as connection:
             topic = self.topics.outcomes
             partition = topic, next(self._numbers) % connection.partition_count(topic)
-            await connection.write(
-                {partition: batches_of_values(outcomes, self.carrier.clock.now_ms())}, retry=False
-            )
+            batches = batches_of(((None, each, BY_HTTP) for each in outcomes), self.carrier.clock.now_ms())
+            await connection.write({partition: batches}, retry=False)
 
     @asynccontextmanager
     async def _writing(self) -> AsyncIterator[Connection]:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
@@ -34,11 +35,19 @@ MIN_FETCH_INTERVAL_S = 0.004
 class RouteLoop(Loop):
     stage: RouteStage
 
-    def __init__(self, context: Context, policies: Policies, bookmarks: Bookmarks) -> None:
+    def __init__(
+        self,
+        context: Context,
+        policies: Policies,
+        bookmarks: Bookmarks,
+        pacer: pacing.Pacer,
+        published: Callable[[int], int | None],
+    ) -> None:
         super().__init__(context)
         self.share = Share([], [])
         self.start_position = 0  # routing waits for this record of the tally log, and so for earlier commands
         self._policies, self._bookmarks = policies, bookmarks
+        self._pacer, self._published = pacer, published
         self._failures_surveyed = self._letter_bytes = 0
 
     async def run(self) -> None:
@@ -52,7 +61,11 @@ class RouteLoop(Loop):
     async def _route(self) -> None:
         context, topics, admin = self.context, self.topics, self.context.admin
         self.stage = stage = RouteStage(
-            context.shards, (topics.exposures, topics.outcomes), self._policies.table, self.share
+            self._pacer,
+            (topics.exposures, topics.outcomes),
+            self._policies.table,
+            self.share,
+            self._published,
         )
         letter_settings = (await asyncio.to_thread(admin.configs, [topics.dead_letters]))[topics.dead_letters]
         self._letter_bytes = int(letter_settings["max.message.bytes"])
@@ -70,7 +83,7 @@ class RouteLoop(Loop):
         async with connect(
             context.settings, [topics.shards, topics.dead_letters, topics.policies, *facts]
         ) as connection:
-            await self.carrier.carry_out(connection, opening)  # its acknowledgement sets the clock
+            await self.carrier.carry_out(connection, opening)
             self.ready = True
             while True:
                 started_s = time.monotonic()

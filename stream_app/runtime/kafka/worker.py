@@ -9,6 +9,7 @@ from contextlib import suppress
 from stream_app.engine.learn import commands
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Apply, Tick
+from stream_app.engine.pacing import Pacer
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.reading import Share
 from stream_app.engine.writes import Commit, Partition
@@ -49,13 +50,14 @@ class KafkaWorker:
         context = Context(
             settings, deployment.admin, shard_log.partitions, carrier, self.health, self._failures.put_nowait
         )
+        pacer = Pacer(shard_log.partitions)
         self._policies, self._gateway, self._assign = (
             Policies(context, self.table),
-            Gateway(context),
+            Gateway(context, pacer),
             AssignLoop(context),
         )
         self._bookmarks, self._learn = Bookmarks(context), LearnLoop(context, self._policies)
-        self._route = RouteLoop(context, self._policies, self._bookmarks)
+        self._route = RouteLoop(context, self._policies, self._bookmarks, pacer, self._assign.published)
         carrier.hand_over, carrier.deliver = self._assign.hand_over, self._deliver
         self._stopping = self._is_assigned = False
         self._committed: dict[Partition, Commit] = {}
@@ -85,9 +87,7 @@ class KafkaWorker:
             raise UnavailableError("cannot read the experiments from Kafka; retry shortly") from None
 
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes | None]:
-        decisions = await self._gateway.assign(exposures)
-        self._route.stage.has_news = True
-        return decisions
+        return await self._gateway.assign(exposures)
 
     async def record(self, outcomes: Sequence[bytes]) -> None:
         await self._gateway.record(outcomes)

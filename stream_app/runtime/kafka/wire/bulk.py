@@ -19,11 +19,14 @@ from stream_app.runtime.kafka.wire.batches import (
     open_batches,
     seal,
 )
-from stream_app.runtime.kafka.wire.records import MAX_FRAMING_BYTES, frame_record, read_record
+from stream_app.runtime.kafka.wire.records import MAX_FRAMING_BYTES, frame_record, pack_headers, read_record
 
 # Few enough that a chunk's objects stay in the processor's cache from decoding to hashing.
 CHUNK_RECORDS = 2_000
 NEWLINE = ord("\n")
+# The only headers of an outcome that a worker took over HTTP.
+BY_HTTP = [("armstream.via", b"http")]
+_PACKED_BY_HTTP = np.frombuffer(pack_headers(BY_HTTP), np.uint8)
 
 allow_in_compiled(read_record, frame_record, records.read_varint, records.write_varint, records.varint_bytes)
 
@@ -72,7 +75,7 @@ def _chunk(parts: Sequence[Opened], gathered: list[tuple[int, Batch]]) -> Chunk:
 def _split(payload: Bytes, batches: Integers) -> tuple[Bytes, Integers]:
     """The values, a line each, and by record: the end of its line, and then the columns of a chunk."""
     text = np.empty(len(payload), np.uint8)
-    columns = np.empty((5, batches[:, 2].sum()), np.int64)
+    columns = np.empty((6, batches[:, 2].sum()), np.int64)
     at = used = kept = 0
     for number in range(len(batches)):
         read, position, count, first_offset, timestamp_ms, stamped = batches[number]
@@ -83,8 +86,17 @@ def _split(payload: Bytes, batches: Integers) -> tuple[Bytes, Integers]:
                 text[used] = NEWLINE
                 columns[0, kept], columns[1, kept], columns[2, kept] = used, read, first_offset + step
                 columns[3, kept], columns[4, kept] = timestamp_ms + (0 if stamped else delay_ms), stamped
+                headers_at = value_at + max(value_size, 0)
+                columns[5, kept] = at - headers_at == len(_PACKED_BY_HTTP) and _is_by_http(
+                    payload, headers_at
+                )
                 used, kept = used + 1, kept + 1
     return text[:used], columns[:, :kept].copy()
+
+
+@compiled
+def _is_by_http(payload: Bytes, headers_at: int) -> bool:
+    return bool((payload[headers_at : headers_at + len(_PACKED_BY_HTTP)] == _PACKED_BY_HTTP).all())
 
 
 @compiled_unchecked
