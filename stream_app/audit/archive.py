@@ -56,7 +56,9 @@ class Manifest(_Stamp):
 
 def logs_in(extent: Extent) -> list[tuple[LogName, int]]:
     """Those that a broker may trim come first."""
-    by_shard: tuple[LogName, ...] = "decisions", "shard"
+    by_shard: list[LogName] = (
+        ["savepoint", "decisions", "shard"] if extent.savepoint else ["decisions", "shard"]
+    )
     return [
         ("policies", 0),
         *((log, shard) for shard in range(extent.shards) for log in by_shard),
@@ -65,7 +67,7 @@ def logs_in(extent: Extent) -> list[tuple[LogName, int]]:
 
 
 def log_file(log: LogName, shard: int = 0) -> str:
-    return f"logs/{log}-{shard}.parquet" if log in ("shard", "decisions") else f"logs/{log}.parquet"
+    return f"logs/{log}.parquet" if log in ("tally", "policies") else f"logs/{log}-{shard}.parquet"
 
 
 def table_file(table: str) -> str:

@@ -9,24 +9,44 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.audit.logs import NOWHERE, Entry, Extent, LogName, Logs, Place, Progress
+from stream_app.audit.logs import NOWHERE, Entry, Extent, LogName, Logs, Place, Progress, entries_of_parts
 from stream_app.audit.spool import Spool
 from stream_app.engine.compiled import compiled
-from stream_app.engine.log.records import Epochs, read_shard_record
+from stream_app.engine.log.records import Epochs, Erasure, read_shard_record
+from stream_app.engine.log.savepoints import prefix_of
 from stream_app.engine.texts import Bytes, Integers
 from stream_app.engine.writes import Partition
-from stream_app.errors import ArmstreamError, FormatError
+from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 from stream_app.runtime.kafka.deployment import KafkaDeployment
+from stream_app.runtime.kafka.wire.batches import Opened
 from stream_app.runtime.kafka.wire.bulk import NEWLINE, chunks
 
 _ID = re.compile(rb'\{"id":"(\d{1,9})-(\d{1,18})-(\d{1,9})')
 _DASH = ord("-")
+# Logs that are cut every few seconds are small, and this much of them is read at once.
+HEAD_BYTES = 32 * 1024 * 1024
+ATTEMPTS = 5
+_CUT = "the logs were cut for --retention while they were read; try again"
+
+
+class CutWhileReadingError(UnavailableError):
+    pass
 
 
 class BrokerLogs(Logs):
     def __init__(self, deployment: KafkaDeployment, spool: Spool[Entry], sorting: Progress) -> None:
         """`spool` takes the decisions, which the topic holds in no order that a replay could follow."""
         self._deployment, self._spool, self._sorting = deployment, spool, sorting
+        for attempts_left in reversed(range(ATTEMPTS)):
+            try:
+                self._measure()
+                return
+            except CutWhileReadingError:
+                if not attempts_left:
+                    raise
+
+    def _measure(self) -> None:
+        deployment = self._deployment
         admin, topics = deployment.admin, deployment.settings.topics
         shards = [(topics.shards, shard) for shard in range(deployment.shard_log.partitions)]
         outputs = [topics.decisions, topics.policies, topics.tallies]
@@ -35,9 +55,13 @@ class BrokerLogs(Logs):
             if topic not in facts:
                 raise ArmstreamError(f"topic {topic} does not exist; name the topics as the workers do")
         self._decisions = [(topics.decisions, number) for number in range(facts[topics.decisions].partitions)]
+        savepoint, may_be_cut = deployment.savepoint()
         # Effects are measured before their causes, so that every cause is inside the extent.
         committed = admin.committed()
-        self._offsets = admin.offset_ranges([*self._decisions, (topics.policies, 0), *shards])
+        saved = [(topics.snapshots, shard) for _, shard in shards if savepoint]
+        self._offsets = admin.offset_ranges([*saved, *self._decisions, (topics.policies, 0), *shards])
+        if savepoint and deployment.savepoint()[0] != savepoint:  # its parts may be gone by those offsets
+            raise CutWhileReadingError(_CUT)
         self._offsets |= admin.offset_ranges([(topics.tallies, 0)])
         tally_end = self._offsets[topics.tallies, 0].stop
         for partition, offsets in admin.offset_ranges(shards).items():
@@ -49,18 +73,42 @@ class BrokerLogs(Logs):
             [self._offsets[partition].stop for partition in shards],
             [position if topic_id == facts[topics.shards].id else 0 for position, topic_id in commits],
             atomic=False,
+            savepoint=savepoint,
         )
+        logs = list(zip([(topics.tallies, 0), *shards], self.extent.positions, strict=True))
+        if may_be_cut and any(self._offsets[partition].start > kept.start for partition, kept in logs):
+            self._check_savepoint()
+        self._heads: dict[Partition, list[Entry]] = {}
+        for partition, kept in logs:
+            self._offsets[partition] = range(max(self._offsets[partition].start, kept.start), kept.stop)
+            if may_be_cut:
+                self._heads[partition] = _head(self._read(partition), HEAD_BYTES // len(logs))
 
     def read(self, log: LogName, shard: int = 0) -> Iterator[Entry]:
         if log == "decisions":
             _ = self._kept_from  # fills the spool
             return (entry for _, entry in self._spool.read(shard))
         topics = self._deployment.settings.topics
-        partition = {"shard": topics.shards, "tally": topics.tallies, "policies": topics.policies}[log], shard
-        return (
-            Entry(record.offset, record.value or b"", (record.key or b"").decode(errors="replace"))
-            for record in self._deployment.read(partition, self._offsets[partition])
+        if log == "savepoint":
+            prefix, partition = prefix_of(self.extent.tally_positions.start - 1), (topics.snapshots, shard)
+            return entries_of_parts(self._deployment.snapshot_parts(shard, prefix, self._offsets[partition]))
+        return self._read(
+            ({"shard": topics.shards, "tally": topics.tallies, "policies": topics.policies}[log], shard)
         )
+
+    def _read(self, partition: Partition) -> Iterator[Entry]:
+        head = self._heads.get(partition, [])
+        yield from head
+        try:
+            for record in self._deployment.read(partition, self._offsets[partition][len(head) :]):
+                yield Entry(record.offset, record.value or b"", (record.key or b"").decode(errors="replace"))
+        except FormatError:
+            self._check_savepoint()
+            raise
+
+    def _check_savepoint(self) -> None:
+        if self._deployment.savepoint()[0] != self.extent.savepoint:
+            raise CutWhileReadingError(_CUT)
 
     def decisions_kept_from(self, shard: int) -> Place:
         return self._kept_from[shard]
@@ -70,7 +118,7 @@ class BrokerLogs(Logs):
         for raw in self._deployment.read(partition, newest):
             with suppress(FormatError):  # the replay reports it
                 record = read_shard_record(raw.value or b"", partition[1], raw.offset)
-                if isinstance(record, Epochs) and record.position >= tally_end:
+                if isinstance(record, Epochs | Erasure) and record.position >= tally_end:
                     return raw.offset
         return newest.stop
 
@@ -80,17 +128,19 @@ class BrokerLogs(Logs):
         oldest: dict[int, Place] = {}
         expired, done, total = False, 0, sum(len(self._offsets[each]) for each in self._decisions)
         for partition in self._decisions:
-            start = self._deployment.admin.offset_ranges([partition])[partition].start
-            expired |= start > 0
             firsts: dict[int, Place] = {}
             stop = self._offsets[partition].stop
-            for opened in self._deployment.read_batches(partition, range(start, stop)):
+            for opened in self._surviving(partition, stop):
+                if opened is None:
+                    expired, firsts = True, {}
+                    continue
                 for chunk in chunks([opened]):
                     ends = chunk.values.ends[: chunk.offset.searchsorted(stop)]
                     for shard, row, entry in _runs(
-                        chunk.values.text, chunk.offset, ends, partition, self.extent.shards
+                        chunk.values.text, chunk.offset, ends, partition, self.extent
                     ):
-                        self._spool.add(entry.position, entry, shard)
+                        if not 0 <= entry.position < self.extent.shard_positions(shard).start:
+                            self._spool.add(entry.position, entry, shard)
                         firsts.setdefault(shard, (entry.position, row))
                     done += len(ends)
                 self._sorting(done, total)
@@ -101,12 +151,38 @@ class BrokerLogs(Logs):
             for shard, acknowledged in enumerate(self.extent.acknowledged)
         ]
 
+    def _surviving(self, partition: Partition, stop: int) -> Iterator[Opened | None]:
+        """None stands for records that have expired, which may happen at any moment."""
+        position, failure = 0, None
+        while position < stop:
+            start = self._deployment.admin.offset_ranges([partition])[partition].start
+            if start > position:
+                yield None
+            elif failure:
+                raise failure
+            try:
+                for opened in self._deployment.read_batches(partition, range(start, stop)):
+                    yield opened
+                    position = opened.next_offset
+                return
+            except FormatError as error:
+                position, failure = max(position, start), error
+
+
+def _head(entries: Iterator[Entry], most_bytes: int) -> list[Entry]:
+    head = []
+    for entry in entries:
+        head.append(entry)
+        if (most_bytes := most_bytes - len(entry.data)) < 0:
+            break
+    return head
+
 
 def _runs(
-    text: Bytes, offsets: Integers, ends: Integers, partition: Partition, shards: int
+    text: Bytes, offsets: Integers, ends: Integers, partition: Partition, extent: Extent
 ) -> Iterator[tuple[int, int, Entry]]:
     """Each run's shard, its first row and its lines. What names no shard goes to the first."""
-    bounds = np.append(0, ends + 1)
+    bounds, id_offset = np.append(0, ends + 1), extent.savepoint.id_offset if extent.savepoint else 0
     plain = np.count_nonzero(text[: bounds[-1]] == NEWLINE) == len(ends)
     for first, stop in pairwise([*np.flatnonzero(_starts_run(text, bounds)).tolist(), len(ends)]):
         if plain:
@@ -115,8 +191,8 @@ def _runs(
             records = (text[bounds[n] : ends[n]].tobytes() for n in range(first, stop))
             lines = b"".join(record.replace(b"\n", b"\\n") + b"\n" for record in records)
         label = f"partition {partition[1]} of {partition[0]}, from offset {offsets[first]}"
-        if (named := _ID.match(lines)) and int(named[1]) < shards:
-            yield int(named[1]), int(named[3]), Entry(int(named[2]), lines, label)
+        if (named := _ID.match(lines)) and int(named[1]) < extent.shards and int(named[2]) >= id_offset:
+            yield int(named[1]), int(named[3]), Entry(int(named[2]) - id_offset, lines, label)
         else:
             yield 0, 0, Entry(NOWHERE, lines, label)
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from stream_app.audit.background import Behind
 from stream_app.audit.findings import Difference, quoted
 from stream_app.audit.logs import PAGE_BYTES, Entry, Extent
-from stream_app.engine.log.framing import without_tail
+from stream_app.engine.log.framing import Kind, kind_of, without_tail
 from stream_app.errors import ArmstreamError
 
 _LENGTH = struct.Struct(">Q")
+_MARKS = (Kind.SAVE, Kind.BARRIER)
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,43 @@ def log_name(index: int) -> str:
     return f"shard {index - 1}" if index else "the tally log"
 
 
-class Digester:
-    """Logs are numbered as in `Digest.lengths`."""
+class LogHash:
+    """It begins again after each mark where the log may be cut, so a savepoint can hold where it stood."""
 
+    def __init__(self, extent: Extent, index: int) -> None:
+        """Logs are numbered as in `Digest.lengths`."""
+        self._marked = extent.savepoint.hashes[index] if extent.savepoint else None
+        self._running = hashlib.sha256(self._marked or b"")
+        self._updating = Behind[bytes](lambda page: self._running.update(page))
+        self._pieces: list[bytes] = []
+        self._size = 0
+
+    def add(self, data: bytes) -> None:
+        covered, self._marked = without_tail(data), None
+        self._pieces += _LENGTH.pack(len(covered)), covered
+        self._size += _LENGTH.size + len(covered)
+        if kind_of(data) in _MARKS:
+            self._marked = self.digest()
+            self._running = hashlib.sha256(self._marked)
+        elif self._size >= PAGE_BYTES:
+            self._hand_on()
+
+    def digest(self) -> bytes:
+        self._hand_on()
+        self._updating.finish()
+        return self._marked or self._running.digest()
+
+    def _hand_on(self) -> None:
+        self._updating.put(b"".join(self._pieces))
+        self._pieces, self._size = [], 0
+
+
+def savepoint_digest(extent: Extent) -> Digest | None:
+    starts = tuple(positions.start for positions in extent.positions)
+    return _combined(starts, extent.savepoint.hashes) if extent.savepoint else None
+
+
+class Digester:
     def __init__(self, extent: Extent, expected: Digest | None) -> None:
         self._lengths = extent.tally_end, *extent.shard_ends
         self._expected = expected
@@ -49,27 +84,22 @@ class Digester:
                 f"the expected digest is of {len(self._earlier_lengths) - 1} shards, "
                 f"and this log has {extent.shards}"
             )
-        self._hashes = [hashlib.sha256() for _ in self._lengths]
+        for index, (kept, length) in enumerate(zip(extent.positions, self._earlier_lengths, strict=True)):
+            if expected and length < kept.start:
+                raise Difference(
+                    f"the expected digest ends at record {length:,} of {log_name(index)}, which now starts "
+                    f"at {kept.start:,}; only an archive of the records in between can join the two"
+                )
+        self._hashes = [LogHash(extent, index) for index in range(len(self._lengths))]
         self._earlier = [each.digest() for each in self._hashes]
 
     def hashing(self, index: int, entries: Iterable[Entry]) -> Iterator[Entry]:
         running, last_expected = self._hashes[index], self._earlier_lengths[index] - 1
-        pieces: list[bytes] = []
-        size = 0
-        updating = Behind[bytes](running.update)
         for entry in entries:
-            covered = without_tail(entry.data)
-            pieces += _LENGTH.pack(len(covered)), covered
-            size += _LENGTH.size + len(covered)
-            if size >= PAGE_BYTES or entry.position == last_expected:
-                updating.put(b"".join(pieces))
-                pieces, size = [], 0
+            running.add(entry.data)
             if entry.position == last_expected:
-                updating.finish()
                 self._earlier[index] = running.digest()
             yield entry
-        updating.put(b"".join(pieces))
-        updating.finish()
 
     def finish(self) -> Digest:
         """Raises if the logs do not start with what the expected digest was taken of."""

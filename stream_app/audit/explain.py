@@ -8,6 +8,7 @@ import numpy as np
 from stream_app.audit.blocks import check_block, record_of, taking
 from stream_app.audit.findings import unbroken
 from stream_app.audit.logs import Logs, Meter, Progress, no_progress
+from stream_app.audit.starting import first_state
 from stream_app.audit.story import Draw, OutcomeFate, Reward, Share, Story, ToldOutcome, Window
 from stream_app.engine import hashing
 from stream_app.engine.assign.decisions import REPEAT, Decisions
@@ -31,22 +32,24 @@ _END_OF_TIME = Watermark(NEVER_MS - 1, [InputTopic("end of time", 1, {0: NEVER_M
 
 def explain(logs: Logs, experiment: str, unit: str, progress: Progress = no_progress) -> Story:
     try:
-        watch = _Watch(experiment, unit, logs.extent.shards)
+        watch = _Watch(experiment, unit, logs)
     except UnicodeEncodeError as error:
         raise ArmstreamError(f"{error.object!r} is not UTF-8 text") from None
     number = watch.story.shard
-    end = logs.extent.shard_ends[number]
-    for entry in Meter(progress, end).counting(unbroken(logs.read("shard", number), end, f"shard {number}")):
+    positions = logs.extent.shard_positions(number)
+    entries = unbroken(logs.read("shard", number), positions, f"shard {number}")
+    for entry in Meter(progress, len(positions)).counting(entries):
         watch.apply(entry.position, record_of(entry, number))
-    return watch.finish(end)
+    return watch.finish(positions.stop)
 
 
 class _Watch:
-    def __init__(self, experiment: str, unit: str, shards: int) -> None:
+    def __init__(self, experiment: str, unit: str, logs: Logs) -> None:
+        shards = logs.extent.shards
         shard_of, keys = hashing.locate([unit.encode()], shards)
         self._shards, self._key, self._salt = shards, keys[0], np.uint64(hashing.name_hash(experiment))
         self.story = Story(experiment, unit, int(shard_of[0]))
-        self._shard = TracedShard(self.story.shard)
+        self._shard = TracedShard(*first_state(logs, self.story.shard))
         self._experiment = self._serial = -1
         self._held: dict[tuple[int, int], ToldOutcome] = {}  # by position and row
         self._exact_blocks: set[int] = set()  # the positions of those with exact arrivals

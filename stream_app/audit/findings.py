@@ -27,7 +27,8 @@ class Compared(msgspec.Struct):
     repeats: int = 0
     unpublished: int = 0  # follows from the end of the log, and no worker has written it yet
     first_unpublished: str | None = None
-    # Decisions that have expired from their topic; epochs and policy rows of an older algorithm.
+    # Decisions that have expired from their topic; tallies of records before the savepoint;
+    # epochs and policy rows of an older algorithm.
     unchecked: int = 0
 
     def await_publication(self, what: str, count: int = 1) -> None:
@@ -60,6 +61,7 @@ class Report(msgspec.Struct):
     digest: str | None = None
     counts: Counts | None = None
     experiments: list[Status] | None = None
+    savepoint: str | None = None  # the digest that the logs had there, if they start from one
 
 
 def quoted(value: object) -> str:
@@ -68,9 +70,9 @@ def quoted(value: object) -> str:
     return text if len(text) <= MAX_QUOTED_CHARS else text[:MAX_QUOTED_CHARS] + "..."
 
 
-def unbroken(entries: Iterable[Entry], end: int, log: str) -> Iterator[Entry]:
-    """Passes on a log that has every position before `end`, once and in order."""
-    expected = 0
+def unbroken(entries: Iterable[Entry], positions: range, log: str) -> Iterator[Entry]:
+    """Passes on a log that has each of these positions, once and in order."""
+    expected, end = positions.start, positions.stop
     for entry in entries:
         if entry.position > expected:
             break

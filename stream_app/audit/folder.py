@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from stream_app.audit.logs import Entry, Extent, LogName, Logs, pages
+from stream_app.audit.logs import Entry, Extent, LogName, Logs, entries_of_parts, pages
 from stream_app.engine.log.codec import unpack
 from stream_app.engine.log.records import StoredDecisions
+from stream_app.engine.log.rows import SAVEPOINT_KEY
+from stream_app.engine.log.savepoints import Savepoint, prefix_of
 from stream_app.errors import FormatError
 from stream_app.runtime.embedded import store as stored
 
@@ -20,18 +22,22 @@ class FolderLogs(Logs):
                 "decisions": [store.end("decisions", shard) for shard in shards],
             }
             self._policy_rows = store.policy_rows()
-        self._ends = ends
-        self.extent = Extent(ends["tally"][0], ends["shard"], acknowledged=ends["shard"], atomic=True)
+        self._ends, saved = ends, self._policy_rows.get(SAVEPOINT_KEY)
+        savepoint = unpack(saved, (Savepoint,), "the savepoint") if saved else None
+        self.extent = Extent(ends["tally"][0], ends["shard"], ends["shard"], atomic=True, savepoint=savepoint)
 
     def read(self, log: LogName, shard: int = 0) -> Iterator[Entry]:
         if log == "policies":
             return (Entry(number, data, key) for number, (key, data) in enumerate(self._policy_rows.items()))
+        if log == "savepoint":
+            prefix = prefix_of(self.extent.tally_positions.start - 1)
+            return entries_of_parts(self._store.snapshot_parts(shard, prefix))
         entries = self._paged(log, shard)
         return map(_opened, entries) if log == "decisions" else entries
 
     def _paged(self, log: stored.StoredLog, shard: int) -> Iterator[Entry]:
         # A query that stayed open would keep a live worker from emptying its write-ahead log.
-        start, end = 0, self._ends[log][shard]
+        start, end = self.extent.positions[0 if log == "tally" else shard + 1].start, self._ends[log][shard]
         while start < end:
             page = next(pages(Entry(*row) for row in self._store.read(log, shard, start)), [])
             yield from (entry for entry in page if entry.position < end)

@@ -10,8 +10,9 @@ from stream_app.audit.logs import Entry, Extent
 from stream_app.audit.spool import Queue, Spool
 from stream_app.audit.tolerance import first_mismatch
 from stream_app.engine.learn.learning import Learn, Learned
-from stream_app.engine.log.records import Epoch, Epochs, read_tally_record
-from stream_app.engine.log.rows import CHECKPOINT_KEY, Checkpoint, ExperimentRow, Row, read_row
+from stream_app.engine.log.records import Epoch, Epochs, Erasure, read_tally_record
+from stream_app.engine.log.rows import CHECKPOINT_KEY, SAVEPOINT_KEY, Checkpoint, ExperimentRow, Row, read_row
+from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import FormatError
 from stream_app.model.published import POLICY_PREFIX, LivePolicy, Receipt
@@ -46,15 +47,18 @@ class LoggedEpoch(msgspec.Struct, array_like=True):
 class LearningCheck:
     """Give it every policy row and epoch first, then `run` it."""
 
-    def __init__(self, extent: Extent, counts: Counts) -> None:
-        self._extent, self._counts = extent, counts
+    def __init__(self, extent: Extent, first_rows: dict[str, bytes], counts: Counts) -> None:
+        self._extent, self._counts, self._start = extent, counts, extent.tally_positions.start
+        self._erasures: dict[int, list[tuple[int, int, Erasure]]] = defaultdict(list)
         self._epochs, self._rows = Spool(LoggedEpoch), Spool(Entry)
         self.newest_epochs = [-1] * extent.shards  # by shard, as positions of the tally log
-        self._newest_rows: dict[str, int] = {}
+        self._saved_at = {key: _row_of(key, data).position for key, data in first_rows.items()}
+        self._newest_rows = dict(self._saved_at)
+        self._saved_epochs: dict[int, dict[str, int]] = {}  # by shard and experiment: the last one's position
         self._last_at = [-1] * extent.shards
         # Experiments that an older algorithm has run. Their epochs are facts that this one cannot remake.
-        self._inherited: set[str] = set()
-        self._recomputed: dict[str, bytes] = {}
+        self._inherited = set(extent.savepoint.inherited if extent.savepoint else ())
+        self._recomputed = dict(first_rows)
         self._recomputed_at: dict[str, int] = {}
 
     def close(self) -> None:
@@ -63,14 +67,28 @@ class LearningCheck:
 
     def add_policy_row(self, entry: Entry) -> None:
         row = _row_of(entry.label, entry.data)
+        # Of the rows from before the savepoint, only those that it has can be checked.
+        is_saved = row.position == self._saved_at.get(entry.label)
+        if entry.label == SAVEPOINT_KEY or (self._start and row.position < self._start and not is_saved):
+            return
         self._check_position(row.position, f"policy row {quoted(entry.label)}")
         if isinstance(row, ExperimentRow):
             _refuse_newer(row.algorithm, f"policy row {quoted(entry.label)}")
         self._newest_rows[entry.label] = max(row.position, self._newest_rows.get(entry.label, -1))
         self._rows.add(row.position, entry)
 
+    def begin_shard(self, header: ShardHeader) -> None:
+        names = (config.name for config in header.configs)
+        self._saved_epochs[header.shard] = dict(zip(names, header.epoch_positions, strict=True))
+
     def add_epochs(self, shard: int, at: int, record: Epochs) -> None:
         what = f"record {at} of shard {shard}"
+        if 0 <= record.position < self._start:
+            # Only as a repeat, which the shard passes over.
+            for epoch in record.epochs:
+                if record.position > self._saved_epochs[shard].get(epoch.experiment, -1):
+                    raise Difference(f"{what} has {_name(epoch)}, which the savepoint does not know")
+            return
         self._check_position(record.position, what)
         _refuse_newer(record.algorithm, what)
         if record.algorithm < 1 or not record.epochs:
@@ -79,11 +97,19 @@ class LearningCheck:
             self._epochs.add(record.position, LoggedEpoch(shard, at, record.algorithm, epoch))
         self.newest_epochs[shard] = max(self.newest_epochs[shard], record.position)
 
+    def add_erasure(self, shard: int, at: int, record: Erasure) -> None:
+        self._check_position(record.position, f"record {at} of shard {shard}")
+        self._erasures[record.position].append((shard, at, record))
+
     def run(self, entries: Iterable[Entry], learned_through: int) -> None:
         """All output of the tally log's records up to `learned_through` must have been published."""
         # Rows are written only after their epochs are in every shard.
         epochs_through = max([learned_through, *self._newest_rows.values()])
-        learn, epochs, rows = Learn(PolicyTable()), Queue(self._epochs.read()), Queue(self._rows.read())
+        learn = Learn(PolicyTable(self._recomputed))
+        epochs, rows = Queue(self._epochs.read()), Queue(self._rows.read())
+        self._compare_rows(
+            self._start - 1, rows.take_through(self._start - 1), Learned(rows=self._recomputed)
+        )
         for entry in entries:
             position = entry.position
             try:
@@ -95,6 +121,9 @@ class LearningCheck:
                 key: row for key, row in learned.rows.items() if not key.startswith(POLICY_PREFIX)
             }
             self._recomputed |= learned.rows
+            for shard, at, erasure in self._erasures.pop(position, ()):
+                if erasure != learned.erasures.get(shard):
+                    raise Difference(f"record {at} of shard {shard} erases what no command asked for")
             self._compare_epochs(position, epochs.take_through(position), learned, epochs_through)
             self._compare_rows(position, rows.take_through(position), learned)
             for key in learned.rows:

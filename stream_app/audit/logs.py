@@ -1,12 +1,14 @@
 """The one view of a deployment's logs that a broker, a data folder and an archive all give."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-LogName = Literal["shard", "tally", "decisions", "policies"]
+from stream_app.engine.log.savepoints import Savepoint
+
+LogName = Literal["shard", "tally", "decisions", "policies", "savepoint"]
 # A decision's place in its shard: the position of its block, and its row.
 Place = tuple[int, int]
 Position = Annotated[int, msgspec.Meta(ge=0)]
@@ -24,7 +26,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     """A stored record.
 
     For decisions, `position` is their block's, `data` is JSON lines and `label` says where they were read.
-    For a policy row, `label` is its key.
+    For a policy row or a savepoint's part, `label` is its key.
     """
 
     position: int
@@ -41,14 +43,31 @@ class Extent(msgspec.Struct):
     acknowledged: list[Position]
     # Whether workers store a record together with all that follows from it, as in a data folder.
     atomic: bool
+    savepoint: Savepoint | None = None  # the logs start after it
+
+    def __post_init__(self) -> None:
+        if (saved := self.savepoint) and not len(saved.barriers) == len(saved.hashes) - 1 == self.shards:
+            raise ValueError("its savepoint has another number of shards")
 
     @property
     def shards(self) -> int:
         return len(self.shard_ends)
 
     @property
+    def tally_positions(self) -> range:
+        return range(self.savepoint.position + 1 if self.savepoint else 0, self.tally_end)
+
+    def shard_positions(self, shard: int) -> range:
+        return range(self.savepoint.barriers[shard] + 1 if self.savepoint else 0, self.shard_ends[shard])
+
+    @property
+    def positions(self) -> list[range]:
+        """Of the tally log, then of each shard's."""
+        return [self.tally_positions, *map(self.shard_positions, range(self.shards))]
+
+    @property
     def records(self) -> int:
-        return self.tally_end + sum(self.shard_ends)
+        return sum(map(len, self.positions))
 
 
 class Logs(ABC):
@@ -56,11 +75,15 @@ class Logs(ABC):
 
     @abstractmethod
     def read(self, log: LogName, shard: int = 0) -> Iterator[Entry]:
-        """Entries up to the extent, by position. Repeats are kept."""
+        """Entries within the extent, by position. Repeats are kept."""
 
     def decisions_kept_from(self, shard: int) -> Place:
         """Decisions before this place may have expired."""
         return 0, 0
+
+
+def entries_of_parts(parts: Mapping[bytes, bytes]) -> Iterator[Entry]:
+    return (Entry(number, data, key.decode("latin-1")) for number, (key, data) in enumerate(parts.items()))
 
 
 def pages(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

@@ -30,6 +30,7 @@ _FATES: dict[OutcomeFate, str] = {
     "dropped": "does not count: the experiment ended before the window closed",
     "redelivered": "ignored: the same input record was logged before",
 }
+_UNCHECKED = {"decisions": "expired from the topic", "tallies": "of records before the savepoint"}
 _WINDOWS = {
     "open": "is open, and closes when the shard's watermark reaches {closes}; that is now at {watermark}",
     "closed": "closed to outcomes that arrived from {closes} on",
@@ -44,9 +45,7 @@ def report_lines(report: Report) -> Iterator[str]:
     counts = report.counts
     yield f"No difference in {counts.exposures:,} exposures and {counts.outcomes:,} outcomes."
     for kind, compared in counts.outputs().items():
-        unchecked = (
-            "expired from the topic" if kind == "decisions" else "of an older algorithm, taken as logged"
-        )
+        unchecked = _UNCHECKED.get(kind, "of an older algorithm, taken as logged")
         notes = {"repeats": compared.repeats, "not yet published": compared.unpublished}
         extras = [
             f", {count:,} {note}"
@@ -56,6 +55,8 @@ def report_lines(report: Report) -> Iterator[str]:
         yield f"  {kind}: {compared.matched:,} match{''.join(extras)}"
     for status in report.experiments or []:
         yield f"  experiment {status.experiment!r}: {status.units:,} units, {status.closed:,} closed"
+    if report.savepoint:
+        yield f"Started from the savepoint at: {report.savepoint}"
     yield f"Digest: {report.digest}"
 
 

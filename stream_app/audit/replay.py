@@ -6,25 +6,26 @@ from functools import partial
 from itertools import islice
 
 from stream_app.audit.blocks import checked_records, taking
-from stream_app.audit.digest import Digest, Digester, log_name
+from stream_app.audit.digest import Digest, Digester, log_name, savepoint_digest
 from stream_app.audit.findings import Counts, Difference, Report, decoded, unbroken
 from stream_app.audit.learning import LearningCheck
 from stream_app.audit.logs import Entry, Logs, Meter, Progress, no_progress
 from stream_app.audit.results import Results, Sink
 from stream_app.audit.shard_output import DecisionCheck, LoggedTallies, TallyCheck
 from stream_app.audit.spool import Spool
+from stream_app.audit.starting import first_rows, first_state
 from stream_app.engine.assign.shard import Shard
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import (
     NEVER_MS,
     Command,
     Epochs,
+    Erasure,
     Exposures,
     Outcomes,
     Tallies,
     read_tally_record,
 )
-from stream_app.engine.log.snapshots import ShardHeader
 
 
 def replay(
@@ -35,13 +36,14 @@ def replay(
     try:
         with (
             closing(Spool(LoggedTallies)) as tallies,
-            closing(LearningCheck(logs.extent, counts)) as learning,
+            closing(LearningCheck(logs.extent, first_rows(logs), counts)) as learning,
         ):
             digester = Digester(logs.extent, expected)
             _Replay(logs, counts, digester, tallies, learning, progress, tables).run()
             rows = learning.finish().experiments
         statuses = [status_of(rows[name]) for name in sorted(rows)]
-        return Report(True, None, str(digester.finish()), counts, statuses)
+        start = savepoint_digest(logs.extent)
+        return Report(True, None, str(digester.finish()), counts, statuses, str(start) if start else None)
     except Difference as difference:
         return Report(False, str(difference))
 
@@ -61,7 +63,7 @@ class _Replay:
     ) -> None:
         self._logs, self._counts, self._digester = logs, counts, digester
         self._tallies, self._learning, self._tables = tallies, learning, tables
-        self._meter = Meter(progress, logs.extent.records + logs.extent.tally_end)
+        self._meter = Meter(progress, logs.extent.records + len(logs.extent.tally_positions))
 
     def run(self) -> None:
         logs, learning = self._logs, self._learning
@@ -76,13 +78,16 @@ class _Replay:
         # One change spreads around the loop of shards, tallies and epochs. To name it and not an effect
         # of it, the epochs that a failed shard had already taken are checked first, and later ones never.
         end = min(failures)[0] + 1 if failures else logs.extent.tally_end
-        entries = self._meter.counting(islice(logs.read("tally"), end))
+        entries = self._meter.counting(
+            islice(logs.read("tally"), max(end - logs.extent.tally_positions.start, 0))
+        )
         learning.run(entries, last_by_worker if logs.extent.atomic else -1)
         if failures:
             raise Difference(min(failures)[2])
 
-    def _entries(self, index: int, entries: Iterable[Entry], end: int) -> Iterator[Entry]:
-        return self._meter.counting(self._digester.hashing(index, unbroken(entries, end, log_name(index))))
+    def _entries(self, index: int, entries: Iterable[Entry], positions: range) -> Iterator[Entry]:
+        whole = unbroken(entries, positions, log_name(index))
+        return self._meter.counting(self._digester.hashing(index, whole))
 
     def _sort_tallies(self) -> int:
         """Returns the position of the last record that is not a command, which anyone may append."""
@@ -91,13 +96,16 @@ class _Replay:
         # Policy rows go first, before compaction can trade them for rows from beyond the extent.
         for entry in self._logs.read("policies"):
             self._learning.add_policy_row(entry)
-        for entry in self._entries(0, self._logs.read("tally"), extent.tally_end):
+        for entry in self._entries(0, self._logs.read("tally"), extent.tally_positions):
             record = decoded(entry.data, partial(read_tally_record, position=entry.position))
             if not isinstance(record, Command):
                 last_by_worker = entry.position
             if isinstance(record, Tallies):
                 if not (0 <= record.shard < extent.shards and 0 <= record.position < NEVER_MS):
                     raise Difference(f"record {entry.position} of the tally log is from no shard's record")
+                if record.position < extent.shard_positions(record.shard).start:
+                    self._counts.tallies.unchecked += 1
+                    continue
                 place = record.position, record.part
                 logged = LoggedTallies(entry.position, place <= furthest[record.shard], record)
                 furthest[record.shard] = max(place, furthest[record.shard])
@@ -108,15 +116,21 @@ class _Replay:
         logs, counts, extent = self._logs, self._counts, self._logs.extent
         decisions = DecisionCheck(logs, number, counts.decisions)
         tallies = TallyCheck(self._tallies.read(number), extent.acknowledged[number], counts.tallies)
-        results = Results(number, self._tables) if self._tables else None
-        shard = Shard(ShardHeader(number))  # with no tables to make, nothing needs a trace
+        state = first_state(logs, number)
+        self._learning.begin_shard(state[0])
+        # With no tables to make, nothing needs a trace.
+        shard = Results(state, self._tables) if self._tables else Shard(*state)
         end = max(extent.shard_ends[number], extent.acknowledged[number])
-        entries = self._entries(number + 1, logs.read("shard", number), end)
+        entries = self._entries(
+            number + 1, logs.read("shard", number), range(extent.shard_positions(number).start, end)
+        )
         for position, record in checked_records(entries, number, extent.shards):
             if isinstance(record, Epochs):
                 self._learning.add_epochs(number, position, record)
-            if results:
-                output = results.apply(position, record)
+            elif isinstance(record, Erasure):
+                self._learning.add_erasure(number, position, record)
+            if isinstance(shard, Results):
+                output = shard.apply(position, record)
             else:
                 with taking(position, number):
                     output = shard.apply(position, record)
@@ -128,5 +142,5 @@ class _Replay:
                 counts.exposures += len(record.rows)
         decisions.finish()
         tallies.finish()
-        if results:
-            results.finish()
+        if isinstance(shard, Results):
+            shard.finish()

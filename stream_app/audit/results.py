@@ -10,6 +10,7 @@ import pyarrow as pa
 from stream_app.audit.blocks import strings, taking
 from stream_app.engine.assign.decisions import NEW, REPEAT, STICKY, Decisions
 from stream_app.engine.assign.shard import Output
+from stream_app.engine.assign.snapshots import Stored
 from stream_app.engine.assign.trace import DRAW, REWARD, UNIT, Closed, Trace, TracedShard
 from stream_app.engine.compiled import compiled_unchecked
 from stream_app.engine.hashing import TICKETS
@@ -43,8 +44,9 @@ Sink = Callable[[str, pa.RecordBatch], None]
 class _UnitIds:
     """By serial, since a shard holds only their hashes."""
 
-    def __init__(self) -> None:
-        self._text, self._bounds = bytearray(), bytearray(8)
+    def __init__(self, unnamed: int) -> None:
+        """The first units may be a savepoint's, whose ids went with the logs."""
+        self._text, self._bounds = bytearray(), bytearray(8 * (unnamed + 1))
 
     def extend(self, text: Bytes, bounds: Integers, indices: Integers) -> None:
         ends, chosen = gather(text, bounds, indices)
@@ -72,9 +74,9 @@ class _Names:
 class Results:
     """Rows wait until there are enough to be worth a call to Arrow."""
 
-    def __init__(self, shard: int, sink: Sink) -> None:
-        self._shard, self._sink = TracedShard(shard), sink
-        self._ids = _UnitIds()
+    def __init__(self, state: Stored, sink: Sink) -> None:
+        self._shard, self._sink = TracedShard(*state), sink
+        self._ids = _UnitIds(self._shard.saved_units)
         self._names: dict[str, _Names] = {}
         self._named = 0
         self._blocks: list[tuple[bytes, Rows, Decisions, bytes]] = []

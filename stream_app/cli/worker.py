@@ -46,6 +46,10 @@ def worker(
     session_timeout: Annotated[
         float, setting("session-timeout", "Seconds of silence before a worker's shards move.", min=6, max=300)
     ] = 10,
+    retention: Annotated[
+        str | None,
+        setting("retention", 'Delete logged events before they are this old, such as "30d".', "DURATION"),
+    ] = None,
     change_topics: Annotated[
         bool, setting("change-topics", "Move a stopped deployment to the topics that are named now.")
     ] = False,
@@ -63,9 +67,11 @@ def worker(
     from stream_app.runtime.process import run_until_signalled
     from stream_app.runtime.workers import worker_for
     from stream_app.service.server import HttpSettings
+    from stream_app.upkeep.retention import Keeper, Retention
 
     with logs.configured(log_level, log_format == "json"):
         http = HttpSettings(host, port, access.read())
+        kept = Retention.parse(retention)
         defined = read_definitions(config) if config else None
         command = Apply(wall_ms(), defined.experiments, defined.sources, by="--config") if defined else None
         for caution in defined.cautions() if defined else ():
@@ -76,4 +82,5 @@ def worker(
             replicas=creation.replication_factor,
             change_topics=change_topics,
         ) as found:
-            run_until_signalled(worker_for(found, command, session_timeout), http)
+            built = worker_for(found, command, session_timeout)
+            run_until_signalled(built, http, Keeper(kept, built, target.open).run)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, MutableMapping
 
 from stream_app.engine.log.rows import Checkpoint, ExperimentRow, RetentionRow, Row, SourcesRow, read_row
+from stream_app.engine.log.savepoints import Savepoint
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import suggestion
 from stream_app.model.published import RECEIPT_PREFIX, Receipt
@@ -17,6 +18,7 @@ class PolicyTable:
         # The same objects, by what they are.
         self.experiments: dict[str, ExperimentRow] = {}
         self.sources, self.retention, self.checkpoint = SourcesRow(), RetentionRow(), Checkpoint()
+        self.savepoint: Savepoint | None = None
         self.next_offset = 0  # of its changelog
         # Keys whose last row in the changelog is a zombie's. Compaction would keep only that one.
         self.overwritten: set[str] = set()
@@ -43,6 +45,8 @@ class PolicyTable:
                 self.sources = row
             case RetentionRow():
                 self.retention = row
+            case Savepoint():
+                self.savepoint = row
             case Checkpoint():
                 self.checkpoint = row
 

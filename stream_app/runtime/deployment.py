@@ -2,11 +2,12 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Self
 
 from stream_app.engine.learn import commands
 from stream_app.engine.log.records import Command
+from stream_app.engine.log.savepoints import Savepoint
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError
 
@@ -24,6 +25,27 @@ class Deployment(ABC):
     @abstractmethod
     def append(self, record: bytes) -> int:
         """Put a record in the tally log, and return its position."""
+
+    @abstractmethod
+    def put_policy_row(self, key: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def snapshot_keys(self, shard: int) -> list[bytes]: ...
+
+    @abstractmethod
+    def put_snapshot_parts(self, shard: int, parts: Mapping[bytes, bytes | None]) -> None:
+        """In order. None removes one."""
+
+    @abstractmethod
+    def remove_before(self, savepoint: Savepoint) -> None:
+        """Cut the logs, and all else that has units' ids. The `Save` and its barriers stay."""
+
+    def removable_ends(self) -> dict[str, list[int]]:
+        """By topic id and partition: how far a cut that is marked now will go in other topics."""
+        return {}
+
+    def shorten_segments(self, most_ms: int) -> None:  # noqa: B027 - only a broker has any
+        """So that what is cut leaves the disk soon after."""
 
     @abstractmethod
     def close(self) -> None: ...

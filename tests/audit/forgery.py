@@ -3,18 +3,22 @@
 import hashlib
 import json
 import struct
+from collections import defaultdict
 
 import numpy as np
 
 from stream_app.audit import archive
-from stream_app.audit.logs import Entry, Extent, Logs
+from stream_app.audit.logs import Entry, Extent, Logs, entries_of_parts
 from stream_app.engine.log.records import read_shard_record, read_tally_record
 from stream_app.engine.log.rows import pack_row, read_row
+from stream_app.upkeep.saving import make_savepoint
 
 
 class Copy(Logs):
-    def __init__(self, entries, acknowledged, atomic):
+    def __init__(self, entries, acknowledged, atomic, savepoint=None):
+        """With a savepoint, `entries` still start at position 0."""
         self.entries, self.acknowledged, self.atomic = entries, acknowledged, atomic
+        self.savepoint = savepoint
 
     @classmethod
     def of(cls, logs):
@@ -24,14 +28,26 @@ class Copy(Logs):
     @property
     def extent(self):
         ends = [len(self.entries["shard", shard]) for shard in range(len(self.acknowledged))]
-        return Extent(
-            len(self.entries["tally", 0]), ends, list(map(min, ends, self.acknowledged)), self.atomic
-        )
+        acknowledged = list(map(min, ends, self.acknowledged))
+        return Extent(len(self.entries["tally", 0]), ends, acknowledged, self.atomic, self.savepoint)
 
     def read(self, log, shard=0):
+        start = 0
+        if self.savepoint and log in ("tally", "shard", "decisions"):
+            start = 1 + (self.savepoint.position if log == "tally" else self.savepoint.barriers[shard])
         if log == "decisions":
-            return iter(sorted(self.entries[log, shard], key=lambda entry: entry.position))
-        return (Entry(n, entry.data, entry.label) for n, entry in enumerate(self.entries[log, shard]))
+            kept = (entry for entry in self.entries[log, shard] if not 0 <= entry.position < start)
+            return iter(sorted(kept, key=lambda entry: entry.position))
+        return (
+            Entry(n, each.data, each.label) for n, each in enumerate(self.entries[log, shard][start:], start)
+        )
+
+    def cut(self, position):
+        """The same logs, from a savepoint at this `Save`."""
+        parts = defaultdict(dict)
+        savepoint = make_savepoint(self, position, lambda shard, more: parts[shard].update(more))
+        saved = {("savepoint", shard): list(entries_of_parts(own)) for shard, own in parts.items()}
+        return Copy(self.entries | saved, self.acknowledged, self.atomic, savepoint)
 
     def unvouched(self):
         """As on Kafka, before any worker has committed."""
@@ -63,12 +79,7 @@ class Copy(Logs):
     def digest(self):
         """As docs/audit.md specifies it."""
         logs = [self.entries["tally", 0], *(self.entries["shard", n] for n in range(self.extent.shards))]
-        hashes = [
-            hashlib.sha256(
-                b"".join(struct.pack(">Q", len(head)) + head for head in map(head_of, log))
-            ).digest()
-            for log in logs
-        ]
+        hashes = list(map(hash_of, logs))
         return f"v1-{'.'.join(str(len(log)) for log in logs)}-{hashlib.sha256(b''.join(hashes)).hexdigest()}"
 
     def overwrite(self, folder):
@@ -80,6 +91,15 @@ class Copy(Logs):
         manifest["cut"] |= {name: getattr(extent, name) for name in Extent.__struct_fields__}
         (folder / "manifest.json").write_text(json.dumps(manifest))
         recompute_checksums(folder)
+
+
+def hash_of(log):
+    text = marked = b""
+    for head in map(head_of, log):
+        text, marked = text + struct.pack(">Q", len(head)) + head, b""
+        if head[11] in (18, 19):
+            text = marked = hashlib.sha256(text).digest()
+    return marked or hashlib.sha256(text).digest()
 
 
 def head_of(entry):

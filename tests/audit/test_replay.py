@@ -34,6 +34,7 @@ from stream_app.engine.log.records import (
     Watermark,
 )
 from stream_app.engine.log.rows import Checkpoint, ExperimentRow, PackedArray
+from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import FormatError
 from stream_app.model.published import LivePolicy, Receipt
@@ -173,7 +174,7 @@ def test_an_epoch_that_does_not_fit_its_experiment_is_never_drawn_from(logs):
         pytest.raises(Difference, match=r"cannot take record 0 of shard 0: tickets .* among 3 arms"),
         taking(0, 0),
     ):
-        TracedShard(0).trace(0, logs.record("shard", 0))
+        TracedShard(ShardHeader(0)).trace(0, logs.record("shard", 0))
 
 
 def test_an_altered_design_or_checkpoint_is_named(logs):

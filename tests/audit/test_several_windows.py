@@ -11,6 +11,7 @@ from stream_app.audit.results import Results
 from stream_app.audit.story import Reward
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.records import read_shard_record
+from stream_app.engine.log.snapshots import ShardHeader
 from tests.audit.forgery import Copy
 from tools.support.lone_shard import LoneShard
 from tools.support.rig import REVENUE, T0, design
@@ -42,7 +43,7 @@ def story_of(shard, unit="u"):
 
 def tables_of(shard):
     tables = defaultdict(list)
-    results = Results(0, lambda table, rows: tables[table].extend(rows.to_pylist()))
+    results = Results((ShardHeader(0), {}), lambda table, rows: tables[table].extend(rows.to_pylist()))
     for position, data in enumerate(shard.log):
         results.apply(position, read_shard_record(data, 0, position))
     results.finish()

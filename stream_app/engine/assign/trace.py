@@ -59,11 +59,12 @@ class Trace:
 
 
 class TracedShard(Shard):
-    def __init__(self, number: int) -> None:
-        super().__init__(ShardHeader(number))
-        self.number = number
+    def __init__(self, header: ShardHeader, stored: dict[str, Rows] | None = None) -> None:
+        super().__init__(header, stored)
+        self.number, self.saved_units = header.shard, self.units.size  # those have the first serials
         self._serials = tables.Table(np.dtype(np.int64))  # by row of `units`, which are renumbered
-        self._enrolled = 0
+        self._serials.append(np.arange(self.saved_units))
+        self._enrolled = self.saved_units
         self._trace = Trace()
 
     @property

@@ -219,6 +219,7 @@ class Save(Tick):
 
     kind = Kind.SAVE
     retention_ms: int
+    ends: dict[str, list[int]] = {}  # by topic id and partition: where the other topics are cut with it
 
 
 class Command(Tick, array_like=False, kw_only=True):

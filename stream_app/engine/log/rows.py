@@ -14,6 +14,7 @@ from stream_app.engine.log.cells import PARTS_OF_A_STEP
 from stream_app.engine.log.codec import Record, pack, unpack
 from stream_app.engine.log.framing import Kind
 from stream_app.engine.log.records import NEVER_MS, TopicStart
+from stream_app.engine.log.savepoints import Savepoint
 from stream_app.errors import FormatError
 from stream_app.model.config import FIRST_RULES, ExperimentConfig
 from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy, Receipt
@@ -27,6 +28,7 @@ from stream_app.stats.learner import Learner
 CHECKPOINT_KEY = "/checkpoint"
 SOURCES_KEY = "/sources"
 RETENTION_KEY = "/retention"
+SAVEPOINT_KEY = "/savepoint"
 
 # For each shard, the position and part of the last record of tallies that was counted.
 CountedThrough = dict[int, tuple[int, int]]
@@ -168,11 +170,12 @@ class Checkpoint(Record, array_like=False):
         return min(self.next_close_ms.values(), default=NEVER_MS)
 
 
-Row = ExperimentRow | SourcesRow | RetentionRow | Checkpoint | LivePolicy | Receipt
-_TYPE_OF_KEY: dict[str, type[ExperimentRow | SourcesRow | RetentionRow | Checkpoint]] = {
+Row = ExperimentRow | SourcesRow | RetentionRow | Savepoint | Checkpoint | LivePolicy | Receipt
+_TYPE_OF_KEY: dict[str, type[ExperimentRow | SourcesRow | RetentionRow | Savepoint | Checkpoint]] = {
     CHECKPOINT_KEY: Checkpoint,
     SOURCES_KEY: SourcesRow,
     RETENTION_KEY: RetentionRow,
+    SAVEPOINT_KEY: Savepoint,
 }
 
 

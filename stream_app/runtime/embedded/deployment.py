@@ -1,10 +1,13 @@
 """A data folder, seen from another process than its worker."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
+from stream_app.engine.log.savepoints import Savepoint
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.runtime.deployment import Deployment
-from stream_app.runtime.embedded.store import STORE_VERSION, FolderInUseError, Store
+from stream_app.runtime.embedded.store import STORE_VERSION, FolderInUseError, Store, StoredLog
 
 
 class EmbeddedDeployment(Deployment):
@@ -19,6 +22,37 @@ class EmbeddedDeployment(Deployment):
             self.store.lock()  # which fails while an older worker runs, since that could not read the record
         with self.store.transaction():
             return self.store.append_to_tally_log(record)
+
+    def put_policy_row(self, key: str, data: bytes) -> None:
+        with self._brief_transaction():
+            self.store.put_policy_rows([(key, data)])
+
+    def snapshot_keys(self, shard: int) -> list[bytes]:
+        return self.store.snapshot_keys(shard)
+
+    def put_snapshot_parts(self, shard: int, parts: Mapping[bytes, bytes | None]) -> None:
+        for key, data in parts.items():
+            with self._brief_transaction():
+                self.store.put_snapshot_part(shard, key, data)
+
+    def remove_before(self, savepoint: Savepoint) -> None:
+        cuts: list[tuple[StoredLog, int, int]] = [("tally", 0, savepoint.position)]
+        for shard, barrier in enumerate(savepoint.barriers):
+            cuts += ("shard", shard, barrier), ("decisions", shard, barrier)
+        for each in cuts:
+            removed = True
+            while removed:
+                with self._brief_transaction():
+                    removed = self.store.remove_some_before(*each)
+        self.store.empty_journal()
+
+    @contextmanager
+    def _brief_transaction(self) -> Iterator[None]:
+        """SQLite keeps no queue of writers, so the worker is left as long a gap in which to get its turn."""
+        with self.store.transaction():
+            started_s = time.monotonic()
+            yield
+        time.sleep(time.monotonic() - started_s)
 
     def close(self) -> None:
         self.store.close()

@@ -3,7 +3,7 @@
 import fcntl
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Literal
 
@@ -13,6 +13,8 @@ STORE_VERSION = 2  # the tables are those of version 1; the records may be newer
 APPLICATION_ID = int.from_bytes(b"ARMS")
 FILE_NAME = "armstream.sqlite"
 BUSY_TIMEOUT_S = 30
+JOURNAL_WAIT_MS = 100  # writers wait meanwhile
+REMOVED_BYTES_AT_ONCE = 1024 * 1024
 
 # A value that was edited by hand may have become text. As bytes it fails its checksum, by name.
 DATA = "CAST(data AS BLOB)"
@@ -49,6 +51,7 @@ class Store:
                 self.path, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
             )
             self._db.execute("PRAGMA synchronous = FULL")
+            self._db.execute("PRAGMA secure_delete = ON")  # what is cut has units' ids
             if create and not self._value("SELECT count(*) FROM sqlite_schema"):
                 self._create(shards or 1)
             self.version = self._value("PRAGMA user_version")
@@ -87,6 +90,9 @@ class Store:
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[None]:
         """All of the block's writes are durable when it ends, or none is. Its reads see one moment."""
+        if self._db.in_transaction and not write:
+            yield
+            return
         with self._translating():
             self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             with self._db:
@@ -113,6 +119,28 @@ class Store:
         with self._translating():
             yield from self._db.execute(query, (log, part, start))
 
+    def remove_some_before(self, log: StoredLog, part: int, stop: int) -> bool:
+        """Whether there were any."""
+        where, size, last = "FROM logs WHERE log = ? AND part = ? AND position", 0, None
+        query = f"SELECT position, length(data) {where} < ? ORDER BY position"
+        with closing(self._db.execute(query, (log, part, stop))) as oldest:
+            for last, length in oldest:  # noqa: B007 - it is used below
+                if (size := size + length) > REMOVED_BYTES_AT_ONCE:
+                    break
+        return bool(self._db.execute(f"DELETE {where} <= ?", (log, part, last)).rowcount)
+
+    def empty_journal(self) -> None:
+        """The write-ahead log has old copies of pages. It stays while a reader needs it."""
+        with self._translating():
+            self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+            self._db.execute(f"PRAGMA busy_timeout = {JOURNAL_WAIT_MS}")
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self._db.execute(f"PRAGMA busy_timeout = {BUSY_TIMEOUT_S * 1_000}")
+
+    def has_policy_row(self, key: str) -> bool:
+        with self._translating():
+            return bool(self._value("SELECT count(*) FROM policies WHERE key = ?", key))
+
     def policy_rows(self) -> dict[str, bytes]:
         with self._translating():
             return dict(self._db.execute(f"SELECT key, {DATA} FROM policies ORDER BY rowid"))
@@ -121,8 +149,16 @@ class Store:
         query = "INSERT INTO policies VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET data = excluded.data"
         self._db.executemany(query, rows)
 
-    def snapshot_parts(self, shard: int) -> dict[bytes, bytes]:
-        return dict(self._db.execute(f"SELECT key, {DATA} FROM snapshots WHERE shard = ?", (shard,)))
+    def snapshot_keys(self, shard: int) -> list[bytes]:
+        with self._translating():
+            return [key for (key,) in self._db.execute("SELECT key FROM snapshots WHERE shard = ?", (shard,))]
+
+    def snapshot_parts(self, shard: int, prefix: bytes = b"") -> dict[bytes, bytes]:
+        """Those whose keys have this prefix, without it."""
+        query = f"SELECT key, {DATA} FROM snapshots WHERE shard = ? AND substr(key, 1, ?) = ?"
+        with self._translating():
+            found = self._db.execute(query, (shard, len(prefix), prefix))
+            return {key.removeprefix(prefix): data for key, data in found}
 
     def put_snapshot_part(self, shard: int, key: bytes, data: bytes | None) -> None:
         if data is None:

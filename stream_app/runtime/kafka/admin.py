@@ -1,9 +1,9 @@
-"""Inspects and creates topics, through kafka-python. Every call blocks."""
+"""Inspects, creates and trims topics, through kafka-python. Every call blocks."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -177,6 +177,20 @@ class Admin:
             return {name: {key: each["value"] for key, each in found[name].items()} for name in found}
 
         return self._retrying("read topic settings from", ask)
+
+    def alter(self, topic: str, configs: Configs) -> None:
+        resource = ConfigResource("topic", topic, {key: str(value) for key, value in configs.items()})
+        action = f"set {', '.join(configs)} of topic {topic} on"
+        answer = self._retrying(
+            action, lambda: self._client.alter_configs([resource], raise_on_unknown=False)
+        )
+        if (result := answer["topic"][topic]) != "OK":
+            raise UnavailableError(f"cannot {action} Kafka: {result}")
+
+    def remove_records(self, starts: Mapping[Partition, int]) -> None:
+        """Those before these offsets."""
+        asked = {TopicPartition(*partition): start for partition, start in starts.items()}
+        self._retrying("delete records on", lambda: self._client.delete_records(asked))
 
     def create(self, wanted: dict[str, tuple[int, Configs]], replicas: int | None) -> dict[str, TopicFacts]:
         present = self.describe(wanted)

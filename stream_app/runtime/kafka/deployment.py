@@ -1,7 +1,7 @@
 """A deployment on Kafka, seen from outside its workers."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import astuple
 from functools import cached_property
@@ -11,19 +11,21 @@ from kafka import KafkaProducer
 from stream_app.engine.log.framing import ENVELOPE_VERSION, envelope_version
 from stream_app.engine.log.records import Apply, Command, TopicStart
 from stream_app.engine.log.rows import CHECKPOINT_KEY
+from stream_app.engine.log.savepoints import Savepoint
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.reading import TopicFacts
 from stream_app.engine.writes import Partition
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 from stream_app.model.sources import Source
 from stream_app.runtime.deployment import Deployment
+from stream_app.runtime.kafka import trimming
 from stream_app.runtime.kafka.admin import REQUEST_TIMEOUT_MS, Admin
 from stream_app.runtime.kafka.pinning import check_pin, pin
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
 from stream_app.runtime.kafka.wire.batches import Opened
 from stream_app.runtime.kafka.wire.connection import MissingOffsetError, connect
-from stream_app.runtime.kafka.wire.records import Headers, KafkaRecord
+from stream_app.runtime.kafka.wire.records import KafkaRecord, Message
 
 STALL_TIMEOUT_S = 30
 OLDER_WORKERS = (
@@ -49,7 +51,7 @@ class KafkaDeployment(Deployment):
         if checkpoint and checkpoint.headers != wanted:
             if self.admin.members():
                 raise ArmstreamError("--change-topics needs every other worker stopped")
-            self._send(self.settings.topics.policies, checkpoint.key, checkpoint.value, wanted)
+            self._send((self.settings.topics.policies, 0), [(checkpoint.key, checkpoint.value, wanted)])
 
     def _last_checkpoint(self) -> KafkaRecord | None:
         """From the end, since learn writes it last and the table may be large."""
@@ -86,6 +88,29 @@ class KafkaDeployment(Deployment):
             if key == CHECKPOINT_KEY:
                 self.is_upgraded = envelope_version(row) == ENVELOPE_VERSION
         return table
+
+    def savepoint(self) -> tuple[Savepoint | None, bool]:
+        """And whether the logs were ever marked for a cut."""
+        table = self.table()
+        return table.savepoint, table.retention.position >= 0
+
+    def snapshot_parts(self, shard: int, prefix: bytes, offsets: range | None = None) -> dict[bytes, bytes]:
+        """Those whose keys have this prefix, without it."""
+        found = {
+            key.removeprefix(prefix): data
+            for key, data in self._snapshot_records(shard, offsets)
+            if key.startswith(prefix)
+        }
+        return {key: data for key, data in found.items() if data}
+
+    def snapshot_keys(self, shard: int) -> list[bytes]:
+        is_held = {key: bool(data) for key, data in self._snapshot_records(shard, None)}
+        return [key for key, held in is_held.items() if held]
+
+    def _snapshot_records(self, shard: int, offsets: range | None) -> Iterator[tuple[bytes, bytes | None]]:
+        partition = self.settings.topics.snapshots, shard
+        offsets = self.admin.offset_ranges([partition])[partition] if offsets is None else offsets
+        return ((record.key or b"", record.value) for record in self.read(partition, offsets))
 
     def read(self, partition: Partition, offsets: range) -> Iterator[KafkaRecord]:
         """The committed records at these offsets."""
@@ -145,16 +170,34 @@ class KafkaDeployment(Deployment):
         return None if topic in command.starts else f"{what} does not exist, or Kafka's ACLs hide it"
 
     def append(self, record: bytes) -> int:
-        return self._send(self.settings.topics.tallies, None, record, [])
+        return self._send((self.settings.topics.tallies, 0), [(None, record, [])])[0]
 
-    def _send(self, topic: str, key: bytes | None, value: bytes | None, headers: Headers) -> int:
-        with self.admin.translating("write a command to"):
+    def put_policy_row(self, key: str, data: bytes) -> None:
+        self._send((self.settings.topics.policies, 0), [(key.encode(), data, [])])
+
+    def put_snapshot_parts(self, shard: int, parts: Mapping[bytes, bytes | None]) -> None:
+        if parts:
+            self._send((self.settings.topics.snapshots, shard), [(*part, []) for part in parts.items()])
+
+    def removable_ends(self) -> dict[str, list[int]]:
+        return trimming.removable_ends(self.admin)
+
+    def shorten_segments(self, most_ms: int) -> None:
+        trimming.shorten_segments(self.admin, most_ms)
+
+    def remove_before(self, savepoint: Savepoint) -> None:
+        trimming.remove_before(self.admin, savepoint)
+
+    def _send(self, partition: Partition, messages: Iterable[Message]) -> list[int]:
+        """Returns their offsets."""
+        topic, number = partition
+        with self.admin.translating(f"write to topic {topic} of"):
             producer = KafkaProducer(
                 **self.settings.connection(), acks="all", max_request_size=MAX_RECORD_BYTES
             )
             with closing(producer):
-                sent = producer.send(topic, value, key, list(headers), partition=0)
-                return int(sent.get(REQUEST_TIMEOUT_MS / 1000).offset)
+                sent = (producer.send(topic, value, key, list(tags), number) for key, value, tags in messages)
+                return [int(each.get(REQUEST_TIMEOUT_MS / 1000).offset) for each in sent]
 
     def close(self) -> None:
         self.admin.close()

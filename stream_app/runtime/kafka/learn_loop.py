@@ -1,12 +1,16 @@
 """Runs learn, on the worker that owns the tally log."""
 
+import asyncio
 import time
 
 from stream_app.engine import pacing
 from stream_app.engine.learn.stage import LearnStage
+from stream_app.engine.log.savepoints import prefix_of, rows_of_parts
 from stream_app.runtime.clock import wall_ms
+from stream_app.runtime.kafka.deployment import KafkaDeployment
 from stream_app.runtime.kafka.loop import Context, Loop
 from stream_app.runtime.kafka.policies import Policies
+from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire.connection import BULK_BYTES, Connection, connect
 
 IDLE_WAIT_MS = 2_000
@@ -32,7 +36,12 @@ class LearnLoop(Loop):
     async def run(self) -> None:
         context, topics = self.context, self.topics
         await self._policies.catch_up()
-        stage = LearnStage(context.shards, self._policies.table)
+        table = self._policies.table
+        stage = LearnStage(context.shards, table)
+        if table.savepoint and stage.position <= (saved := table.savepoint.position):
+            parts = await asyncio.to_thread(_saved_parts, context.settings, saved)
+            table.raise_to(rows_of_parts(parts))
+            stage = LearnStage(context.shards, table, saved)
         async with connect(context.settings, [topics.tallies, topics.shards, topics.policies]) as connection:
             while True:
                 await self._step(connection, stage)
@@ -51,3 +60,8 @@ class LearnLoop(Loop):
                 await self.carrier.carry_out(connection, writes)
             self._stepped_at_s = time.monotonic()
             self.context.health.lag[partition] = max(0, part.end_offset - stage.position)
+
+
+def _saved_parts(settings: KafkaSettings, position: int) -> dict[bytes, bytes]:
+    with KafkaDeployment(settings, check_topics=False) as deployment:
+        return deployment.snapshot_parts(0, prefix_of(position))

@@ -1,0 +1,1 @@
+"""Keeping a deployment for years: retention, backups and restores."""
