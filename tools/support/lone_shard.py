@@ -9,7 +9,7 @@ from stream_app.engine.assign.snapshots import DurableShard
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log import cells
 from stream_app.engine.log.codec import pack
-from stream_app.engine.log.records import DIRECT_INPUT, Epoch, Epochs, InputTopic, Watermark
+from stream_app.engine.log.records import DIRECT_INPUT, NEVER_MS, Epoch, Epochs, InputTopic, Watermark
 from stream_app.engine.route.blocks import Origins, exposure_columns, outcome_columns, split_into_blocks
 from stream_app.engine.route.decoding import Lines, decode_exposures, decode_outcomes
 from stream_app.model.config import FIRST_RULES
@@ -46,27 +46,28 @@ class LoneShard:
         self.records += output.tallies
         return output
 
-    def expose(self, units, at=0, **fields):
+    def expose(self, units, at=0, *, may_lag=False, **fields):
         events = [{"experiment": self.name, "unit": unit} | fields for unit in units]
         columns = exposure_columns(
             decode_exposures(Lines.of(events), None), Origins.direct(len(events), T0 + at), 1
         )
-        outputs = [self.take(each.block) for each in split_into_blocks([columns], [DIRECT_INPUT])]
+        blocks = split_into_blocks([columns], [DIRECT_INPUT], may_lag=may_lag)
+        outputs = [self.take(each.block) for each in blocks]
         self.lines = b"".join(output.decisions.lines.tobytes() for output in outputs)
         return list(map(json.loads, self.lines.splitlines()))
 
     def record(self, unit, metric, at=0, **fields):
         self.record_all([{"unit": unit, "metric": metric} | fields], at)
 
-    def record_all(self, events, at=0, exact=True):
+    def record_all(self, events, at=0, exact=True, by_http=True):
         origins = Origins.direct(len(events), T0 + at)
-        origins.exact = exact
+        origins.exact, origins.timed_by_worker[:] = exact, by_http
         columns = outcome_columns(decode_outcomes(Lines.of(events)), origins, 1)
         for each in split_into_blocks([columns], [DIRECT_INPUT]):
             self.take(each.block)
 
-    def advance(self, at=10**9):
-        return self.take(Watermark(T0 + at, [InputTopic("clock", 1, {0: T0 + at})])).tallies
+    def advance(self, at=10**9, published=NEVER_MS):
+        return self.take(Watermark(T0 + at, [InputTopic("clock", 1, {0: T0 + at})], published)).tallies
 
     def restart(self):
         """From a snapshot."""
