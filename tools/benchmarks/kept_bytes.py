@@ -20,11 +20,14 @@ from typing import NamedTuple
 
 from kafka import KafkaProducer
 
+from stream_app.engine.log.framing import Kind, kind_of
+from stream_app.runtime.kafka.wire.batches import open_batches
 from tools.kafka.local import LocalKafka
 from tools.support.workers import Worker, new_prefix
 
 OUTCOME_SHARE = 0.2
 RECENT_UNITS = 20
+LOGS = ("shards", "tallies")  # these are also given by kind of record
 DAY_S = 86_400
 EXPERIMENT = """
 [experiments.checkout-{number}]
@@ -67,7 +70,13 @@ def send_events(producer: KafkaProducer, prefix: str, shape: Shape, seconds: flo
 def stored_bytes(kafka: LocalKafka, prefix: str) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for segment in (kafka.directory / "data").glob(f"{prefix}.*/*.log"):
-        sizes[segment.parent.name.removeprefix(f"{prefix}.").rpartition("-")[0]] += segment.stat().st_size
+        topic = segment.parent.name.removeprefix(f"{prefix}.").rpartition("-")[0]
+        sizes[topic] += segment.stat().st_size
+        for batch in open_batches(segment.read_bytes(), 0, []).batches if topic in LOGS else ():
+            values = [record.value for record in batch.records()]
+            framing = (len(batch.data) - sum(map(len, values))) / len(values)
+            for value in values:
+                sizes[f"{topic}: {Kind(kind_of(value)).name.lower()}"] += round(len(value) + framing)
     return sizes
 
 
@@ -95,10 +104,10 @@ def measure(kafka: LocalKafka, shape: Shape, warm_up_s: float, seconds: float) -
         before = stored_bytes(kafka, prefix)
         events = send_events(producer, prefix, shape, seconds)
         after = stored_bytes(kafka, prefix)
-    lines = [f"{shape}, {events:,} events", f"  {'topic':14}{'bytes an event':>16}{'GB a day':>10}"]
-    for topic in sorted(after):
+    lines = [f"{shape}, {events:,} events", f"  {'topic':20}{'bytes an event':>16}{'GB a day':>10}"]
+    for topic in sorted(name for name in after if ":" not in name or after[name] > before[name]):
         each = (after[topic] - before[topic]) / events
-        lines.append(f"  {topic:14}{each:16,.0f}{each * shape.rate * DAY_S / 1e9:10.3f}")
+        lines.append(f"  {topic:20}{each:16,.0f}{each * shape.rate * DAY_S / 1e9:10.3f}")
     return "\n".join(lines)
 
 

@@ -84,10 +84,15 @@ class RouteLoop(Loop):
             context.settings, [topics.shards, topics.dead_letters, topics.policies, *facts]
         ) as connection:
             await self.carrier.carry_out(connection, opening)
+            # From its first fetch on it knows how early a record can be, whatever the producer's clock says.
+            await self._step(connection, 0)
             self.ready = True
             while True:
-                started_s = time.monotonic()
-                await self._step(connection)
+                started_s, is_busy = (
+                    time.monotonic(),
+                    stage.watermark_is_due(self.carrier.clock.now_ms() + IDLE_WAIT_MS),
+                )
+                await self._step(connection, pacing.BUSY_WATERMARK_MS if is_busy else IDLE_WAIT_MS)
                 await asyncio.sleep(started_s + MIN_FETCH_INTERVAL_S - time.monotonic())
 
     def _retained_by_a_new_client(self, partitions: list[Partition]) -> dict[Partition, range]:
@@ -95,11 +100,8 @@ class RouteLoop(Loop):
         with closing(Admin(self.context.settings)) as admin:
             return admin.offset_ranges(partitions)
 
-    async def _step(self, connection: Connection) -> None:
+    async def _step(self, connection: Connection, wait_ms: int) -> None:
         stage, now_ms = self.stage, self.carrier.clock.now_ms
-        wait_ms = (
-            pacing.BUSY_WATERMARK_MS if stage.watermark_is_due(now_ms() + IDLE_WAIT_MS) else IDLE_WAIT_MS
-        )
         try:
             fetched = await connection.fetch(stage.positions(), wait_ms, FETCH_BYTES, PARTITION_BYTES)
         except MissingOffsetError as error:
