@@ -57,7 +57,7 @@ class PackedTexts(msgspec.Struct, array_like=True, gc=False):
 _decode_ids = msgspec.msgpack.Decoder(list[PackedTexts]).decode
 
 
-class Block(Record, omit_defaults=True):
+class Block(Record):
     """Many events of one shard. A row's `input` is an index into `inputs`.
 
     Both kinds end in `reports`, which has the shard report at once as it would at a watermark, and in
@@ -119,7 +119,7 @@ class Outcomes(Block):
         return [units, ids, self.metrics]
 
 
-class InputTopic(msgspec.Struct, array_like=True, omit_defaults=True):
+class InputTopic(msgspec.Struct, array_like=True):
     id: str
     partitions: int
     marks_ms: dict[int, int]  # by partition: no later row of it arrived before this
@@ -136,7 +136,7 @@ class InputTopic(msgspec.Struct, array_like=True, omit_defaults=True):
         return self.marks_ms | {number: at_ms for number in range(bits.bit_length()) if bits >> number & 1}
 
 
-class Watermark(Record, omit_defaults=True):
+class Watermark(Record):
     """Declares every input as of `at_ms`, and how far the sender has read those that it owns."""
 
     kind = Kind.WATERMARK
