@@ -23,6 +23,7 @@ from stream_app.engine.log.records import (
     Erasure,
     Exposures,
     Outcomes,
+    Save,
     Tallies,
     read_tally_record,
 )
@@ -90,7 +91,7 @@ class _Replay:
         return self._meter.counting(self._digester.hashing(index, whole))
 
     def _sort_tallies(self) -> int:
-        """Returns the position of the last record that is not a command, which anyone may append."""
+        """Returns the position of the last record that is no command or `Save`, which others append."""
         extent, last_by_worker = self._logs.extent, -1
         furthest = [(-1, 0)] * extent.shards
         # Policy rows go first, before compaction can trade them for rows from beyond the extent.
@@ -98,7 +99,7 @@ class _Replay:
             self._learning.add_policy_row(entry)
         for entry in self._entries(0, self._logs.read("tally"), extent.tally_positions):
             record = decoded(entry.data, partial(read_tally_record, position=entry.position))
-            if not isinstance(record, Command):
+            if not isinstance(record, Command | Save):
                 last_by_worker = entry.position
             if isinstance(record, Tallies):
                 if not (0 <= record.shard < extent.shards and 0 <= record.position < NEVER_MS):

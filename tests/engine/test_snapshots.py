@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream_app.engine.assign import snapshots, tables
+from stream_app.engine.assign import chunks, tables
 from stream_app.engine.assign.snapshots import DurableShard
 from stream_app.engine.log.framing import ENVELOPE_VERSION, MAGIC
+from tools.support.lone_shard import LoneShard
 from tools.support.rig import GRACE, WINDOW, Rig, design
 
 SEEDED = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -90,18 +91,46 @@ def test_a_newer_versions_snapshot_is_named_and_passed_over():
     assert f"{key.decode()} of shard 0 has format version {ENVELOPE_VERSION + 1}" in recovered.skipped[0]
 
 
-@pytest.mark.parametrize("chunk_bytes", [1_000, snapshots.CHUNK_BYTES])
+@pytest.mark.parametrize("chunk_bytes", [1_000, chunks.CHUNK_BYTES])
 def test_pruning_leaves_exactly_the_last_snapshot(chunk_bytes, monkeypatch):
-    monkeypatch.setattr(snapshots, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", chunk_bytes)
     (log, said), durable, stored = history(), DurableShard(0, {}), {}
     for position in range(5, 45, 5):
         run(durable, log[:position])
         snapshot = durable.snapshot()
         stored = {key: data for key, data in (stored | parts_of(snapshot)).items() if data is not None}
         snapshot.on_acknowledged()
-    assert stored == stored_at(40)
-    assert max(map(len, stored.values())) < 1_000_000
     assert run(DurableShard(0, stored), log) == said[40:]
+    for key in stored:
+        assert DurableShard(0, {other: data for other, data in stored.items() if other != key}).position == 0
+
+
+def test_outcomes_that_stay_are_not_written_again_when_others_among_them_go():
+    shard = LoneShard(design(window="1h"))
+    for at, units in ((0, range(0, 40_000, 10)), (1_000_000, range(40_000))):
+        shard.expose(units, at)
+    shard.record_all(
+        [{"unit": unit, "metric": "purchase", "id": f"order-{unit}"} for unit in range(40_000)], 1_000_000
+    )
+    shard.advance(1_000_000)
+    first = shard.durable.snapshot()
+    first.on_acknowledged()
+    shard.advance(3_700_000)
+    assert shard.durable.shard.outcomes.size == 36_000
+    stored, more = parts_of(first), parts_of(shard.durable.snapshot())
+    assert sum(map(len, filter(None, more.values()))) < sum(map(len, stored.values())) / 10
+    recovered = DurableShard(0, {key: data for key, data in (stored | more).items() if data})
+    for name in ("outcomes", "totals"):
+        assert (recovered.shard.tables()[name].rows == shard.durable.shard.tables()[name].rows).all()
+
+
+def test_a_snapshot_that_was_never_stored_is_not_built_upon():
+    (log, said), durable = history(), DurableShard(0, {})
+    run(durable, log[:20])
+    durable.snapshot()
+    run(durable, log[:22])
+    recovered = DurableShard(0, {key: data for key, data in parts_of(durable.snapshot()).items() if data})
+    assert (recovered.position, run(recovered, log)) == (22, said[22:])
 
 
 def test_columns_are_read_by_name_whatever_their_order_and_a_new_one_is_zero(monkeypatch):

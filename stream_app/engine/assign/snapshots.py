@@ -1,13 +1,11 @@
-"""A shard's state as immutable chunks and a manifest. A snapshot only shortens recovery.
+"""A shard's state as immutable chunks and a manifest. A snapshot only shortens recovery."""
 
-Chunks are named by their contents, so a snapshot writes only those that the last one lacked.
-"""
-
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from xxhash import xxh3_128_digest
 
+from stream_app.engine.assign.chunks import CHUNK_PREFIX, Chunks, Pool, read_rows
 from stream_app.engine.assign.shard import Output, Shard
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.log.codec import decode, encode, pack, unpack
@@ -16,9 +14,8 @@ from stream_app.engine.log.snapshots import Manifest, ShardHeader, StoredTable
 from stream_app.engine.writes import Round, Writes
 from stream_app.errors import FormatError
 
-CHUNK_BYTES = 512 * 1024
-CHUNK_PREFIX = b"chunk:"
 MANIFEST_PREFIX = b"manifest:"
+PARTS_IN_A_ROUND = 16
 # Work is counted in rows. Replaying a record costs about as much as this many of them.
 RECORD_WORK = 200
 MIN_WORK_BETWEEN_SNAPSHOTS = 400_000
@@ -36,7 +33,7 @@ class DurableShard:
         self.shard = Shard(ShardHeader(number))
         self._stored_keys = {key for key in stored if key.startswith((CHUNK_PREFIX, MANIFEST_PREFIX))}
         self._sound_keys: set[bytes] = set()
-        self._work, self._has_passed_barrier = 0, False
+        self._work, self._has_passed_barrier, self._pools = 0, False, _new_pools()
         for prefix, key in _manifests(stored):
             parts = _under(prefix, stored)
             try:
@@ -62,30 +59,41 @@ class DurableShard:
         return self.shard.apply(position, record, silent=silent)
 
     def snapshot_is_due(self) -> bool:
-        # Waiting for as much work as there is state to rewrite keeps the cost per event constant.
+        # Waiting for as much work as there is state to look through keeps the cost per event constant.
         shard = self.shard
         rewritten = shard.windows.size + shard.outcomes.size + shard.totals.size + shard.units.size // 8
         return self._has_passed_barrier or self._work >= max(MIN_WORK_BETWEEN_SNAPSHOTS, rewritten)
 
     def snapshot(self) -> Writes:
         """The new chunks, then the manifest, and only then the removal of what it replaces."""
-        new, needed = _split(self.shard, self._sound_keys)
+        if self._has_passed_barrier:
+            self._pools = _new_pools()
+        chunks, key = Chunks(self._sound_keys), _key_of(self.shard)
+        manifest = _manifest(self.shard, chunks, self._pools)
+        needed = {key, *_chunks_of(manifest)}
 
         def acknowledged() -> None:
             self._stored_keys, self._sound_keys = set(needed), set(needed)
 
-        parts = new | dict.fromkeys(sorted(self._stored_keys - needed))
+        parts = [
+            *chunks.new.items(),
+            (key, pack(manifest)),
+            *dict.fromkeys(sorted(self._stored_keys - needed)).items(),
+        ]
         self._stored_keys |= needed
         self._sound_keys &= needed
         self._work, self._has_passed_barrier = 0, False
-        # A round each, so that a large snapshot is framed a chunk at a time, between other work.
-        rounds = [Round(snapshot_parts={self.number: [part]}) for part in parts.items()]
+        # So that a large snapshot is framed a little at a time, between other work.
+        starts = range(0, len(parts), PARTS_IN_A_ROUND)
+        rounds = [Round(snapshot_parts={self.number: parts[at : at + PARTS_IN_A_ROUND]}) for at in starts]
         return Writes(rounds, on_acknowledged=acknowledged)
 
 
 def parts_of(state: ShardState) -> dict[bytes, bytes]:
     """A whole snapshot, with the manifest last."""
-    return _split(state, ())[0]
+    chunks = Chunks(())
+    manifest = _manifest(state, chunks, {})
+    return chunks.new | {_key_of(state): pack(manifest)}
 
 
 def state_of(number: int, parts: Mapping[bytes, bytes]) -> Stored:
@@ -93,6 +101,10 @@ def state_of(number: int, parts: Mapping[bytes, bytes]) -> Stored:
     for _, key in _manifests(parts):
         return _restore(number, key, parts)[0]
     raise FormatError(f"the saved state of shard {number} is missing")
+
+
+def _new_pools() -> dict[str, Pool]:
+    return {"outcomes": Pool(), "totals": Pool()}
 
 
 def _manifests(stored: Mapping[bytes, bytes]) -> list[tuple[bytes, bytes]]:
@@ -106,40 +118,38 @@ def _under(prefix: bytes, stored: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     return {key.removeprefix(prefix): data for key, data in stored.items() if key.startswith(prefix)}
 
 
-def _split(state: ShardState, known: Container[bytes]) -> tuple[dict[bytes, bytes], set[bytes]]:
-    """The parts that are not known, and the keys of all."""
-    parts, manifest_key = {}, MANIFEST_PREFIX + b"%020d" % state.header.position
-    needed = {manifest_key}
+def _manifest(state: ShardState, chunks: Chunks, pools: Mapping[str, Pool]) -> Manifest:
+    tables = {}
+    for name, table in state.tables().items():
+        keys, steps = pools[name].add(table.rows, chunks) if name in pools else (chunks.add(table.rows), None)
+        tables[name] = StoredTable(table.columns(), keys, steps)
+    header_chunks = chunks.add(np.frombuffer(encode(state.header), np.uint8))
+    return Manifest(ShardHeader.version, header_chunks, tables, packed=True)
 
-    def chunked(data: memoryview) -> list[bytes]:
-        chunks = [data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES)]
-        keys = [CHUNK_PREFIX + xxh3_128_digest(chunk) for chunk in chunks]
-        parts.update({key: bytes(chunk) for key, chunk in zip(keys, chunks, strict=True) if key not in known})
-        needed.update(keys)
-        return keys
 
-    tables = {
-        name: StoredTable(table.columns(), chunked(table.rows.view(np.uint8).data))
-        for name, table in state.tables().items()
-    }
-    header_chunks = chunked(memoryview(encode(state.header)))
-    parts[manifest_key] = pack(Manifest(ShardHeader.version, header_chunks, tables))
-    return parts, needed
+def _key_of(state: ShardState) -> bytes:
+    return MANIFEST_PREFIX + b"%020d" % state.header.position
+
+
+def _chunks_of(manifest: Manifest) -> set[bytes]:
+    of_tables = (key for table in manifest.tables.values() for key in (*table.chunks, *(table.steps or ())))
+    return {*manifest.header_chunks, *of_tables}
 
 
 def _restore(number: int, manifest_key: bytes, stored: Mapping[bytes, bytes]) -> tuple[Stored, set[bytes]]:
+    """And the chunks that a later snapshot may share."""
     what = f"snapshot {manifest_key.decode(errors='replace')} of shard {number}"
     manifest = unpack(stored[manifest_key], (Manifest,), what)
-    keys = {*manifest.header_chunks, *(key for table in manifest.tables.values() for key in table.chunks)}
-    if any(CHUNK_PREFIX + xxh3_128_digest(stored.get(key, b"")) != key for key in keys):
-        raise FormatError(f"{what} has a missing or damaged chunk")
-    header = decode(
-        ShardHeader, manifest.header_version, b"".join(map(stored.__getitem__, manifest.header_chunks))
-    )
-    tables = {
-        name: np.frombuffer(
-            b"".join(map(stored.__getitem__, table.chunks)), np.dtype(table.columns).newbyteorder("<")
-        )
-        for name, table in manifest.tables.items()
-    }
-    return (header, tables), keys
+
+    def read(keys: list[bytes], columns: Any) -> Rows:
+        try:
+            return read_rows(keys, np.dtype(columns).newbyteorder("<"), stored, manifest.packed)
+        except FormatError as error:
+            raise FormatError(f"{what} {error}") from None
+
+    header = decode(ShardHeader, manifest.header_version, read(manifest.header_chunks, "u1").data)
+    tables = {name: read(table.chunks, table.columns) for name, table in manifest.tables.items()}
+    for name, table in manifest.tables.items():
+        if table.steps is not None:
+            tables[name] = tables[name].take(read(table.steps, "i4").cumsum())
+    return (header, tables), _chunks_of(manifest) if manifest.packed else set()

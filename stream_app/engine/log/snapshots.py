@@ -36,6 +36,7 @@ class ShardHeader(Record, array_like=False):
 class StoredTable(msgspec.Struct, array_like=True):
     columns: list[tuple[str, str]]  # each one's name and numpy type, little-endian
     chunks: list[bytes]  # their keys
+    steps: list[bytes] | None = None  # if `chunks` are a pool: the chunks that pick the rows from it
 
 
 class Manifest(Record):
@@ -43,3 +44,4 @@ class Manifest(Record):
     header_version: int
     header_chunks: list[bytes]
     tables: dict[str, StoredTable]
+    packed: bool = False  # whether its chunks are turned and compressed
