@@ -6,8 +6,10 @@ from msgspec.structs import replace
 from stream_app.engine.assign.stage import AssignStage
 from stream_app.engine.assign.trace import TracedShard
 from stream_app.engine.log import cells
-from stream_app.engine.log.records import Delayed, Outage, read_shard_record
+from stream_app.engine.log.records import DIRECT_INPUT, Delayed, Outage, read_shard_record
 from stream_app.engine.log.snapshots import ShardHeader
+from stream_app.engine.route.blocks import Origins, outcome_columns, split_into_blocks
+from stream_app.engine.route.decoding import decode_outcomes
 from tools.support.lone_shard import LoneShard
 from tools.support.rig import GRACE, T0, WINDOW, design
 
@@ -126,6 +128,18 @@ def test_a_total_outlives_its_windows_first_close(shard):
     shard.take(outage(10, 10 + LAG))
     shard.advance(LAG)
     assert purchases(shard, LAG + 20, by_http=True) == 1
+
+
+@pytest.mark.parametrize(("ts", "counted"), [("", 1), (f',"ts":{T0 - 600_000}', 0)])
+def test_an_outcome_with_no_ts_gets_the_arrival_that_its_shard_gives_it(shard, ts, counted):
+    """As after a restart, when route has no mark to hold a slow producer's stamp to."""
+    shard.advance(5)
+    origins = Origins.direct(1, T0 - 600_000)
+    origins.exact = False
+    decoded = decode_outcomes([f'{{"unit":1,"metric":"purchase"{ts}}}'.encode()])
+    shard.take(split_into_blocks([outcome_columns(decoded, origins, 1)], [DIRECT_INPUT])[0].block)
+    shard.advance()
+    assert shard.closed_total(0) == counted
 
 
 def test_a_trace_has_a_windows_limits(shard):

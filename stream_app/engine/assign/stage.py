@@ -39,7 +39,7 @@ class AssignStage:
 
     @property
     def has_recovered(self) -> bool:
-        return all(durable.position >= self._published[n] for n, durable in self._shards.items())
+        return all(self.published(number) is not None for number in self._shards)
 
     @property
     def has_work(self) -> bool:

@@ -36,9 +36,10 @@ UNIT = np.dtype(
         ("leads", "?"),
     ]
 )
-# An outcome is named by its block's position and its row. Its `ts` is later than that row's if it had none
-# and the shard moved its arrival.
-OUTCOME = np.dtype([(name, "<i8") for name in ("position", "row", "arrival", "ts", "flags", "fate", "unit")])
+# An outcome is named by its block's position and its row.
+OUTCOME = np.dtype(
+    [("position", "<i8"), ("row", "<i8"), ("arrival", "<i8"), ("fate", "<i8"), ("unit", "<i8")]
+)
 REWARD = np.dtype([("unit", "<i8"), ("metric", "<i8"), ("value", "<f8"), ("capped", "?")])
 FATES: dict[int, Any] = {fate: fate.name.lower() for fate in Fate}
 _NOTHING = np.zeros(0, UNIT)
@@ -136,7 +137,7 @@ class TracedShard(Shard):
 def _outcomes_of(held: Rows) -> Rows:
     outcomes = np.zeros(len(held), OUTCOME)
     outcomes["position"], outcomes["row"] = np.divmod(held["place"], 1 << tables.PLACE_BITS)
-    outcomes["arrival"], outcomes["ts"], outcomes["flags"] = held["arrival"], held["ts"], held["flags"]
+    outcomes["arrival"] = held["arrival"]
     return outcomes
 
 
