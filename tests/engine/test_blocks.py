@@ -70,6 +70,14 @@ def test_a_large_fetch_is_split_into_blocks_under_a_megabyte(count, text):
     assert list(read_back(blocks)) == by_shard(events, 1)
 
 
+def test_a_small_block_names_only_its_own_inputs():
+    origins, inputs = Origins.direct(2, T0), [("topic", number) for number in range(5)]
+    origins.input[:] = 4, 1
+    columns = outcome_columns(decode_outcomes([b'{"unit":1,"metric":"m"}'] * 2), origins, 1)
+    block = split_into_blocks([columns], inputs)[0].block
+    assert (block.inputs, block.rows["input"].tolist()) == ([("topic", 1), ("topic", 4)], [1, 0])
+
+
 RECORDS = [
     stored_blocks([{"unit": "u", "metric": "m", "id": "order"}], 1)[0][1],
     pack(Watermark(T0, [InputTopic("topic", 2, {0: T0})])),

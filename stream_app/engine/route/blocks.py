@@ -127,15 +127,24 @@ def split_into_blocks(
                 PackedTexts(joined[bounds[start] : bounds[stop]], lengths[start:stop].tobytes())
                 for joined, lengths, bounds in bounded
             ]
-            packed_rows = rows[start:stop].tobytes()
+            own_inputs, packed_rows = _with_own_inputs(rows[start:stop], inputs)
             block = (
-                Exposures(inputs, packed_rows, packed, may_lag=may_lag)
+                Exposures(own_inputs, packed_rows, packed, may_lag=may_lag)
                 if kind is Exposures
-                else Outcomes(inputs, packed_rows, packed[:2], packed[2], exact_arrivals)
+                else Outcomes(own_inputs, packed_rows, packed[:2], packed[2], exact_arrivals)
             )
             block.packed_flags = flags[start:stop]
             routed.append(Routed(shard, block, order[start:stop]))
     return routed
+
+
+def _with_own_inputs(rows: Rows, inputs: list[InputId]) -> tuple[list[InputId], bytes]:
+    """An input's name is about as large as a row, so a small block names only those that it has."""
+    if len(rows) >= len(inputs):
+        return inputs, rows.tobytes()
+    rows = rows.copy()
+    used, rows["input"] = np.unique(rows["input"], return_inverse=True)
+    return [inputs[number] for number in used.tolist()], rows.tobytes()
 
 
 def _flags(decoded: Decoded[Any], timed_by_worker: NDArray[np.bool_] | bool) -> NDArray[np.uint8]:
