@@ -134,10 +134,13 @@ class Simulation:
         self._frozen.append(self._replace_owner())
 
     def _stall(self):
-        """No worker runs for a while, but users go on."""
+        """No worker runs for a while, but users go on. What they send by HTTP fails, and comes afterwards."""
+        failed = [self.traffic.outcome() for _ in range(self.rng.randint(0, 4))]
         for _ in range(self.rng.randint(3, 12)):
             self.cluster.now_ms += 500
             self._produce()
+        for event in failed:
+            self.traffic.retry(event)
         self.faults["all workers stalled"] += 1
 
     def _replace_owner(self):

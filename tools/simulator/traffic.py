@@ -154,6 +154,13 @@ class Traffic:
         entries.append(entry)
         return entry
 
+    def retry(self, outcome):
+        """Over HTTP."""
+        now_ms, entries = self.cluster.now_ms, self.cluster.inputs["outcomes"].partitions[0]
+        visible_ms = max(now_ms, entries[-1].visible_ms if entries else 0)
+        value, events = encode(outcome, self.rng), {"outcomes": [outcome]}
+        entries.append(Entry(value, events, now_ms, now_ms, visible_ms, by_http=True))
+
     def _unit(self):
         unit = self.rng.choice(self._units[-self.rng.choice([1, 4, 4, 12, 1000]) :])
         return str(unit) if self.rng.random() < 0.3 else unit
