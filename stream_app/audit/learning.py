@@ -9,9 +9,20 @@ from stream_app.audit.findings import UNUSABLE, Counts, Difference, decoded, quo
 from stream_app.audit.logs import Entry, Extent
 from stream_app.audit.spool import Queue, Spool
 from stream_app.audit.tolerance import first_mismatch
+from stream_app.engine.learn.figures import figures_of
 from stream_app.engine.learn.learning import Learn, Learned
 from stream_app.engine.log.records import Epoch, Epochs, read_tally_record
-from stream_app.engine.log.rows import CHECKPOINT_KEY, Checkpoint, ExperimentRow, Row, read_row
+from stream_app.engine.log.rows import (
+    CHECKPOINT_KEY,
+    FRESH_PREFIX,
+    RESTART_KEY,
+    Checkpoint,
+    ExperimentRow,
+    Figures,
+    FreshRow,
+    Row,
+    read_row,
+)
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import FormatError
 from stream_app.model.published import POLICY_PREFIX, LivePolicy, Receipt
@@ -173,7 +184,8 @@ class LearningCheck:
 
     def _compare_rows(self, position: int, published: list[Entry], learned: Learned) -> None:
         for entry in published:
-            key = entry.label.removeprefix(POLICY_PREFIX)
+            is_of_a_checkpoint = entry.label == RESTART_KEY or entry.label.startswith(FRESH_PREFIX)
+            key = CHECKPOINT_KEY if is_of_a_checkpoint else entry.label.removeprefix(POLICY_PREFIX)
             if key not in learned.rows:
                 raise Difference(f"{_row_name(entry.label, position)} does not follow from the log")
             if entry.data != learned.rows[key] and (
@@ -194,7 +206,13 @@ class LearningCheck:
         if isinstance(found, LivePolicy) and isinstance(made, ExperimentRow):
             fields = ["state"] if key in self._inherited else found.__struct_fields__
             return first_mismatch(found, made.live_policy(), fields)
+        if isinstance(found, FreshRow):
+            return next(
+                filter(None, map(self._figures_mismatch, found.figures, found.figures.values())), None
+            )
         if isinstance(found, Checkpoint) and isinstance(made, Checkpoint):
+            if found.is_ahead_of_rows and not self._extent.atomic:
+                made = made.ahead_of_rows()
             # After a crash between rows and their checkpoint, learn starts with rows from further on.
             made.rows |= {
                 name: at for name, at in found.rows.items() if made.position < at < self._extent.tally_end
@@ -204,6 +222,14 @@ class LearningCheck:
         return first_mismatch(
             found, made, COUNTED_FIELDS if key in self._inherited else made.__struct_fields__
         )
+
+    def _figures_mismatch(self, name: str, found: Figures) -> str | None:
+        row = _row_of(name, self._recomputed[name]) if name in self._recomputed else None
+        if not isinstance(row, ExperimentRow):
+            return f"has figures of {quoted(name)}, which is no experiment"
+        fields = ["units"] if name in self._inherited else found.__struct_fields__
+        mismatch = first_mismatch(found, figures_of(row), fields)
+        return mismatch and f"{mismatch} for {quoted(name)}"
 
     def _require_row(self, key: str, position: int, learned_through: int) -> None:
         # On Kafka a zombie's older row may be all that compaction has left, but the key never goes.

@@ -2,10 +2,24 @@
 
 from collections.abc import Mapping, MutableMapping
 
-from stream_app.engine.log.rows import Checkpoint, ExperimentRow, RetentionRow, Row, SourcesRow, read_row
+from msgspec.structs import replace
+
+from stream_app.engine.hashing import TICKETS
+from stream_app.engine.log.rows import (
+    CHECKPOINT_KEY,
+    RESTART_KEY,
+    Checkpoint,
+    ExperimentRow,
+    Figures,
+    FreshRow,
+    RetentionRow,
+    Row,
+    SourcesRow,
+    read_row,
+)
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import suggestion
-from stream_app.model.published import RECEIPT_PREFIX, Receipt
+from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy, Receipt
 
 
 class PolicyTable:
@@ -14,9 +28,12 @@ class PolicyTable:
     ) -> None:
         """`rows` is where it keeps them: in a Kafka worker, the store of the Faust table."""
         self.rows = {} if rows is None else rows
-        # The same objects, by what they are.
+        # The same by what they are. An experiment's has any later epoch and figures laid over it.
         self.experiments: dict[str, ExperimentRow] = {}
         self.sources, self.retention, self.checkpoint = SourcesRow(), RetentionRow(), Checkpoint()
+        self._figures: dict[
+            str, tuple[int, Figures]
+        ] = {}  # the newest of each experiment, and their position
         self.next_offset = 0  # of its changelog
         # Keys whose last row in the changelog is a zombie's. Compaction would keep only that one.
         self.overwritten: set[str] = set()
@@ -38,13 +55,33 @@ class PolicyTable:
         self.rows[key] = row
         match row:
             case ExperimentRow():
-                self.experiments[key] = row
+                self._lay_over(key)
+            case LivePolicy():
+                self._lay_over(row.experiment)
+            case FreshRow():
+                for name, figures in row.figures.items():
+                    if name not in self._figures or self._figures[name][0] < row.position:
+                        self._figures[name] = row.position, figures
+                        self._lay_over(name)
             case SourcesRow():
                 self.sources = row
             case RetentionRow():
                 self.retention = row
-            case Checkpoint():
+            case Checkpoint() if key == CHECKPOINT_KEY:
                 self.checkpoint = row
+
+    @property
+    def restart_point(self) -> Checkpoint:
+        """A checkpoint that was written after all the rows that it lists."""
+        row = self.rows.get(RESTART_KEY) if self.checkpoint.is_ahead_of_rows else self.checkpoint
+        return row if isinstance(row, Checkpoint) else Checkpoint()
+
+    def stored_experiments(self) -> dict[str, ExperimentRow]:
+        """With nothing laid over them."""
+        return {name: row for name, row in self.rows.items() if isinstance(row, ExperimentRow)}
+
+    def position_of(self, key: str) -> int:
+        return self.rows[key].position if key in self.rows else -1
 
     def raise_to(self, saved: Mapping[str, bytes]) -> None:
         """Take those of a savepoint's rows that are newer, and have them written again."""
@@ -66,3 +103,15 @@ class PolicyTable:
     def receipt(self, position: int) -> Receipt | None:
         row = self.rows.get(f"{RECEIPT_PREFIX}{position}")
         return row if isinstance(row, Receipt) else None
+
+    def _lay_over(self, name: str) -> None:
+        row, live = self.rows.get(name), self.rows.get(POLICY_PREFIX + name)
+        if not isinstance(row, ExperimentRow):
+            return
+        if isinstance(live, LivePolicy) and live.epoch > row.epoch and live.state == row.state:
+            tickets = [round(share * TICKETS) for share in live.propensities.values()]
+            row = replace(row, epoch=live.epoch, tickets=tickets)
+        position, figures = self._figures.get(name, (-1, None))
+        if figures and position > row.position:
+            row = replace(row, fresh=figures, epoch_ms=figures.epoch_ms)
+        self.experiments[name] = row

@@ -11,14 +11,15 @@ from prometheus_client.samples import Sample
 
 from stream_app.engine.log.records import NEVER_MS
 from stream_app.engine.log.rows import Checkpoint, ExperimentRow
+from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import FINAL_STATES, State
 from stream_app.model.status import Status, WarningCode
 from stream_app.service.backend import Backend
 from stream_app.service.statuses import StatusCache
 from stream_app.views.effects import against_control, finding
 
-# With more arms than this, only the pairs against the control have series, so they grow linearly.
-MAX_ARMS_FOR_ALL_PAIRS = 10
+# With more arms times metrics, only the optimised metric has series by arm, apart from proven harm.
+MAX_ARM_METRICS = 200
 # Long enough for the last results to be scraped and looked at. After it an experiment costs nothing.
 KEEP_FINISHED_S = 24 * 3600
 
@@ -64,6 +65,8 @@ FAMILIES = {
     "next_close_timestamp_seconds": "When the next window is due to close, as far as learn knows.",
 }
 
+_NAMES = {name: f"armstream_{name}" for name in FAMILIES}
+
 Reading = tuple[str, dict[str, str], float | None]
 Samples = dict[str, list[Sample]]  # by family
 
@@ -71,7 +74,6 @@ Samples = dict[str, list[Sample]]  # by family
 class ExperimentCollector(Collector):
     def __init__(self, backend: Backend, statuses: StatusCache) -> None:
         self._backend, self._statuses = backend, statuses
-        self._samples: dict[tuple[str, int], Samples] = {}  # by experiment and position
 
     def collect(self) -> Iterator[Metric]:
         backend, learns = self._backend, self._backend.learns
@@ -80,26 +82,34 @@ class ExperimentCollector(Collector):
         if not learns:
             return
         table, kept_since_ms = backend.table, (time.time() - KEEP_FINISHED_S) * 1000
-        self._samples = by_experiment = {
-            (name, row.position): self._samples.get((name, row.position))
-            or _samples(_readings(row, self._statuses.of(row)), experiment=name)
+        rows = {
+            name: row
             for name, row in table.experiments.copy().items()
             if row.state not in FINAL_STATES or row.epoch_ms > kept_since_ms
         }
-        parts = [*by_experiment.values(), _samples(_deployment_readings(table.checkpoint))]
+        samples: Samples = defaultdict(list)
+        _add(samples, _deployment_readings(table.checkpoint))
+        for name, status in self._statuses.overview(rows.values()).items():
+            _add(samples, _readings(rows[name], status), experiment=name)
         for name, text in FAMILIES.items():
             kind = "counter" if name.endswith("_total") else "gauge"
-            family = Metric(f"armstream_{name.removesuffix('_total')}", text, kind)
-            family.samples = [sample for part in parts for sample in part.get(name, ())]
+            family = Metric(_NAMES[name].removesuffix("_total"), text, kind)
+            family.samples = samples.pop(name, [])
             yield family
 
 
-def _samples(readings: Iterable[Reading], **shared_labels: str) -> Samples:
-    samples: Samples = defaultdict(list)
+def _add(samples: Samples, readings: Iterable[Reading], **shared_labels: str) -> None:
+    own = labelled = None
     for name, labels, value in readings:
+        if labels is not own:  # series in a row often have the same ones
+            own, labelled = labels, shared_labels | labels
         if value is not None:
-            samples[name].append(Sample(f"armstream_{name}", shared_labels | labels, float(value)))
-    return samples
+            samples[name].append(Sample(_NAMES[name], labelled or {}, float(value)))
+
+
+def _metrics_by_arm(config: ExperimentConfig) -> set[str]:
+    is_wide = len(config.arms) * len(config.metrics) > MAX_ARM_METRICS
+    return {metric.name for metric in config.metrics[: 1 if is_wide else None]}
 
 
 def _deployment_readings(checkpoint: Checkpoint) -> Iterator[Reading]:
@@ -109,6 +119,7 @@ def _deployment_readings(checkpoint: Checkpoint) -> Iterator[Reading]:
 
 
 def _readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
+    by_arm = _metrics_by_arm(row.config)
     for state in get_args(State):
         yield "experiment_state", {"state": state}, state == status.state
     yield "epoch", {}, status.epoch
@@ -129,11 +140,11 @@ def _readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
         yield "arm_active", labels, arm.active
         yield "arm_disabled", labels, arm.disabled
         yield "winner", labels, arm.arm == status.winner
-        for metric, total in arm.so_far.items():
-            yield "so_far", labels | {"metric": metric}, total
+        for metric in by_arm:
+            yield "so_far", labels | {"metric": metric}, arm.so_far[metric]
     yield from _verdict_readings(status)
-    yield from _metric_readings(row, status)
-    yield from _pair_readings(row, status)
+    yield from _metric_readings(row, status, by_arm)
+    yield from _pair_readings(row, status, by_arm)
 
 
 def _verdict_readings(status: Status) -> Iterator[Reading]:
@@ -146,7 +157,7 @@ def _verdict_readings(status: Status) -> Iterator[Reading]:
         yield "warning", {"code": code}, code in codes
 
 
-def _metric_readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
+def _metric_readings(row: ExperimentRow, status: Status, by_arm: set[str]) -> Iterator[Reading]:
     for watched, (metric, effects) in enumerate(against_control(row.config, status)):
         labels = {"metric": metric.name}
         role = "watched" if watched else "optimised"
@@ -156,20 +167,22 @@ def _metric_readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
         else:
             yield "capped_units_total", labels, status.capped_units[metric.name]
         for effect in effects:
-            of_arm = labels | {"arm": effect.arm}
-            yield "lift_estimate", of_arm, effect.lift
-            yield "lift_lower", of_arm, effect.lift_lower
-            yield "lift_upper", of_arm, effect.lift_upper
-            if watched:
-                yield "harmed", of_arm, finding(effect, metric) == "worse"
+            is_harmed = bool(watched) and finding(effect, metric) == "worse"
+            if metric.name in by_arm:
+                of_arm = labels | {"arm": effect.arm}
+                yield "lift_estimate", of_arm, effect.lift
+                yield "lift_lower", of_arm, effect.lift_lower
+                yield "lift_upper", of_arm, effect.lift_upper
+                yield "harmed", of_arm, is_harmed if watched else None
+            elif is_harmed:
+                yield "harmed", labels | {"arm": effect.arm}, 1
 
 
-def _pair_readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
-    config = row.config
+def _pair_readings(row: ExperimentRow, status: Status, by_arm: set[str]) -> Iterator[Reading]:
     for effect in status.effects:
-        if effect.versus == config.arms[0] or len(config.arms) <= MAX_ARMS_FOR_ALL_PAIRS:
+        if effect.metric in by_arm:
             pair = {"arm": effect.arm, "versus": effect.versus}
-            if effect.metric == config.metrics[0].name:
+            if effect.metric == row.config.metrics[0].name:
                 yield "pair_info", pair | {"pair": f"{effect.arm} vs {effect.versus}"}, 1
             labels = pair | {"metric": effect.metric}
             for name, values in (("effect", effect), ("recent_effect", effect.recent)):

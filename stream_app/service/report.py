@@ -58,8 +58,8 @@ def _page(backend: Backend, statuses: StatusCache, name: str | None, page: str |
         (name,) = experiments
     if name is not None:
         row = backend.table.find(name)
-        return pages.report_page(row, statuses.of(row), int(time.time() * 1000), live=True, ready=ready)
+        return pages.report_page(row, statuses.brief(row), int(time.time() * 1000), live=True, ready=ready)
     last = pages.page_count(len(experiments))
     if page is not None and page not in map(str, range(1, last + 1)):
         raise ArmstreamError(f"page is {page!r}; it must be from 1 to {last}")
-    return pages.list_page(experiments, statuses.of, int(page or 1), ready=ready)
+    return pages.list_page(experiments, statuses.overview, int(page or 1), ready=ready)

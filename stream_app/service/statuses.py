@@ -1,16 +1,66 @@
-"""Statuses that are recomputed only when their experiment has moved on."""
+"""Statuses that are judged again only when their experiment's row has moved on."""
 
-from stream_app.engine.learn.status import status_of
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stream_app.engine.learn.figures import standing_of
+from stream_app.engine.learn.status import status_of, with_latest_figures
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model.status import Status
+
+# With more arms, a brief status has only the pairs against the control, so that it grows linearly.
+MAX_ARMS_FOR_ALL_PAIRS = 10
+# Judging costs in proportion to metrics times arms squared. Up to this many, the fixed cost is the greater.
+CHEAP_CELLS = 5_000
+# What one overview may spend on dearer experiments that it has judged before: one of the largest.
+CELLS_AN_OVERVIEW = 200_000
+
+
+class _Judged(NamedTuple):
+    position: int
+    standing: tuple[object, ...]
+    status: Status
 
 
 class StatusCache:
     def __init__(self) -> None:
-        self._cached: dict[str, tuple[int, Status]] = {}
+        self._briefs: dict[str, _Judged] = {}
+        self._last_whole: dict[str, _Judged] = {}  # of one experiment, since it may take 40 MB
 
     def of(self, row: ExperimentRow) -> Status:
-        cached = self._cached.get(row.config.name)
-        if cached is None or cached[0] != row.position:
-            cached = self._cached[row.config.name] = row.position, status_of(row)
-        return cached[1]
+        """With every pair."""
+        name = row.config.name
+        if len(row.config.arms) <= MAX_ARMS_FOR_ALL_PAIRS:
+            return self.brief(row)
+        judged = self._last_whole.get(name)
+        if judged is None or judged.position != row.position:
+            self._last_whole = {}
+            judged = _judge(row, all_pairs=True)
+            self._last_whole = {name: judged}
+        return with_latest_figures(judged.status, row)
+
+    def brief(self, row: ExperimentRow) -> Status:
+        judged = self._briefs.get(row.config.name)
+        if judged is None or judged.position != row.position:
+            all_pairs = len(row.config.arms) <= MAX_ARMS_FOR_ALL_PAIRS
+            judged = self._briefs[row.config.name] = _judge(row, all_pairs)
+        return with_latest_figures(judged.status, row)
+
+    def overview(self, rows: Iterable[ExperimentRow]) -> dict[str, Status]:
+        """Brief statuses. Large experiments whose standing has not changed take turns to be judged again."""
+        found, budget = {}, CELLS_AN_OVERVIEW
+        known = [(row, self._briefs.get(row.config.name)) for row in rows]
+        for row, judged in sorted(known, key=lambda each: each[1].position if each[1] else -1):
+            name = row.config.name
+            cells = len(row.config.metrics) * len(row.config.arms) ** 2
+            if cells > CHEAP_CELLS and judged and judged.position != row.position:
+                if budget <= 0 and judged.standing == standing_of(row):
+                    found[name] = with_latest_figures(judged.status, row)
+                    continue
+                budget -= cells
+            found[name] = self.brief(row)
+        return found
+
+
+def _judge(row: ExperimentRow, all_pairs: bool) -> _Judged:
+    return _Judged(row.position, standing_of(row), status_of(row, all_pairs=all_pairs))

@@ -1,6 +1,6 @@
 """A learner in calendar time. It steers by open and recent units, and proves by closed ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +33,18 @@ _METRIC_AXES = {
     **dict.fromkeys(("estimate", "lower", "upper", "lift", "lift_lower", "lift_upper"), -3),
     **dict.fromkeys(("means", "variances"), -2),
 }
+
+
+# Those of a saved state that say which arms are named.
+CLAIMS = ("calendar.race.winner", "calendar.race.good_enough", "calendar.race.withdrawn")
+
+
+def open_sums(config: ExperimentConfig, saved: Callable[[str], Floats]) -> Floats:
+    """[M, K]: what the units whose windows are open have scored so far, by a learner's saved state."""
+    sums = np.zeros((len(config.metrics), len(config.arms)))
+    for index, metrics in enumerate(config.windows().values()):
+        sums[metrics] = saved(f"window{index}.cohorts.sums").sum(axis=0)
+    return sums
 
 
 class CalendarLearner(Learner, Remembered):
@@ -237,10 +249,6 @@ class CalendarLearner(Learner, Remembered):
                 own = np.s_[..., window.metrics, 1:]
                 proven[own], harm[own] = window.past_guardrails(limits, self._level)
         return proven & self.enabled[..., None, :], harm
-
-    def open_sums(self) -> Floats:
-        """[M, K]: what the units whose windows are open have scored so far."""
-        return self._by_metric([window.cohorts.sums.sum(axis=0) for window in self.windows], -2)
 
     def effects(self) -> Interval:
         each = [effects(window.evidence, self.settings.confidence) for window in self.windows]

@@ -7,7 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stream_app.engine.learn.status import status_of
 from stream_app.service import statuses
-from stream_app.service.metrics import KEEP_FINISHED_S, MAX_ARMS_FOR_ALL_PAIRS, ExperimentCollector
+from stream_app.service.metrics import KEEP_FINISHED_S, ExperimentCollector
+from stream_app.service.statuses import MAX_ARMS_FOR_ALL_PAIRS
 from tests.support.prometheus import promtool
 from tests.support.statuses import FIRST_RESULTS_MS, Overruled, eventful
 from tools.kafka.local import REPO
@@ -139,7 +140,9 @@ def test_a_finished_experiment_keeps_its_series_for_a_day(monkeypatch):
 
 def test_a_scrape_recomputes_only_the_experiments_that_moved(monkeypatch):
     past, computed = Past().add("still", "ab").add("moving", "ab"), []
-    monkeypatch.setattr(statuses, "status_of", lambda row: computed.append(row.config.name) or status_of(row))
+    monkeypatch.setattr(
+        statuses, "status_of", lambda row, **how: computed.append(row.config.name) or status_of(row, **how)
+    )
     registry = registry_of(past.backend())
     scrape(registry)
     past.run("moving", [[0.1, 0.1]], 100, rounds=1)

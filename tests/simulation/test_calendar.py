@@ -7,6 +7,7 @@ from stream_app.simulation.calendar import DAY_MS, Calendar
 from stream_app.simulation.delays import Delays
 from stream_app.simulation.driver import LiveDriver
 from stream_app.simulation.loop import play
+from stream_app.stats.calendar_learner import open_sums
 
 HOUR_MS = DAY_MS // 24
 
@@ -28,7 +29,9 @@ def test_open_units_show_the_outcomes_that_have_come_and_close_with_all_of_them(
             # Units are from 0 to 1 day old, and the mean of 1 - exp(-age) over those ages is 1 / e.
             seen = [1 - 1 / 24, np.exp(-1) / (1 - np.exp(-4))]
             np.testing.assert_allclose(
-                learner.open_sums()[0, 0] / learner.entered[0], world.means * seen, 0.01
+                open_sums(learner.config, learner.state().get)[0, 0] / learner.entered[0],
+                world.means * seen,
+                0.01,
             )
     assert learner.evidence.units.item() == pytest.approx(4 * 10**8, rel=0.02)
     np.testing.assert_allclose(learner.summary().means[0, 0], world.means, rtol=0.01)

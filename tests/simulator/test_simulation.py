@@ -102,9 +102,9 @@ def believe_every_stamp(patch):
 
 
 def trust_a_zombies_row(patch):
-    def start(table):
-        table.checkpoint.rows = {}
-        return learn.Learn(table)
+    def start(table, saved_through):
+        table.restart_point.rows = {}
+        return learn.Learn(table, saved_through)
 
     patch.setattr(learn_stage, "Learn", start)
 

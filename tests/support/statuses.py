@@ -32,5 +32,5 @@ class Overruled(StatusCache):
         super().__init__()
         self.by_name = by_name
 
-    def of(self, row):
-        return self.by_name.get(row.config.name) or super().of(row)
+    def brief(self, row):
+        return self.by_name.get(row.config.name) or super().brief(row)

@@ -1,14 +1,16 @@
 """Compares all that a settled cluster published with what the oracle expects."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from stream_app.engine.learn.figures import figures_of
 from stream_app.engine.learn.learning import Learn
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log import cells
 from stream_app.engine.log.records import Apply, Change, Command, Switch, Tallies, Upgrade, read_tally_record
+from stream_app.engine.log.rows import CHECKPOINT_KEY, FRESH_PREFIX, RESTART_KEY, pack_row, read_row
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.model.config import RULES, with_current_rules
 from tools.simulator.cluster import compacted
@@ -244,12 +246,20 @@ def _check_commands(records, table, expected):
 
 
 def _check_replay(records, cluster):
-    learn, rows = Learn(PolicyTable()), {}
+    learn, rows, fresh = Learn(PolicyTable()), {}, defaultdict(list)
+    for key, data in cluster.policies:
+        if key.startswith(FRESH_PREFIX):
+            row = read_row(key, data)
+            fresh[row.position] += row.figures.items()
     for position, record in enumerate(records):
         rows |= learn.apply(position, record).rows
+        for name, figures in fresh[position]:
+            demand(figures == figures_of(read_row(name, rows[name])), "wrong fresh figures", name, position)
+    rows[CHECKPOINT_KEY] = pack_row(read_row(CHECKPOINT_KEY, rows[CHECKPOINT_KEY]).ahead_of_rows())
     for key, data in compacted(cluster.policies).items():
         # learn writes a live policy again if it starts without one, and then from a later row.
-        demand(key.startswith("policy/") or data == rows[key], "a policy row is not what the log gives", key)
+        may_be_older = key.startswith(("policy/", FRESH_PREFIX, RESTART_KEY))
+        demand(may_be_older or data == rows[key], "a policy row is not what the log gives", key)
 
 
 def _demand_close(what, got, wanted):

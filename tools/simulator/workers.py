@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from stream_app.engine.learn.publishing import Budget
 from stream_app.engine.learn.stage import LearnStage
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.blocks import Origins, exposure_columns
@@ -186,7 +187,15 @@ def _advanced(task):
 
 def learn(cluster, rng):
     table = cluster.follow(PolicyTable())
-    stage = LearnStage(len(cluster.shard_logs), table)
+    # The run takes about a minute, so a budget must be far smaller than a real one to hold rows back.
+    budget = Budget(
+        rng.choice([0, 2_000, 20_000]),
+        3_000,
+        reserve_bytes=0,
+        longest_wait_ms=4_000,
+        restart_point_every_ms=500,
+    )
+    stage = LearnStage(len(cluster.shard_logs), table, budget=budget)
     while True:
         if cluster.healthy or rng.random() < 0.5:
             cluster.follow(table)
@@ -197,4 +206,7 @@ def learn(cluster, rng):
         writes = stage.step(records, cluster.now_ms if may_tick and rng.random() < 0.5 else None)
         wrote = cluster.writes
         yield from carry_out(cluster, rng, writes)
+        if cluster.healthy and not (records or stage.needs_tick):
+            yield from carry_out(cluster, rng, stage.flush())
+        cluster.cases["rows held back"] += stage.is_holding_rows
         yield None if records or stage.needs_tick or cluster.writes != wrote else IDLE

@@ -1,13 +1,17 @@
 """One experiment in learn: its row, the commands that change it, and when it starts an epoch."""
 
+from copy import deepcopy
+
 import numpy as np
+from msgspec.structs import replace
 
 from stream_app.engine.hashing import to_tickets
 from stream_app.engine.learn.commands import GUARDRAIL, change_refusal, config_refusal, switch_refusal
 from stream_app.engine.learn.counting import CurrentRules, FirstRules
 from stream_app.engine.learn.history import extend_history
+from stream_app.engine.log.codec import unpack
 from stream_app.engine.log.records import Change, Epoch, Sightings, Switch, Tally
-from stream_app.engine.log.rows import Disabled, ExperimentRow, pack_arrays
+from stream_app.engine.log.rows import Disabled, ExperimentRow, pack_arrays, pack_row
 from stream_app.errors import FormatError
 from stream_app.model import wording
 from stream_app.model.config import FIRST_RULES, ExperimentConfig, with_current_rules
@@ -16,12 +20,18 @@ from stream_app.stats.calendar_learner import CalendarLearner
 
 # Propensities that moved less than this share of themselves are not worth an epoch.
 MIN_PROPENSITY_CHANGE = 0.01
+# Between ticks, larger statistics are held only in the packed row. Unpacking costs little beside settling.
+MAX_UNPACKED_BYTES = 256 * 1024
 
 
 class RunningExperiment:
     def __init__(self, row: ExperimentRow) -> None:
-        self.row = row
-        self._rules = _rules_of(row)
+        """Changes a copy of the row. Arrays are only ever replaced, so the copy shares them."""
+        self.row = deepcopy(replace(row, statistics={}, arrivals={}))
+        self.row.statistics, self.row.arrivals = row.statistics, row.arrivals
+        self._built: FirstRules | CurrentRules | None = None
+        self._packed: bytes | None = None  # has the statistics while `row` does not
+        self._uncounted: list[tuple[list[Tally], list[Sightings]]] = []
         self._arms = list(range(len(row.config.arms)))
         self._shapes = [list(range(len(row.config.metrics))), *row.config.windows().values()]
         self._commanded = False
@@ -35,6 +45,28 @@ class RunningExperiment:
         )
         experiment._commanded = True
         return experiment
+
+    @property
+    def _rules(self) -> FirstRules | CurrentRules:
+        """Built when it is needed, so that a tick holds one large learner at a time."""
+        row = self.row
+        if self._packed:
+            row.statistics = unpack(self._packed, (ExperimentRow,), "learn's own row").statistics
+            self._packed = None
+        if self._built is None:
+            self._built = FirstRules(row) if row.config.rules == FIRST_RULES else CurrentRules(row)
+        uncounted, self._uncounted = self._uncounted, []
+        for each in uncounted:
+            self._built.count(*each)
+        return self._built
+
+    def put_away(self) -> bytes:
+        """Returns the row that was just settled, packed."""
+        row, packed = self.row, pack_row(self.row)
+        size = sum(len(array.data) for array in row.statistics.values())
+        if row.state in FINAL_STATES or size > MAX_UNPACKED_BYTES:
+            self._built, self._packed, row.statistics = None, packed, {}
+        return packed
 
     def reconfigure(self, config: ExperimentConfig, at_ms: int) -> bool:
         row = self.row
@@ -50,7 +82,7 @@ class RunningExperiment:
             learner.take_over(self._rules.learner, row.winner, np.array(row.units, float), row.epoch, at_ms)
             row.statistics = pack_arrays(learner.state())
         row.config, row.tripped = config, {}
-        self._rules, self._commanded = _rules_of(row), True
+        self._built, self._commanded = None, True
         if isinstance(self._rules, CurrentRules) and not is_upgrade:
             self._rules.learner.follow_change(old)
         return True
@@ -101,7 +133,7 @@ class RunningExperiment:
         for tally in tallies:
             if tally.arms != self._arms or tally.metrics not in self._shapes:
                 raise FormatError(f"a tally of {tally.experiment!r} is of other arms or metrics than it has")
-        self._rules.count(tallies, sightings)
+        self._uncounted.append((tallies, sightings))
 
     def settle(self, position: int, at_ms: int) -> Epoch | None:
         """Bring the row up to this record of the tally log. Returns the epoch that then starts, if any."""
@@ -146,7 +178,3 @@ class RunningExperiment:
         if starts:
             row.tickets = tickets
         return starts
-
-
-def _rules_of(row: ExperimentRow) -> FirstRules | CurrentRules:
-    return FirstRules(row) if row.config.rules == FIRST_RULES else CurrentRules(row)

@@ -57,25 +57,41 @@ class Learned:
 class Learn:
     def __init__(self, table: PolicyTable, saved_through: int = -1) -> None:
         """No row of the table is older than it was at `saved_through` of the tally log."""
-        # A copy, since others read the table while this runs ahead of what is published.
-        self._state = state = PolicyTable({key: pack_row(row) for key, row in table.rows.items()})
-        self._checkpoint = state.checkpoint
-        self._experiments = {name: RunningExperiment(row) for name, row in state.experiments.items()}
+        # Others read the table while this runs ahead of what is published, so it changes only copies.
+        self._state = state = PolicyTable(
+            {
+                key: pack_row(table.rows[key])
+                for key in (CHECKPOINT_KEY, SOURCES_KEY, RETENTION_KEY)
+                if key in table.rows
+            }
+        )
+        state.experiments = table.stored_experiments()
+        state.rows.update({key: row for key, row in table.rows.items() if key.startswith(RECEIPT_PREFIX)})
+        self._checkpoint, restart = state.checkpoint, table.restart_point
+        self._checkpoint.is_ahead_of_rows = False
+        self._checkpoint.rows = {
+            key: table.position_of(key)
+            for key in (*state.experiments, SOURCES_KEY, RETENTION_KEY)
+            if key in table.rows
+        }
+        self._running: dict[str, RunningExperiment] = {}  # those that a record has concerned
         self._touched: dict[str, RunningExperiment] = {}
-        held = self._row_positions()
-        stale = [held.get(key, -1) for key, at in state.checkpoint.rows.items() if held.get(key, -1) < at]
-        self.position = max(min([state.checkpoint.position, *stale]), saved_through) + 1  # of the next record
+        stale = [table.position_of(key) for key, at in restart.rows.items() if table.position_of(key) < at]
+        complete_through = min([self._checkpoint.position, restart.position, *stale])
+        self.position = max(complete_through, saved_through) + 1  # of the next record
         self.needs_tick = False
         # Experiments that call for a command, and the commands that are already on their way into the log.
         self._calling = {name for name, row in state.experiments.items() if _calls_for_a_command(row)}
-        self._wake_ms = {name: row.wake_ms for name, row in state.experiments.items()}
+        self._wake_ms = {
+            name: row.wake_ms for name, row in state.experiments.items() if row.wake_ms < NEVER_MS
+        }
         self._asked: set[tuple[str, str] | None] = set()
 
     def own_commands(self, at_ms: int) -> list[Command]:
         """Those that learn gives by itself. They take effect as any other does, once they are in the log."""
         found: dict[tuple[str, str] | None, Command] = {}
         for name in sorted(self._calling):
-            experiment = self._experiments[name]
+            experiment = self._experiment(name)
             if experiment.row.config.rules < RULES:
                 found[None] = Upgrade(at_ms, RULES, by=commands.UPGRADE)
             for arm in experiment.row.tripped:
@@ -113,12 +129,22 @@ class Learn:
         self._settle(position, record.at_ms, learned)
         return learned
 
+    def _experiment(self, name: str) -> RunningExperiment:
+        if name not in self._running:
+            self._adopt(RunningExperiment(self._state.experiments[name]))
+        return self._running[name]
+
+    def _adopt(self, experiment: RunningExperiment) -> RunningExperiment:
+        name = experiment.row.config.name
+        self._running[name], self._state.experiments[name] = experiment, experiment.row
+        return experiment
+
     def _save(self, position: int, save: Save, learned: Learned) -> None:
         row, learned.barrier = self._state.retention, Barrier(position)
         if position > row.position:
             row.position, row.retention_ms = position, save.retention_ms
             row.saves = [*row.saves, (position, save.at_ms)][-REMEMBERED_SAVES:]
-            learned.rows[RETENTION_KEY] = pack_row(row)
+            learned.rows[RETENTION_KEY], self._checkpoint.rows[RETENTION_KEY] = pack_row(row), position
 
     def _count(self, position: int, record: Tallies) -> None:
         tallies, sightings = defaultdict[str, list[Tally]](list), defaultdict[str, list[Sightings]](list)
@@ -127,11 +153,11 @@ class Learn:
         for each in record.sightings:
             sightings[each.experiment].append(each)
         for name in record.late | record.outside_window | tallies | sightings:
-            if name not in self._experiments:
+            if name not in self._state.experiments:
                 raise FormatError(
                     f"record {position} of the tally log counts for unknown experiment {name!r}"
                 )
-            experiment = self._experiments[name]
+            experiment = self._experiment(name)
             if _is_news(experiment.row, record):
                 self._touched[name] = experiment
                 experiment.row.late += record.late.get(name, 0)
@@ -164,21 +190,15 @@ class Learn:
                     self._configure(position, config, command.at_ms)
                 sources |= {source.name: source for source in command.sources}
                 starts = command.starts | starts  # a topic that is being read goes on from where it is
-            case Change() | Switch():
-                experiment = self._experiments.get(command.experiment)
-                if (
-                    experiment
-                    and position > experiment.row.position
-                    and (
-                        experiment.change(command)
-                        if isinstance(command, Change)
-                        else experiment.switch(command)
-                    )
+            case Change() | Switch() if command.experiment in self._state.experiments:
+                experiment = self._experiment(command.experiment)
+                if position > experiment.row.position and (
+                    experiment.change(command) if isinstance(command, Change) else experiment.switch(command)
                 ):
                     self._touched[command.experiment] = experiment
             case Upgrade():
-                for _, experiment in sorted(self._experiments.items()):
-                    self._configure(position, with_current_rules(experiment.row.config), command.at_ms)
+                for _, held in sorted(self._state.experiments.items()):
+                    self._configure(position, with_current_rules(held.config), command.at_ms)
             case RemoveSource():
                 sources.pop(command.source, None)
             case Forget():
@@ -194,38 +214,40 @@ class Learn:
             row.begun_late = sorted(
                 {*row.begun_late, *(start.topic_id for start in late if any(start.offsets))}
             )
-            learned.rows[SOURCES_KEY] = pack_row(row)
+            learned.rows[SOURCES_KEY], self._checkpoint.rows[SOURCES_KEY] = pack_row(row), position
 
     def _configure(self, position: int, config: ExperimentConfig, at_ms: int) -> None:
-        experiment = self._experiments.get(config.name)
-        if experiment is None:
-            experiment = self._experiments[config.name] = RunningExperiment.create(config, at_ms)
-            self._touched[config.name], self._state.experiments[config.name] = experiment, experiment.row
-        elif position > experiment.row.position and experiment.reconfigure(config, at_ms):
-            self._touched[config.name] = experiment
+        row = self._state.experiments.get(config.name)
+        if row is None:
+            self._touched[config.name] = self._adopt(RunningExperiment.create(config, at_ms))
+        elif position > row.position and row.state not in FINAL_STATES:
+            experiment = self._experiment(config.name)
+            if experiment.reconfigure(config, at_ms):
+                self._touched[config.name] = experiment
 
     def _settle(self, position: int, at_ms: int, learned: Learned) -> None:
         epochs = []
         for name in sorted(name for name, wake_ms in self._wake_ms.items() if wake_ms <= at_ms):
-            if position > self._experiments[name].row.position:
-                self._touched[name] = self._experiments[name]
+            if position > self._state.experiments[name].position:
+                self._touched[name] = self._experiment(name)
         for name, experiment in self._touched.items():
             if epoch := experiment.settle(position, at_ms):
                 epochs.append(epoch)
                 learned.rows[POLICY_PREFIX + name] = pack_row(experiment.row.live_policy())
-            learned.rows[name], self._wake_ms[name] = pack_row(experiment.row), experiment.row.wake_ms
+            learned.rows[name], self._checkpoint.rows[name] = experiment.put_away(), position
+            self._wake_ms[name] = experiment.row.wake_ms
+            if experiment.row.wake_ms == NEVER_MS:
+                del self._wake_ms[name]
             (self._calling.add if _calls_for_a_command(experiment.row) else self._calling.discard)(name)
         self._touched = {}
         for start in range(0, len(epochs), MAX_EPOCHS_A_RECORD):
             learned.epochs.append(Epochs(position, ALGORITHM_VERSION, epochs[start:][:MAX_EPOCHS_A_RECORD]))
         if position > self._checkpoint.position:
-            self._checkpoint.position, self._checkpoint.rows = position, self._row_positions()
+            self._checkpoint.position, self._checkpoint.rows = (
+                position,
+                dict(sorted(self._checkpoint.rows.items())),
+            )
             learned.rows[CHECKPOINT_KEY] = pack_row(self._checkpoint)
-
-    def _row_positions(self) -> dict[str, int]:
-        positions = {name: row.position for name, row in sorted(self._state.experiments.items())}
-        others = {SOURCES_KEY: self._state.sources.position, RETENTION_KEY: self._state.retention.position}
-        return positions | {key: position for key, position in others.items() if position >= 0}
 
 
 def _calls_for_a_command(row: ExperimentRow) -> bool:

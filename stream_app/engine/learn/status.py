@@ -5,7 +5,10 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
+from stream_app.engine.learn.figures import figures_of
+from stream_app.engine.learn.results import sentences
 from stream_app.engine.learn.results.checks import warnings_of
 from stream_app.engine.learn.results.facts import facts_of
 from stream_app.engine.learn.results.verdict import verdict_of
@@ -14,7 +17,8 @@ from stream_app.model.status import ArmStatus, Effect, Recent, Regret, SampleRat
 from stream_app.stats.learner import Interval, Summary
 
 
-def status_of(row: ExperimentRow) -> Status:
+def status_of(row: ExperimentRow, *, all_pairs: bool = True) -> Status:
+    """Without `all_pairs`, its effects are those against the control."""
     config, facts = row.config, facts_of(row)
     summary, warnings = facts.summary, warnings_of(facts)
     verdict = verdict_of(facts, warnings)
@@ -31,13 +35,13 @@ def status_of(row: ExperimentRow) -> Status:
             totals={name: row.total(m, a) for m, name in enumerate(names)},
             means=dict(zip(names, map(_finite, summary.means[:, a]), strict=True)),
             variances=dict(zip(names, map(_finite, summary.variances[:, a]), strict=True)),
-            so_far={name: _tidy(facts.so_far.sums[m, a], row.total(m, a)) for m, name in enumerate(names)},
+            so_far={},
             disabled=a in row.disabled,
             disabled_because=(row.disabled[a].why or None) if a in row.disabled else None,
         )
         for a, arm in enumerate(config.arms)
     ]
-    return Status(
+    status = Status(
         experiment=config.name,
         state=row.state,
         policy=config.policy,
@@ -50,7 +54,7 @@ def status_of(row: ExperimentRow) -> Status:
         winner_beaten=row.winner_beaten,
         shipped=config.arms[row.shipped_arm] if row.state == "shipped" else None,
         arms=arms,
-        effects=_effects(summary, facts.recent, names, config.arms),
+        effects=_effects(summary, facts.recent, names, config.arms, all_pairs),
         regret=Regret(*(_finite(float(number)) for number in (*summary.regret, summary.even_split_regret))),
         sample_ratio=SampleRatio(float(summary.sample_ratio_p), bool(summary.sample_ratio_mismatch)),
         late_outcomes=row.late,
@@ -60,9 +64,37 @@ def status_of(row: ExperimentRow) -> Status:
         verdict=verdict,
         warnings=warnings,
     )
+    return with_latest_figures(status, row)
 
 
-def _effects(summary: Summary, recent: Interval, metrics: list[str], arms: tuple[str, ...]) -> list[Effect]:
+def with_latest_figures(status: Status, row: ExperimentRow) -> Status:
+    """Units, outcomes so far and the epoch, which may be later than what the status has judged."""
+    figures = figures_of(row)
+    arms = [
+        replace(
+            arm,
+            units=units,
+            propensity=propensity,
+            so_far={
+                name: _tidy(each, closed)
+                for (name, closed), each in zip(arm.totals.items(), so_far, strict=True)
+            },
+        )
+        for arm, units, propensity, *so_far in zip(
+            status.arms, figures.units, row.propensities(), *figures.so_far, strict=True
+        )
+    ]
+    verdict = status.verdict
+    if verdict.kind == "waiting":
+        counts = sentences.entered(status.units), sentences.entered(sum(figures.units))
+        details = [each.replace(*counts) for each in verdict.details]
+        verdict = replace(verdict, text=verdict.text.replace(*counts), details=details)
+    return replace(status, epoch=row.epoch, units=sum(figures.units), arms=arms, verdict=verdict)
+
+
+def _effects(
+    summary: Summary, recent: Interval, metrics: list[str], arms: tuple[str, ...], all_pairs: bool
+) -> list[Effect]:
     arrays = (
         summary.estimate,
         summary.lower,
@@ -71,24 +103,30 @@ def _effects(summary: Summary, recent: Interval, metrics: list[str], arms: tuple
         summary.lift_lower,
         summary.lift_upper,
     )
+    pairs = [pair for pair in combinations(range(len(arms)), 2) if all_pairs or pair[0] == 0]
+    earlier, later = np.array(pairs).T
     effects = []
     for m, metric in enumerate(metrics):
-        columns = [array[m].tolist() for array in arrays]
+        columns = [array[m] for array in (*recent, *arrays)]
         if m == 0 and summary.paper_estimate is not None and summary.paper_bound is not None:
             bounds = np.full_like(summary.paper_estimate, summary.paper_bound)  # one for all pairs
-            columns += [summary.paper_estimate.tolist(), bounds.tolist()]
-        latest = [array[m].tolist() for array in recent]
-        for earlier, later in combinations(range(len(arms)), 2):
-            figures: list[Any] = [_finite(column[later][earlier]) for column in columns]
-            effect = Effect(metric, arms[later], arms[earlier], *figures)
-            effect.recent = Recent(*[_finite(column[later][earlier]) for column in latest])
+            columns += [summary.paper_estimate, bounds]
+        by_pair = np.array([column[later, earlier] for column in columns]).T
+        known: list[list[Any]] = np.where(
+            np.isfinite(by_pair), by_pair.astype(object), np.array(None)
+        ).tolist()
+        for (versus, arm), figures in zip(pairs, known, strict=True):
+            effect = Effect(metric, arms[arm], arms[versus], *figures[len(recent) :])
+            effect.recent = Recent(*figures[: len(recent)])
             effects.append(effect)
     return effects
 
 
 def _tidy(so_far: float, closed: float) -> float:
     """Open sums are floats, whose last digits are noise."""
-    return closed if so_far == closed else float(f"{so_far:.12g}")
+    if math.isclose(so_far, closed, rel_tol=1e-15):
+        return closed
+    return float(so_far if isinstance(so_far, int) else f"{so_far:.12g}")
 
 
 def _finite(number: float) -> float | None:

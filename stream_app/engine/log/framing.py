@@ -43,6 +43,7 @@ class Kind(IntEnum):
     ERASURE = 21
     RETENTION_ROW = 22
     SAVEPOINT = 23
+    FRESH_ROW = 30
 
 
 def seal(kind: Kind, version: int, body: bytes, compress: bool, tail: bytes = b"") -> bytes:

@@ -27,6 +27,8 @@ from stream_app.stats.learner import Learner
 CHECKPOINT_KEY = "/checkpoint"
 SOURCES_KEY = "/sources"
 RETENTION_KEY = "/retention"
+RESTART_KEY = "/restart"
+FRESH_PREFIX = "/fresh/"
 
 # For each shard, the position and part of the last record of tallies that was counted.
 CountedThrough = dict[int, tuple[int, int]]
@@ -71,10 +73,28 @@ class HistoryPoint(msgspec.Struct, array_like=True):
         return np.frombuffer(self.packed, "<f4").reshape(5, -1)
 
 
+class Figures(msgspec.Struct, array_like=True):
+    """What must show at once of an experiment whose row waits to be published."""
+
+    epoch_ms: int
+    units: list[int]
+    so_far: list[list[int | float]]  # by metric and arm
+
+
+class FreshRow(Record):
+    """The figures of some experiments, as of the record at `position` of the tally log."""
+
+    kind = Kind.FRESH_ROW
+    dense = True
+    position: int
+    figures: dict[str, Figures]
+
+
 class ExperimentRow(Record, array_like=False):
     """One experiment, as of the record at `position` of the tally log."""
 
     kind = Kind.EXPERIMENT_ROW
+    dense = True
     config: ExperimentConfig
     created_ms: int
     units: list[int]
@@ -103,6 +123,7 @@ class ExperimentRow(Record, array_like=False):
     arrivals: dict[str, PackedArray] = {}
     similar_names: dict[str, int] = {}
     wake_ms: int = NEVER_MS  # a tick from then on settles it, even with no tally
+    fresh: Figures | None = None  # later ones, which the policy table lays over it. No stored row has any
 
     def total(self, metric: int, arm: int) -> float:
         """The sum of the arm's rewards, rounded once."""
@@ -162,15 +183,21 @@ class Checkpoint(Record, array_like=False):
     counted_through: CountedThrough = {}
     unmatched: int = 0
     next_close_ms: dict[int, int] = {}  # by shard
+    # Then it lists no rows. An earlier checkpoint does, under RESTART_KEY, once those rows are published.
+    is_ahead_of_rows: bool = False
+
+    def ahead_of_rows(self) -> "Checkpoint":
+        return msgspec.structs.replace(self, rows={}, is_ahead_of_rows=True)
 
     @property
     def earliest_close_ms(self) -> int:
         return min(self.next_close_ms.values(), default=NEVER_MS)
 
 
-Row = ExperimentRow | SourcesRow | RetentionRow | Checkpoint | LivePolicy | Receipt
+Row = ExperimentRow | FreshRow | SourcesRow | RetentionRow | Checkpoint | LivePolicy | Receipt
 _TYPE_OF_KEY: dict[str, type[ExperimentRow | SourcesRow | RetentionRow | Checkpoint]] = {
     CHECKPOINT_KEY: Checkpoint,
+    RESTART_KEY: Checkpoint,
     SOURCES_KEY: SourcesRow,
     RETENTION_KEY: RetentionRow,
 }
@@ -182,6 +209,8 @@ def pack_row(row: Row) -> bytes:
 
 def read_row(key: str, data: bytes) -> Row:
     what = f"row {key!r} of the policy table"
+    if key.startswith(FRESH_PREFIX):
+        return unpack(data, (FreshRow,), what)
     if not key.startswith((POLICY_PREFIX, RECEIPT_PREFIX)):
         return unpack(data, (_TYPE_OF_KEY.get(key, ExperimentRow),), what)
     try:

@@ -1,17 +1,30 @@
 """Runs learn, on the worker that owns the tally log."""
 
+import asyncio
 import time
+from contextlib import suppress
 
 from stream_app.engine import pacing
+from stream_app.engine.learn.publishing import Budget
 from stream_app.engine.learn.stage import LearnStage
+from stream_app.errors import UnavailableError
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.kafka.loop import Context, Loop
 from stream_app.runtime.kafka.policies import Policies
 from stream_app.runtime.kafka.wire.connection import BULK_BYTES, Connection, connect
 
 IDLE_WAIT_MS = 2_000
+HOLDING_WAIT_MS = 500
 # Longer than a change of leader takes, since decisions do not wait for learn.
 STALL_S = 30.0
+FLUSH_TIMEOUT_S = 2.0
+# Ticks are spaced so that the rows which each one writes at once leave most of the budget to the others.
+PROMPT_BYTES_A_SECOND = 2_500
+
+
+def tick_interval_s(last_cost_s: float, prompt_bytes: int) -> float:
+    by_bytes_s = min(prompt_bytes / PROMPT_BYTES_A_SECOND, pacing.MAX_TICK_S)
+    return max(pacing.tick_interval_s(last_cost_s), by_bytes_s)
 
 
 class LearnLoop(Loop):
@@ -19,6 +32,7 @@ class LearnLoop(Loop):
         super().__init__(context)
         self._policies = policies
         self._next_tick_s = self._stepped_at_s = 0.0
+        self._acknowledged: LearnStage | None = None  # the stage, while all that it wrote is acknowledged
 
     @property
     def is_stalled(self) -> bool:
@@ -29,10 +43,22 @@ class LearnLoop(Loop):
         self._stepped_at_s = time.monotonic()
         super().start()
 
+    async def stop(self) -> None:
+        """Publishes the rows that wait. If it cannot, the next learn remakes them."""
+        await super().stop()
+        stage, self._acknowledged = self._acknowledged, None
+        if stage and stage.is_holding_rows:
+            with suppress(TimeoutError, UnavailableError):
+                async with (
+                    asyncio.timeout(FLUSH_TIMEOUT_S),
+                    connect(self.context.settings, [self.topics.policies]) as connection,
+                ):
+                    await self.carrier.carry_out(connection, stage.flush())
+
     async def run(self) -> None:
         context, topics = self.context, self.topics
         await self._policies.catch_up()
-        stage = LearnStage(context.shards, self._policies.table)
+        stage = LearnStage(context.shards, self._policies.table, budget=Budget())
         async with connect(context.settings, [topics.tallies, topics.shards, topics.policies]) as connection:
             while True:
                 await self._step(connection, stage)
@@ -40,14 +66,19 @@ class LearnLoop(Loop):
     async def _step(self, connection: Connection, stage: LearnStage) -> None:
         partition = self.topics.tallies, 0
         until_tick_ms = max(1, int((self._next_tick_s - time.monotonic()) * 1000))
-        wait_ms = until_tick_ms if stage.needs_tick else IDLE_WAIT_MS
+        idle_wait_ms = HOLDING_WAIT_MS if stage.is_holding_rows else IDLE_WAIT_MS
+        wait_ms = until_tick_ms if stage.needs_tick else idle_wait_ms
         for part in await connection.fetch({partition: stage.position}, wait_ms, BULK_BYTES, BULK_BYTES):
             async with self.busy:
                 now_s, started_s = time.monotonic(), time.thread_time()
                 records = [(record.offset, record.value or b"") for record in part.opened.records()]
+                self._acknowledged = None
                 writes = stage.step(records, wall_ms() if now_s >= self._next_tick_s else None)
-                if any(each.policy_rows or each.tally_records for each in writes.rounds):
-                    self._next_tick_s = now_s + pacing.tick_interval_s(time.thread_time() - started_s)
+                if stage.prompt_bytes or any(each.tally_records for each in writes.rounds):
+                    self._next_tick_s = now_s + tick_interval_s(
+                        time.thread_time() - started_s, stage.prompt_bytes
+                    )
                 await self.carrier.carry_out(connection, writes)
+                self._acknowledged = stage
             self._stepped_at_s = time.monotonic()
             self.context.health.lag[partition] = max(0, part.end_offset - stage.position)

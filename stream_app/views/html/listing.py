@@ -1,6 +1,6 @@
 """The order of the list of experiments: those that need a decision first."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 
 from stream_app.engine.log.rows import ExperimentRow
@@ -8,7 +8,7 @@ from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Status
 from stream_app.views.verdict_style import NEED_A_DECISION
 
-StatusOf = Callable[[ExperimentRow], Status]
+StatusesOf = Callable[[Iterable[ExperimentRow]], dict[str, Status]]
 
 
 class Group(IntEnum):
@@ -21,12 +21,16 @@ class Group(IntEnum):
         return self.name.replace("_", " ").capitalize()
 
 
-def in_order(rows: Iterable[ExperimentRow], status_of: StatusOf) -> list[tuple[Group, ExperimentRow]]:
+def in_order(
+    rows: Iterable[ExperimentRow], statuses: Mapping[str, Status]
+) -> list[tuple[Group, ExperimentRow]]:
+    """It needs no status of an experiment that has ended."""
+
     def place(row: ExperimentRow) -> tuple[Group, int, str]:
         name = row.config.name
-        if row.state in FINAL_STATES:  # these pile up over the years, so their statuses are not computed
+        if row.state in FINAL_STATES:
             return Group.ENDED, 0, name
-        status = status_of(row)
+        status = statuses[name]
         if status.verdict.kind in NEED_A_DECISION:
             return Group.NEED_A_DECISION, NEED_A_DECISION.index(status.verdict.kind), name
         needs_a_look = bool(status.warnings) or any(arm.disabled for arm in status.arms)

@@ -12,12 +12,13 @@ import jinja2
 
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
+from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Status
 from stream_app.views import design
 from stream_app.views.effects import effects_table
 from stream_app.views.html import charts
 from stream_app.views.html.colours import arm_colours
-from stream_app.views.html.listing import Group, StatusOf, in_order
+from stream_app.views.html.listing import Group, StatusesOf, in_order
 from stream_app.views.regret import regret_sentence
 from stream_app.views.so_far import first_results, so_far
 from stream_app.views.verdict_style import details_beside_warnings, tone_of
@@ -83,12 +84,16 @@ def page_count(experiments: int) -> int:
 
 
 def list_page(
-    experiments: Mapping[str, ExperimentRow], status_of: StatusOf, page: int, *, ready: bool = True
+    experiments: Mapping[str, ExperimentRow], statuses_of: StatusesOf, page: int, *, ready: bool = True
 ) -> str:
     groups: dict[Group, list[Status]] = {}
     start = (page - 1) * EXPERIMENTS_A_PAGE
-    for group, row in in_order(experiments.values(), status_of)[start : start + EXPERIMENTS_A_PAGE]:
-        groups.setdefault(group, []).append(status_of(row))
+    # Ended experiments pile up over the years, so only those on this page are judged.
+    statuses = statuses_of(row for row in experiments.values() if row.state not in FINAL_STATES)
+    shown = in_order(experiments.values(), statuses)[start : start + EXPERIMENTS_A_PAGE]
+    statuses |= statuses_of(row for group, row in shown if group == Group.ENDED)
+    for group, row in shown:
+        groups.setdefault(group, []).append(statuses[row.config.name])
     return _render(
         "list.html",
         source=f"?page={page}",

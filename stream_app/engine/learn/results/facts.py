@@ -7,6 +7,7 @@ import numpy as np
 
 from stream_app.engine.learn.arrivals import Arrivals
 from stream_app.engine.learn.counting import arrivals_of
+from stream_app.engine.learn.figures import so_far_of
 from stream_app.engine.learn.silences import Stopped
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.stats.arrays import Bools, Floats
@@ -75,11 +76,10 @@ def facts_of(row: ExperimentRow) -> Facts:
     config, learner, arrivals = row.config, row.learner(), arrivals_of(row)
     arms, metrics = len(config.arms), len(config.metrics)
     summary = learner.summary()
-    so_far = np.array([[row.total(m, a) for a in range(arms)] for m in range(metrics)])
+    so_far = so_far_of(row)
     if isinstance(learner, CalendarLearner):
         race, recent, now_ms = learner.race, learner.recent_effects(), learner.now_ms
         evidence = [(window.metrics, window.evidence) for window in learner.windows]
-        so_far += learner.open_sums()
         harms, next_look_ms = learner.harms(), learner.next_look_ms
         is_fresh = learner.fresh_epochs + learner.fresh_epochs[:, :1] > 0
         has_restarted = learner.has_restarted

@@ -74,3 +74,7 @@ def _figures(metric: Metric, estimate: float, lower: float, upper: float) -> tup
 
 def _direction(metric: Metric) -> str:
     return "; lower is better" if metric.better == "lower" else ""
+
+
+def entered(units: int) -> str:
+    return f"{wording.count(units, 'unit')} entered."

@@ -72,7 +72,7 @@ def _waiting(facts: Facts) -> _Finding:
             "waiting", NOBODY, "Waiting for the first unit", ["No exposure has been counted yet."], step
         )
     entered = (
-        f"{wording.count(sum(facts.row.units), 'unit')} entered. "
+        f"{sentences.entered(sum(facts.row.units))} "
         f"Each counts {wording.duration(facts.wait_ms(0))} after its first exposure; "
         "until then its outcomes are shown, but are not yet evidence."
     )
