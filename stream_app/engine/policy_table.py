@@ -55,6 +55,7 @@ class PolicyTable:
         self.rows[key] = row
         match row:
             case ExperimentRow():
+                row.put_away(data)
                 self._lay_over(key)
             case LivePolicy():
                 self._lay_over(row.experiment)

@@ -37,13 +37,19 @@ _METRIC_AXES = {
 
 # Those of a saved state that say which arms are named.
 CLAIMS = ("calendar.race.winner", "calendar.race.good_enough", "calendar.race.withdrawn")
+_OPEN_SUMS = ".cohorts.sums"
+
+
+def is_read_alone(name: str) -> bool:
+    """Whether this part of a saved state is of use without a learner."""
+    return name in CLAIMS or name.endswith(_OPEN_SUMS)
 
 
 def open_sums(config: ExperimentConfig, saved: Callable[[str], Floats]) -> Floats:
     """[M, K]: what the units whose windows are open have scored so far, by a learner's saved state."""
     sums = np.zeros((len(config.metrics), len(config.arms)))
     for index, metrics in enumerate(config.windows().values()):
-        sums[metrics] = saved(f"window{index}.cohorts.sums").sum(axis=0)
+        sums[metrics] = saved(f"window{index}{_OPEN_SUMS}").sum(axis=0)
     return sums
 
 

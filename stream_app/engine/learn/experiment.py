@@ -9,7 +9,6 @@ from stream_app.engine.hashing import to_tickets
 from stream_app.engine.learn.commands import GUARDRAIL, change_refusal, config_refusal, switch_refusal
 from stream_app.engine.learn.counting import CurrentRules, FirstRules
 from stream_app.engine.learn.history import extend_history
-from stream_app.engine.log.codec import unpack
 from stream_app.engine.log.records import Change, Epoch, Sightings, Switch, Tally
 from stream_app.engine.log.rows import Disabled, ExperimentRow, pack_arrays, pack_row
 from stream_app.errors import FormatError
@@ -20,8 +19,6 @@ from stream_app.stats.calendar_learner import CalendarLearner
 
 # Propensities that moved less than this share of themselves are not worth an epoch.
 MIN_PROPENSITY_CHANGE = 0.01
-# Between ticks, larger statistics are held only in the packed row. Unpacking costs little beside settling.
-MAX_UNPACKED_BYTES = 256 * 1024
 
 
 class RunningExperiment:
@@ -30,7 +27,6 @@ class RunningExperiment:
         self.row = deepcopy(replace(row, statistics={}, arrivals={}))
         self.row.statistics, self.row.arrivals = row.statistics, row.arrivals
         self._built: FirstRules | CurrentRules | None = None
-        self._packed: bytes | None = None  # has the statistics while `row` does not
         self._uncounted: list[tuple[list[Tally], list[Sightings]]] = []
         self._arms = list(range(len(row.config.arms)))
         self._shapes = [list(range(len(row.config.metrics))), *row.config.windows().values()]
@@ -50,10 +46,8 @@ class RunningExperiment:
     def _rules(self) -> FirstRules | CurrentRules:
         """Built when it is needed, so that a tick holds one large learner at a time."""
         row = self.row
-        if self._packed:
-            row.statistics = unpack(self._packed, (ExperimentRow,), "learn's own row").statistics
-            self._packed = None
         if self._built is None:
+            row.statistics, row.packed = row.all_statistics(), b""
             self._built = FirstRules(row) if row.config.rules == FIRST_RULES else CurrentRules(row)
         uncounted, self._uncounted = self._uncounted, []
         for each in uncounted:
@@ -62,10 +56,10 @@ class RunningExperiment:
 
     def put_away(self) -> bytes:
         """Returns the row that was just settled, packed."""
-        row, packed = self.row, pack_row(self.row)
-        size = sum(len(array.data) for array in row.statistics.values())
-        if row.state in FINAL_STATES or size > MAX_UNPACKED_BYTES:
-            self._built, self._packed, row.statistics = None, packed, {}
+        packed = pack_row(self.row)
+        self.row.put_away(packed)
+        if self.row.packed:
+            self._built = None
         return packed
 
     def reconfigure(self, config: ExperimentConfig, at_ms: int) -> bool:

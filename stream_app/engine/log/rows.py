@@ -19,7 +19,7 @@ from stream_app.model.config import FIRST_RULES, ExperimentConfig
 from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy, Receipt
 from stream_app.model.reasons import FINAL_STATES, State
 from stream_app.model.sources import Source
-from stream_app.stats.calendar_learner import CalendarLearner
+from stream_app.stats.calendar_learner import CalendarLearner, is_read_alone
 from stream_app.stats.evidence import scales_of
 from stream_app.stats.learner import Learner
 
@@ -29,6 +29,9 @@ SOURCES_KEY = "/sources"
 RETENTION_KEY = "/retention"
 RESTART_KEY = "/restart"
 FRESH_PREFIX = "/fresh/"
+
+# A row with larger statistics stays packed in memory. Unpacking costs little beside any use of them.
+MAX_UNPACKED_BYTES = 256 * 1024
 
 # For each shard, the position and part of the last record of tallies that was counted.
 CountedThrough = dict[int, tuple[int, int]]
@@ -123,7 +126,19 @@ class ExperimentRow(Record, array_like=False):
     arrivals: dict[str, PackedArray] = {}
     similar_names: dict[str, int] = {}
     wake_ms: int = NEVER_MS  # a tick from then on settles it, even with no tally
-    fresh: Figures | None = None  # later ones, which the policy table lays over it. No stored row has any
+    # No stored row has these: later figures that the policy table lays over it, and what `put_away` keeps.
+    fresh: Figures | None = None
+    packed: bytes = b""
+
+    def put_away(self, packed: bytes) -> None:
+        """If it has ended or is large, it leaves most of its statistics in `packed`, which is this row."""
+        size = sum(len(array.data) for array in self.statistics.values())
+        if self.state in FINAL_STATES or size > MAX_UNPACKED_BYTES:
+            self.packed = packed
+            self.statistics = {name: each for name, each in self.statistics.items() if is_read_alone(name)}
+
+    def all_statistics(self) -> dict[str, PackedArray]:
+        return (unpack(self.packed, (ExperimentRow,), "a row in memory") if self.packed else self).statistics
 
     def total(self, metric: int, arm: int) -> float:
         """The sum of the arm's rewards, rounded once."""
@@ -149,8 +164,8 @@ class ExperimentRow(Record, array_like=False):
             if config.rules == FIRST_RULES
             else CalendarLearner(config)
         )
-        if self.statistics:
-            learner.restore(unpack_arrays(self.statistics))
+        if statistics := self.all_statistics():
+            learner.restore(unpack_arrays(statistics))
         return learner
 
 
@@ -204,6 +219,8 @@ _TYPE_OF_KEY: dict[str, type[ExperimentRow | SourcesRow | RetentionRow | Checkpo
 
 
 def pack_row(row: Row) -> bytes:
+    if isinstance(row, ExperimentRow) and row.packed:
+        return row.packed
     return pack(row) if isinstance(row, Record) else msgspec.json.encode(row)
 
 
