@@ -17,6 +17,7 @@ from stream_app.engine.log.rows import (
     SourcesRow,
     read_row,
 )
+from stream_app.engine.log.savepoints import Savepoint
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import suggestion
 from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy, Receipt
@@ -31,9 +32,9 @@ class PolicyTable:
         # The same by what they are. An experiment's has any later epoch and figures laid over it.
         self.experiments: dict[str, ExperimentRow] = {}
         self.sources, self.retention, self.checkpoint = SourcesRow(), RetentionRow(), Checkpoint()
-        self._figures: dict[
-            str, tuple[int, Figures]
-        ] = {}  # the newest of each experiment, and their position
+        self.savepoint: Savepoint | None = None
+        # Each experiment's newest figures, and their position.
+        self._figures: dict[str, tuple[int, Figures]] = {}
         self.next_offset = 0  # of its changelog
         # Keys whose last row in the changelog is a zombie's. Compaction would keep only that one.
         self.overwritten: set[str] = set()
@@ -68,6 +69,8 @@ class PolicyTable:
                 self.sources = row
             case RetentionRow():
                 self.retention = row
+            case Savepoint():
+                self.savepoint = row
             case Checkpoint() if key == CHECKPOINT_KEY:
                 self.checkpoint = row
 
