@@ -1,10 +1,10 @@
 """Drives the engine's learner as the learn stage does, for many runs at once."""
 
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from stream_app.engine.learn.experiment import MIN_PROPENSITY_CHANGE
 from stream_app.model.config import DEFAULT_TOLERANCE, RULES, ExperimentConfig, Metric, check_range
 from stream_app.simulation.world import World
 from stream_app.stats.arrays import Floats, Ints
@@ -115,10 +115,9 @@ class LiveDriver:
         learner, race, cycle = self.learner, self.learner.race, self.learner.cycle
         learner.advance(now_ms)
         is_due, may_move = learner.needs_epoch, learner.pace.may_move(learner.now_ms)
-        old, new = self._allocation, learner.allocate()
-        change = np.abs(new.propensities - self.propensities)
-        moved = ((change > self.propensities * MIN_PROPENSITY_CHANGE) | (new.active != self._active)).any(-1)
-        starts = is_due | (new.winner != old.winner) | (moved & may_move)
+        held = replace(self._allocation, propensities=self.propensities, active=self._active)
+        new = learner.allocate()
+        starts = new.calls_for_an_epoch(held, is_due=is_due, may_move=may_move)
         if starts.any():
             self.propensities = np.where(starts[:, None], new.propensities, self.propensities)
             self._active = np.where(starts[:, None], new.active, self._active)

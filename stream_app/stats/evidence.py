@@ -10,9 +10,8 @@ import numpy as np
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import ExperimentConfig
 from stream_app.stats.arrays import Floats, ratio
-from stream_app.stats.boundary import tabulated_boundary
 from stream_app.stats.memory import Remembered
-from stream_app.stats.pairs import SLACK, TOTAL, VARIANCE, WEIGHT, efficient_shares, pair_sums
+from stream_app.stats.pairs import SLACK, TOTAL, VARIANCE, WEIGHT, efficient_shares, margins_of, pair_sums
 
 # An arm's prediction is its own mean, shrunk towards the pooled mean by this many units.
 _SHRINK_UNITS = 10.0
@@ -159,9 +158,8 @@ class Evidence(Remembered):
         return total
 
     def margins(self, level: float, metrics: int | slice = slice(None)) -> Floats:
-        """[i, j]: what the weighted sum for i minus j ever overshoots by with probability at most `level`."""
-        variance = self.pair_variance[..., metrics, :, :]
-        return tabulated_boundary(variance + variance.mT, level, slack=self.pair_slack[..., metrics, :, :])
+        own = np.s_[..., metrics, :, :]
+        return margins_of(self.pair_variance[own], self.pair_slack[own], level)
 
     def against_reference(self, pairs: Floats) -> Floats:
         """From [..., M, K, K], each arm against the one that was given the most traffic."""

@@ -18,6 +18,8 @@ __all__ = ["ALGORITHM_VERSION", "Allocation", "Interval", "Learner", "Scale", "S
 
 # Rises whenever the same tallies would give other propensities or results, or the state changes shape.
 ALGORITHM_VERSION = 1
+# Propensities that moved less than this share of themselves are not worth an epoch.
+MIN_PROPENSITY_CHANGE = 0.01
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Allocation:
     active: Bools
     winner: Any  # the first arm to have beaten all others, or -1
     winner_beaten: Any  # whether some arm beats the winner now
+
+    def calls_for_an_epoch(self, held: "Allocation", *, is_due: bool, may_move: bool) -> Bools:
+        """`held` has the current epoch's propensities and active arms, and the last winner."""
+        moved = np.abs(self.propensities - held.propensities) > held.propensities * MIN_PROPENSITY_CHANGE
+        has_changed = (moved | (self.active != held.active)).any(axis=-1)
+        return np.asarray(is_due | (self.winner != held.winner) | (has_changed & may_move))
 
 
 class Learner:

@@ -59,7 +59,12 @@ def margins(pairs: Floats, level: float, sign: Floats | float) -> Floats:
     """[i, j]: what i's advantage ever overshoots by with probability at most `level`."""
     # A difference of running sums can round to just under zero.
     variance, slack = np.maximum(pairs[VARIANCE], 0), pairs[SLACK]
-    return tabulated_boundary(variance + variance.mT, level, slack=np.where(sign > 0, slack, slack.mT))
+    return margins_of(variance, np.where(sign > 0, slack, slack.mT), level)
+
+
+def margins_of(variance: Floats, slack: Floats, level: float) -> Floats:
+    """[i, j]: what the weighted sum for i minus j ever overshoots by with probability at most `level`."""
+    return tabulated_boundary(variance + variance.mT, level, slack=slack)
 
 
 def leads(pairs: Floats, level: float, sign: float) -> Floats:

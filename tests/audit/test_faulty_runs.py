@@ -9,6 +9,7 @@ from stream_app.audit.explain import explain
 from stream_app.audit.export import export
 from stream_app.audit.logs import Entry
 from stream_app.audit.replay import replay
+from stream_app.engine.log.rows import FreshRow
 from tests.audit.forgery import Copy
 from tools.simulator.cluster import compacted
 from tools.simulator.simulation import Simulation
@@ -58,6 +59,20 @@ def audit_seed(seed):
 def test_no_history_point_a_faulty_run_raises_a_false_alarm():
     seen = sum(map(audit_seed, range(6)), Counter())
     assert len(seen) == 8, f"each kind of output should be both repeated and awaited: {seen}"
+
+
+@pytest.mark.parametrize(
+    ("forge", "complaint"),
+    [
+        (lambda row, figures: figures.units.append(1), "has units"),
+        (lambda row, figures: figures.so_far[0].__setitem__(0, 10**6), "has so_far[0][0] 1000000"),
+        (lambda row, figures: row.figures.update(other=figures), "which is no experiment"),
+    ],
+)
+def test_forged_fresh_figures_are_caught(forge, complaint):
+    logs = logs_of(Simulation(0).run(steps=600), compact=True)
+    logs.alter("policies", FreshRow, 0, lambda row: forge(row, next(iter(row.figures.values()))))
+    assert complaint in replay(logs).difference
 
 
 @pytest.mark.parametrize("seed", [0, 1])

@@ -127,6 +127,39 @@ def test_many_arms_have_only_their_pairs_against_the_control(arms, pairs):
     assert sum(key[-1] == "0" for key in values["effect_estimate"]) == arms - 1
 
 
+def wide(*names):
+    past, rates = Past(), np.full((5, 50), 0.5)
+    rates[3, 7] = 0
+    for name in names:
+        past.add(name, map(str, range(50)), [{"name": f"m{n}"} for n in range(5)], policy="uniform")
+        past.run(name, rates, 50_000, rounds=2)
+    return past, rates
+
+
+def test_a_wide_experiment_has_series_by_arm_for_its_optimised_metric_and_for_proven_harm():
+    values = scrape(registry_of(wide("e")[0].backend()))
+    for name in ("so_far", "effect_estimate", "lift_lower"):
+        assert {key[2] for key in values[name]} == {"m0"}
+    assert values["harmed"] == {("7", "e", "m3"): 1}
+    assert len(values["conversions_total"]) == 5
+
+
+def test_wide_experiments_take_turns_to_be_judged_but_units_and_commands_show_at_once(monkeypatch):
+    monkeypatch.setattr(statuses, "CELLS_AN_OVERVIEW", 1)
+    (past, rates), cache = wide(*"abc"), statuses.StatusCache()
+    rows = past.table.experiments
+    assert len(cache.overview(rows.values())["a"].effects) == 5 * 49
+    for name in "abc":
+        past.run(name, rates, 100, rounds=1)
+    past.change("c", "paused")
+    first, second = cache.overview(rows.values()), cache.overview(rows.values())
+    assert [(each.units, each.closed) for each in first.values()] == [
+        (50_100, n) for n in (50_100, 50_000, 50_100)
+    ]
+    assert (first["c"].state, second["b"].closed) == ("paused", 50_100)
+    assert cache.of(rows["a"]) == status_of(rows["a"])
+
+
 def test_a_finished_experiment_keeps_its_series_for_a_day(monkeypatch):
     past = Past(start_ms=10**12).add("done", "ab").add("live", "ab").change("done", "shipped", "b")
     registry = registry_of(past.backend())

@@ -36,6 +36,10 @@ def median_cpu_ms(job: Callable[[], object], before: Callable[[], object] = lamb
     return round(1000 * statistics.median(times), 1)
 
 
+def peak_memory_mb() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+
+
 def measure(experiments: int, arms: int, metrics: int, rounds: int) -> dict[str, float]:
     past, rates = Past(), np.tile(np.linspace(0.05, 0.06, arms), (metrics, 1))
     for name in (f"experiment-{n}" for n in range(experiments)):
@@ -53,17 +57,19 @@ def measure(experiments: int, arms: int, metrics: int, rounds: int) -> dict[str,
         registry.register(ExperimentCollector(past.backend(), cache))
         return generate_latest(registry)
 
+    series = sum(not line.startswith(b"#") for line in scrape(statuses).splitlines())
     return {
-        "series": sum(not line.startswith(b"#") for line in scrape(statuses).splitlines()),
+        "series": series,
         "scrape_ms_none_changed": median_cpu_ms(lambda: scrape(statuses)),
-        "first_scrape_ms": median_cpu_ms(lambda: scrape(StatusCache())),
         "scrape_ms_all_changed": median_cpu_ms(lambda: scrape(statuses), change_all),
         "list_page_ms_all_changed": median_cpu_ms(lambda: list_page(rows, statuses.overview, 1), change_all),
         "report_page_ms": median_cpu_ms(
-            lambda: report_page(rows[first], StatusCache().brief(rows[first]), 0)
+            lambda: report_page(rows[first], statuses.brief(rows[first]), 0), change_all
         ),
-        "status_ms": median_cpu_ms(lambda: StatusCache().of(rows[first])),
-        "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        "peak_memory_mb": peak_memory_mb(),
+        "whole_status_ms": median_cpu_ms(lambda: StatusCache().of(rows[first])),
+        "first_scrape_ms": median_cpu_ms(lambda: scrape(StatusCache())),
+        "peak_memory_mb_after_those": peak_memory_mb(),
     }
 
 

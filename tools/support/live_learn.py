@@ -23,10 +23,10 @@ BUYING_SHARE = 0.15
 
 
 class LiveLearn:
-    def __init__(self, experiments, ended=0, window_s=10):
+    def __init__(self, experiments, ended=0, window_s=10, budget=None):
         self.now_ms = self._next_tick_ms = 1_767_225_600_000
         self.table, self.tally_log, self.batches = PolicyTable(), [], []
-        self.learn, self._assign = LearnStage(SHARDS, self.table, budget=Budget()), AssignStage()
+        self.learn, self._assign = LearnStage(SHARDS, self.table, budget=budget or Budget()), AssignStage()
         for number in self._assign.resume(dict.fromkeys(range(SHARDS), 0)):
             self._assign.load(number, {})
         self._rng, self._units = np.random.default_rng(1), 0
@@ -46,6 +46,9 @@ class LiveLearn:
     def command(self, *commands):
         self.tally_log += map(pack, commands)
         self._step_learn(None)
+
+    def tick(self):
+        self._step_learn(self.now_ms)
 
     def run(self, seconds, rate):
         """`rate` is in events a second. A buyer sends one outcome of each metric."""

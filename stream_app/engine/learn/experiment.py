@@ -16,9 +16,7 @@ from stream_app.model import wording
 from stream_app.model.config import FIRST_RULES, ExperimentConfig, with_current_rules
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.calendar_learner import CalendarLearner
-
-# Propensities that moved less than this share of themselves are not worth an epoch.
-MIN_PROPENSITY_CHANGE = 0.01
+from stream_app.stats.learner import Allocation
 
 
 class RunningExperiment:
@@ -159,13 +157,16 @@ class RunningExperiment:
         allocation = learner.allocate()
         enabled = [arm not in row.disabled for arm in self._arms]
         tickets, active = to_tickets(allocation.propensities, enabled), allocation.active.tolist()
-        moved = active != row.active or any(
-            abs(new - old) > old * MIN_PROPENSITY_CHANGE
-            for new, old in zip(tickets, row.tickets, strict=True)
+        held = Allocation(np.array(row.tickets, float), np.array(row.active), row.winner, row.winner_beaten)
+        new = Allocation(
+            np.array(tickets, float), allocation.active, allocation.winner, allocation.winner_beaten
+        )
+        starts = self._commanded or (
+            row.state not in FINAL_STATES
+            and bool(new.calls_for_an_epoch(held, is_due=is_due, may_move=may_move))
         )
         if allocation.winner != row.winner:
-            is_due, row.winner_epoch = True, None
-        starts = self._commanded or ((is_due or (moved and may_move)) and row.state not in FINAL_STATES)
+            row.winner_epoch = None
         row.winner, row.winner_beaten = allocation.winner, allocation.winner_beaten
         if starts or row.state in FINAL_STATES:
             row.active = active
