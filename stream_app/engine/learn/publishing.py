@@ -39,7 +39,7 @@ class Budget:
     reserve_bytes_a_second: float = 500
     reserve_bytes: int = 4_000_000
     # No row waits longer, whatever it costs. That bounds the work of a restart.
-    longest_wait_ms: int = 600_000
+    longest_wait_ms: int = 1_800_000
     restart_point_every_ms: int = 30_000
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 
 from stream_app.engine import pacing
@@ -21,6 +23,8 @@ HOLDING_WAIT_MS = 500
 # Longer than a change of leader takes, since decisions do not wait for learn.
 STALL_S = 30.0
 FLUSH_TIMEOUT_S = 2.0
+# One fetch may hold minutes of ticks, as after a crash. Decisions get their turn between slices of it.
+SLICE_S = 0.1
 # Ticks are spaced so that the rows which each one writes at once leave most of the budget to the others.
 PROMPT_BYTES_A_SECOND = 2_500
 
@@ -77,19 +81,34 @@ class LearnLoop(Loop):
         idle_wait_ms = HOLDING_WAIT_MS if stage.is_holding_rows else IDLE_WAIT_MS
         wait_ms = until_tick_ms if stage.needs_tick else idle_wait_ms
         for part in await connection.fetch({partition: stage.position}, wait_ms, BULK_BYTES, BULK_BYTES):
-            async with self.busy:
-                now_s, started_s = time.monotonic(), time.thread_time()
-                records = [(record.offset, record.value or b"") for record in part.opened.records()]
-                self._acknowledged = None
-                writes = stage.step(records, wall_ms() if now_s >= self._next_tick_s else None)
-                if stage.prompt_bytes or any(each.tally_records for each in writes.rounds):
-                    self._next_tick_s = now_s + tick_interval_s(
-                        time.thread_time() - started_s, stage.prompt_bytes
-                    )
-                await self.carrier.carry_out(connection, writes)
-                self._acknowledged = stage
-            self._stepped_at_s = time.monotonic()
+            records = deque((record.offset, record.value or b"") for record in part.opened.records())
+            await self._take(connection, stage, records)
+            while records:
+                await asyncio.sleep(0)
+                await self._take(connection, stage, records)
             self.context.health.lag[partition] = max(0, part.end_offset - stage.position)
+
+    async def _take(
+        self, connection: Connection, stage: LearnStage, records: deque[tuple[int, bytes]]
+    ) -> None:
+        async with self.busy:
+            now_s, started_s = time.monotonic(), time.thread_time()
+            self._acknowledged = None
+            writes = stage.step(
+                _until(started_s + SLICE_S, records), wall_ms() if now_s >= self._next_tick_s else None
+            )
+            if stage.prompt_bytes or any(each.tally_records for each in writes.rounds):
+                self._next_tick_s = now_s + tick_interval_s(
+                    time.thread_time() - started_s, stage.prompt_bytes
+                )
+            await self.carrier.carry_out(connection, writes)
+            self._acknowledged = stage
+        self._stepped_at_s = time.monotonic()
+
+
+def _until(cpu_time_s: float, records: deque[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    while records and time.thread_time() < cpu_time_s:
+        yield records.popleft()
 
 
 def _saved_parts(settings: KafkaSettings, position: int) -> dict[bytes, bytes]:
