@@ -47,10 +47,14 @@ def is_read_alone(name: str) -> bool:
 
 def open_sums(config: ExperimentConfig, saved: Callable[[str], Floats]) -> Floats:
     """[M, K]: what the units whose windows are open have scored so far, by a learner's saved state."""
-    sums = np.zeros((len(config.metrics), len(config.arms)))
-    for index, metrics in enumerate(config.windows().values()):
-        sums[metrics] = saved(f"window{index}{_OPEN_SUMS}").sum(axis=0)
-    return sums
+    windows = range(len(config.windows()))
+    return _by_metric(config, [saved(f"window{index}{_OPEN_SUMS}").sum(axis=0) for index in windows], -2)
+
+
+def _by_metric(config: ExperimentConfig, by_window: list[Floats], axis: int) -> Floats:
+    order = np.argsort([index for metrics in config.windows().values() for index in metrics])
+    joined: Floats = np.concatenate(by_window, axis=axis).take(order, axis=axis)
+    return joined
 
 
 class CalendarLearner(Learner, Remembered):
@@ -242,7 +246,7 @@ class CalendarLearner(Learner, Remembered):
             latest = window.recent.latest_period(self.cycle.length_ms)
             lately = window.harms(np.s_[latest : latest + 1], min(level, window.strict_level))
             found.append(np.array([window.harms(np.s_[:1], level), lately])[:, :, 0])
-        since, lately = self._by_metric(found, -2)
+        since, lately = _by_metric(self.config, found, -2)
         return Interval(*since), Interval(*lately)
 
     def past_guardrails(self) -> tuple[Bools, Floats]:
@@ -258,19 +262,19 @@ class CalendarLearner(Learner, Remembered):
 
     def effects(self) -> Interval:
         each = [effects(window.evidence, self.settings.confidence) for window in self.windows]
-        return Interval(*(self._by_metric(list(parts), -3) for parts in zip(*each, strict=True)))
+        return Interval(*(_by_metric(self.config, list(parts), -3) for parts in zip(*each, strict=True)))
 
     def recent_effects(self) -> Interval:
         each = [
             window.latest_effects(self.cycle.length_ms, self.settings.confidence) for window in self.windows
         ]
-        return Interval(*(self._by_metric(list(parts), -3) for parts in zip(*each, strict=True)))
+        return Interval(*(_by_metric(self.config, list(parts), -3) for parts in zip(*each, strict=True)))
 
     def summary(self) -> Summary:
         each = [super().summary()]
         each += [summarise(window.evidence, self.settings.confidence, None) for window in self.windows[1:]]
         joined: dict[str, Any] = {
-            name: self._by_metric([getattr(one, name) for one in each], axis)
+            name: _by_metric(self.config, [getattr(one, name) for one in each], axis)
             for name, axis in _METRIC_AXES.items()
         }
         # Regret is against one best arm, and there is none if effects have changed.
@@ -395,8 +399,3 @@ class CalendarLearner(Learner, Remembered):
 
     def _cohort(self, epoch: int) -> int:
         return max(epoch, self.first_epoch - 1)
-
-    def _by_metric(self, by_window: list[Floats], axis: int) -> Floats:
-        order = np.argsort([index for window in self.windows for index in window.metrics])
-        joined: Floats = np.concatenate(by_window, axis=axis).take(order, axis=axis)
-        return joined
