@@ -45,6 +45,7 @@ class Kind(IntEnum):
     SAVEPOINT = 23
     DELAYED = 24
     OUTAGE = 25
+    FRESH_ROW = 30
 
 
 def seal(kind: Kind, version: int, body: bytes, compress: bool, tail: bytes = b"") -> bytes:
