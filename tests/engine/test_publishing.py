@@ -62,7 +62,11 @@ def test_fifty_busy_experiments_write_under_a_gigabyte_a_day():
     engine.run(8, 200)
     engine.batches.clear()
     engine.run(seconds, 200)
-    stored = [each for rows in engine.batches for each in batches_of((k.encode(), v, []) for k, v in rows)]
+    stored = [
+        each
+        for rows in engine.batches
+        for each in batches_of(((k.encode(), v, []) for k, v in rows), compress=True)
+    ]
     assert sum(map(len, stored)) / seconds * 86_400 < 10**9
     assert any(key in engine.names for rows in engine.batches for key, _ in rows)
 

@@ -25,7 +25,11 @@ def measure(experiments: int, ended: int, rate: int, seconds: int, window_s: int
         rows = [row for batch in batches for row in batch]
         for key, data in rows:
             by_kind[next((kind for kind in KINDS if key.startswith(kind)), "rows")] += len(key) + len(data)
-        stored = [each for batch in batches for each in batches_of((k.encode(), v, []) for k, v in batch)]
+        stored = [
+            each
+            for batch in batches
+            for each in batches_of(((k.encode(), v, []) for k, v in batch), compress=True)
+        ]
         whole_rows = sum(key in engine.table.experiments for key, _ in rows)
         thirds.append(
             {

@@ -4,6 +4,7 @@ The checkpoint, receipts and live policies go at once, and so do a few fresh fig
 A learn that starts again remakes the waiting rows from the log.
 """
 
+import zlib
 from dataclasses import dataclass
 
 from stream_app.engine.learn.figures import figures_of, standing_of
@@ -26,6 +27,7 @@ from stream_app.engine.policy_table import PolicyTable
 FRESH_KEYS = 64
 # What Kafka adds to a record, with a share of its batch's header.
 FRAMING_BYTES = 20
+BATCH_BYTES, COMPRESSED_FRAMING_BYTES = 100, 4
 # Of the budget, for the rows that wait, however much the others have taken.
 LEAST_SHARE = 0.12
 
@@ -106,7 +108,7 @@ class Publisher:
         chosen = {name: self._waiting.pop(name).data for name in self._choose(everything)}
         if CHECKPOINT_KEY in rows:
             rows |= self._fresh_row(read_row(CHECKPOINT_KEY, rows[CHECKPOINT_KEY]).position)
-        self.prompt_bytes = sum(map(_cost, rows, rows.values()))
+        self.prompt_bytes = _cost_together(rows)
         self._awaited -= chosen.keys()
         if self._restart_point and not self._awaited:
             rows[RESTART_KEY], self._restart_point = self._restart_point, None
@@ -184,6 +186,12 @@ class Publisher:
 
 def _cost(key: str, data: bytes) -> int:
     return len(key) + len(data) + FRAMING_BYTES
+
+
+def _cost_together(rows: dict[str, bytes]) -> int:
+    """Kafka's batches of them are compressed, and live policies are much alike."""
+    joined = b"".join(key.encode() + data for key, data in rows.items())
+    return len(zlib.compress(joined)) + BATCH_BYTES + COMPRESSED_FRAMING_BYTES * len(rows) if rows else 0
 
 
 def _scores_first(before: Figures, now: Figures) -> bool:

@@ -81,4 +81,8 @@ class Carrier:
             ],
             topics.replies: replies,
         }
-        return batches | {(topic, 0): batches_of(messages) for topic, messages in single.items() if messages}
+        return batches | {
+            (topic, 0): batches_of(messages, compress=topic == topics.policies)
+            for topic, messages in single.items()
+            if messages
+        }

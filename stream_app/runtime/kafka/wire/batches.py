@@ -45,13 +45,15 @@ DECOMPRESS = {
 _NO_HEADERS = pack_headers([])
 
 
-def batches_of(messages: Iterable[Message], now_ms: int | None = None) -> list[bytes]:
+def batches_of(
+    messages: Iterable[Message], now_ms: int | None = None, *, compress: bool = False
+) -> list[bytes]:
     batches, batch, count = [], bytearray(HEADER.size), 0
     for key, value, headers in messages:
         parts = key or b"", value or b"", pack_headers(headers) if headers else _NO_HEADERS
         room = MAX_FRAMING_BYTES + sum(map(len, parts))
         if count and len(batch) + room > MAX_BATCH_BYTES:
-            batches.append(_seal_any_size(batch, count, now_ms))
+            batches.append(_seal_any_size(batch, count, now_ms, compress))
             batch, count = bytearray(HEADER.size), 0
         start = len(batch)
         batch += bytes(room)
@@ -60,16 +62,16 @@ def batches_of(messages: Iterable[Message], now_ms: int | None = None) -> list[b
             batch[at : at + len(data)] = data
         del batch[places[2] + len(parts[2]) :]
         count += 1
-    return [*batches, _seal_any_size(batch, count, now_ms)] if count else batches
+    return [*batches, _seal_any_size(batch, count, now_ms, compress)] if count else batches
 
 
 def batches_of_values(values: Iterable[bytes], now_ms: int | None = None) -> list[bytes]:
     return batches_of(((None, value, []) for value in values), now_ms)
 
 
-def _seal_any_size(batch: bytearray, count: int, now_ms: int | None) -> bytes:
+def _seal_any_size(batch: bytearray, count: int, now_ms: int | None, compress: bool) -> bytes:
     # A huge event may have fitted its topic only because it was compressed.
-    if count > 1 or len(batch) <= MAX_BATCH_BYTES:
+    if not compress and (count > 1 or len(batch) <= MAX_BATCH_BYTES):
         return seal(memoryview(batch), count, now_ms)
     batch[HEADER.size :] = gzip.compress(batch[HEADER.size :], compresslevel=6)
     return seal(memoryview(batch), count, now_ms, Format.CODEC_GZIP)
