@@ -47,6 +47,13 @@ groups:
         annotations:
           summary: Kafka's retention removed events before they were read.
 
+      - alert: ArmstreamRetentionBehind
+        expr: time() > min by (job) (armstream_cut_deadline_timestamp_seconds)
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The logs have not been cut, and hold events that are older than the retention.
+
       # New units, times the last day's outcomes per exposure, say how many outcomes were due.
       - alert: ArmstreamOutcomesStopped
         expr: |

@@ -120,6 +120,19 @@ tests:
       - { alertname: ArmstreamInputExpired, eval_time: 1m, exp_alerts: *expired }
       - { alertname: ArmstreamInputExpired, eval_time: 60m }
 
+  - name: a cut is overdue from the tenth minute, and comes in the fortieth
+    interval: 1m
+    input_series:
+      - { series: 'armstream_cut_deadline_timestamp_seconds{job="armstream", instance="a"}', values: 600x39 9000x10 }
+    alert_rule_test:
+      - { alertname: ArmstreamRetentionBehind, eval_time: 24m }
+      - alertname: ArmstreamRetentionBehind
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: armstream }
+            exp_annotations: { summary: "The logs have not been cut, and hold events that are older than the retention." }
+      - { alertname: ArmstreamRetentionBehind, eval_time: 41m }
+
   - name: outcomes stop while units enter, until the experiment is stopped; rare outcomes raise nothing
     interval: 1m
     input_series:

@@ -34,6 +34,7 @@ class Health(Collector):
         # Plain mappings, since they change with every fetch and are read only by a scrape.
         self.lag: dict[tuple[str, int], int] = {}
         self.watermarks_ms: dict[int, int] = {}
+        self.cut_deadline_ms: int | None = None
         registry.register(self)
         self.decision_latency = Histogram(
             "armstream_decision_latency_seconds",
@@ -75,3 +76,6 @@ class Health(Collector):
         for shard, watermark_ms in self.watermarks_ms.copy().items():
             watermark.add_metric([str(shard)], watermark_ms / 1000)
         yield from (lag, watermark)
+        if (cut_deadline_ms := self.cut_deadline_ms) is not None:
+            text = "When the logs must next be cut, or they will hold events older than the retention."
+            yield GaugeMetricFamily("armstream_cut_deadline_timestamp_seconds", text, cut_deadline_ms / 1000)

@@ -86,7 +86,7 @@ class Api:
             row = self.backend.table.find(name)
         except ArmstreamError as error:
             raise RequestError(404, str(error)) from None
-        return json_response(self.statuses.of(row))
+        return json_response(await asyncio.to_thread(self.statuses.of, row))
 
     async def metrics(self, _: web.Request) -> web.Response:
         # In a thread, so that a large scrape does not hold up decisions for all of its length.

@@ -17,6 +17,8 @@ _EPOCHS_A_FIRST_WINDOW = 56
 _EPOCHS_A_LONGEST_WINDOW = 128
 # Where cohorts would be shorter than this, their ages matter too little to start an epoch for.
 _SHORTEST_FORCED_MS = 15 * UNIT_MS["m"]
+# An epoch is written to every shard, so under thin traffic frequent ones would outweigh the events.
+_EPOCH_COST_MS, _EPOCH_COST_UNITS, _FREE_EPOCHS = 10_000, 256, 8
 # All of an experiment's statistics go into one Kafka record of 8 MiB.
 _MOST_NUMBERS = 810_000
 
@@ -40,10 +42,11 @@ def capacity_of(config: ExperimentConfig) -> Capacity:
 
 
 class Pace(Remembered):
-    REMEMBERED = ("epoch", "started_ms", "units")
+    REMEMBERED = ("epoch", "started_ms", "units", "spent_ms")
 
     def __init__(self, windows: Sequence[Window], most_cohorts: int) -> None:
         self.epoch, self.started_ms, self.units = -1, 0, 0.0  # the current one, and the units since it began
+        self.spent_ms = 0  # the time by which the epochs so far are paid for
         self._longest = max(windows, key=lambda window: window.length_ms)
         self._most_cohorts = most_cohorts
         self._spacing_ms = max(
@@ -51,7 +54,14 @@ class Pace(Remembered):
             self._longest.length_ms / min(_EPOCHS_A_LONGEST_WINDOW, most_cohorts / 2),
         )
 
+    @property
+    def affordable_ms(self) -> int:
+        """From when the units and the time since the last epochs have paid for another."""
+        return self.spent_ms - int((self.units / _EPOCH_COST_UNITS + _FREE_EPOCHS - 1) * _EPOCH_COST_MS)
+
     def start_epoch(self, number: int, now_ms: int) -> None:
+        owed_ms = self.affordable_ms - now_ms + (_FREE_EPOCHS - 1) * _EPOCH_COST_MS
+        self.spent_ms = now_ms + min(max(owed_ms, 0) + _EPOCH_COST_MS, _FREE_EPOCHS * _EPOCH_COST_MS)
         self.epoch, self.started_ms, self.units = number, now_ms, 0.0
 
     def count(self, counts: Floats) -> None:
@@ -60,6 +70,8 @@ class Pace(Remembered):
     def may_move(self, now_ms: int) -> bool:
         """At first with every few units, then as they grow by a share, and at last by the clock."""
         cohorts = self._longest.cohorts
+        if self.units and now_ms < self.affordable_ms:
+            return False
         if not self.units or len(cohorts) < min(_FEW_COHORTS, self._most_cohorts / 2):
             return True
         grown = self.units >= _GROWTH * cohorts.units.sum(axis=(0, -1)).mean()

@@ -55,6 +55,11 @@ class Retention:
         old = (position for position, at_ms in row.saves if at_ms <= horizon_ms and self.duration_ms)
         return max(old, default=-1)
 
+    def cut_deadline_ms(self, row: RetentionRow, cut_at: int) -> int | None:
+        """The oldest events came a step before the first `Save` that is not cut at yet."""
+        waiting = (at_ms for position, at_ms in row.saves if position > cut_at and self.duration_ms)
+        return next((at_ms - self._step_ms + self.duration_ms for at_ms in waiting), None)
+
     @property
     def retry_pause_s(self) -> float:
         return min(self._step_ms / 1_000, LONGEST_RETRY_PAUSE_S) or LONGEST_RETRY_PAUSE_S
@@ -79,8 +84,11 @@ class Keeper:
     async def _repeat(self, step: Callable[[], Awaitable[None]], verb: str) -> None:
         while True:
             await asyncio.sleep(POLL_S)
+            worker = self._worker
+            deadline_ms = self._retention.cut_deadline_ms(worker.table.retention, self._cut_at)
+            worker.health.cut_deadline_ms = deadline_ms if worker.learns else None
             try:
-                if self._worker.learns and self._worker.ready:
+                if worker.learns and worker.ready:
                     await step()
             except ArmstreamError as error:
                 log.error("cannot %s the logs for --retention, and will try again: %s", verb, error)

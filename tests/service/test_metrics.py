@@ -191,7 +191,7 @@ def test_promtool_finds_no_fault(shop):
 def test_the_reference_lists_every_metric_with_its_labels(shop):
     backend, status = shop.backend(), eventful(shop.table.experiments["shop"])
     status.effects[0].recent.upper = 1
-    backend.health.lag["topic", 0] = backend.health.watermarks_ms[0] = 1
+    backend.health.lag["topic", 0] = backend.health.watermarks_ms[0] = backend.health.cut_deadline_ms = 1
     backend.health.count({("source_records", "web", "skipped"): 1})
     backend.health.request_latency.labels("/", 200).observe(1)
     exported = {}

@@ -26,6 +26,7 @@ EXERCISED = {
         for stage in ("route", "assign", "learn")
         for fault in ("crashed", "zombie revived")
     ),
+    "rows held back",
     *("old write landed again", "partition added", "topic recreated", "transaction held open"),
     *("future stamp", "past stamp", "HTTP exposure", "repeated row"),
     *("assign resumed", "handed over", "snapshot", "route waited for the table", "later event of a record"),

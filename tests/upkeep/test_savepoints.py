@@ -132,6 +132,7 @@ def test_records_are_cut_before_they_are_as_old_as_the_retention():
         if retention.save_is_due(row, now_ms):
             row.retention_ms, row.saves = retention.duration_ms, [*row.saves, (now_ms, now_ms)]
         if (position := retention.place_to_cut(row, now_ms)) >= 0:
+            assert retention.cut_deadline_ms(row, position) == position + retention.duration_ms
             ages.append((now_ms - position) / 3_600_000)
     assert (min(ages), round(max(ages))) == (6, 7)
     assert Retention(0).place_to_cut(row, 10**12) == -1

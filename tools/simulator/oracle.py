@@ -104,6 +104,7 @@ class _ShardReading:
     def __init__(self, cluster, expected, shard):
         self.cluster, self.expected, self.shard = cluster, expected, shard
         self.watermark, self.declared_at, self.declared, self.marks = 0, 0, {}, defaultdict(int)
+        self.exposed = 0  # the least mark of the inputs that have exposures
         self.current, self.configs = {}, {}  # by experiment
         self.ended = {}  # the position and the watermark at which an experiment became final
         self.upgraded = {}  # the position at which an experiment left the first rules
@@ -167,6 +168,10 @@ class _ShardReading:
         held = min((each.arrival for each in self.unconfirmed), default=FOREVER)
         self.expected.cases["an unconfirmed block held the watermark"] += held < least
         self.watermark = max(self.watermark, min(least, held))
+        others = (id_ for id_ in self.declared if self.cluster.topics[id_].name != "outcomes")
+        self.exposed = max(
+            self.exposed, min(self.marks[i, n] for i in others for n in range(self.declared[i]))
+        )
 
     def _adopt(self, position, epoch):
         name = epoch.experiment
@@ -193,6 +198,7 @@ class _ShardReading:
             input_id, offset = tuple(block.inputs[row["input"]]), int(row["offset"])
             name = *input_id, offset, kind, int(row["index"])
             arrival = max(int(row["arrival"]), self.marks[input_id], self.watermark)
+            arrival = max(arrival, self.exposed) if kind == "exposures" else arrival
             if offset < 0:
                 request = self.cluster.requests[block.reply_to]
                 demand(request.sent_ms <= arrival <= request.landed_ms, "wrong arrival", arrival, request)

@@ -1,6 +1,6 @@
 """Which outcomes count for a closing unit, and the reward that they add up to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,14 @@ class Rewards:
     parts: Integers  # in the metric's fixed point
     values: NDArray[np.float64]
     capped: NDArray[np.bool_]
+
+    def moved_by(self, windows: int) -> "Rewards":
+        return replace(self, unit=self.unit + windows)
+
+    @classmethod
+    def joined(cls, parts: list["Rewards"]) -> "Rewards":
+        columns = [[getattr(part, column.name) for part in parts] for column in fields(cls)]
+        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, columns))
 
 
 def attribute(pairs: Integers, outcomes: Rows, due: Rows, window_ms: Integers) -> Attribution:

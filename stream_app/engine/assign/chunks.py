@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from stream_app.engine.assign.sightings import _find_or_add, _mixed
-from stream_app.engine.assign.tables import Heads, KeyedTable
+from stream_app.engine.assign.tables import Heads, KeyedTable, find_or_add, mixed
 from stream_app.engine.compiled import compiled, compiled_unchecked
 from stream_app.engine.log.framing import inflated
 from stream_app.engine.log.records import Rows
@@ -111,6 +110,6 @@ def _place(
         print_ = np.uint64(0)
         for word in range(words.shape[1]):
             if word != link:
-                print_ = _mixed(int(np.int64(print_ + np.uint64(words[number, word]) + np.uint64(1))))
-        places[number], size = _find_or_add(prints, heads, size, print_)
+                print_ = mixed(int(np.int64(print_ + np.uint64(words[number, word]) + np.uint64(1))))
+        places[number], size = find_or_add(prints, heads, size, print_)
     return size

@@ -20,8 +20,10 @@ B = TypeVar("B", Exposures, Outcomes)
 def admit(header: ShardHeader, block: Exposures | Outcomes) -> Integers:
     """Each row's arrival, never behind its input's mark; REPEAT for a row seen before."""
     slots = np.array([_slot(header, each) for each in block.inputs], np.int64)
-    column = NEXT_EXPOSURE if isinstance(block, Exposures) else NEXT_OUTCOME
-    return _admit(block.rows, slots, _progress(header), column, header.watermark_ms)
+    if isinstance(block, Outcomes):
+        return _admit(block.rows, slots, _progress(header), NEXT_OUTCOME, header.watermark_ms)
+    earliest_ms = max(header.watermark_ms, header.exposed_ms)
+    return _admit(block.rows, slots, _progress(header), NEXT_EXPOSURE, earliest_ms)
 
 
 def dated(block: B, arrivals: Integers) -> B:
@@ -41,18 +43,23 @@ def advance(header: ShardHeader, watermark: Watermark, ceiling_ms: int) -> None:
     if watermark.at_ms >= header.declared_at_ms:
         header.declared_at_ms = watermark.at_ms
         header.partitions = {topic.id: header.partitions.get(topic.id, 0) for topic in watermark.topics}
+        header.only_outcomes = [topic.id for topic in watermark.topics if topic.only_outcomes]
     marks: dict[int, int] = {}
     for topic in watermark.topics:
         if topic.id in header.partitions:
             header.partitions[topic.id] = max(header.partitions[topic.id], topic.partitions)
         given = topic.all_marks_ms(watermark.at_ms)
         marks |= {_slot(header, (topic.id, partition)): mark for partition, mark in given.items()}
-    holding = [_slot(header, (id_, p)) for id_, count in header.partitions.items() for p in range(count)]
+    holding = {
+        id_: [_slot(header, (id_, p)) for p in range(count)] for id_, count in header.partitions.items()
+    }
     marks_ms = _progress(header)[:, MARK_MS]
     for slot, mark in marks.items():
         marks_ms[slot] = max(marks_ms[slot], mark)
-    if holding:
-        header.watermark_ms = max(header.watermark_ms, min(int(marks_ms[holding].min()), ceiling_ms))
+    least_ms = {id_: int(marks_ms[slots].min()) for id_, slots in holding.items() if slots}
+    header.watermark_ms = max(header.watermark_ms, min(min(least_ms.values(), default=0), ceiling_ms))
+    of_exposures = (mark_ms for id_, mark_ms in least_ms.items() if id_ not in header.only_outcomes)
+    header.exposed_ms = max(header.exposed_ms, header.watermark_ms, min(of_exposures, default=0))
 
 
 def _slot(header: ShardHeader, input_id: InputId) -> int:

@@ -23,34 +23,53 @@ Wanted = NDArray[np.bool_]  # by experiment
 
 def pairs_of_windows(state: ShardState, windows: Rows, wanted: Wanted) -> Iterator[Integers]:
     """Those of `windows` that are open, in order, with every held outcome."""
-    tables = state.experiments.rows, state.epoch_arms.store, state.units.store, state.outcomes.store
-    return _in_batches(
-        lambda start, pairs: _join_windows(start, pairs, windows, wanted, *tables, state.outcomes.heads),
-        range(len(windows) if state.outcomes.size else 0),
-    )
+    return (pairs for _, pairs in _window_batches(state, windows, wanted) if len(pairs))
+
+
+def runs_of_windows(state: ShardState, windows: Rows) -> Iterator[tuple[slice, Integers]]:
+    """All of `windows`, in runs that have few pairs or one window. Each run's pairs count from its start."""
+    for some, pairs in _window_batches(state, windows, np.ones(state.experiments.size, bool)):
+        pairs[:, WINDOW] -= some.start
+        yield some, pairs
 
 
 def pairs_of_outcomes(state: ShardState, first: int, unit_count: int, wanted: Wanted) -> Iterator[Integers]:
     """The outcomes from `first` on, with the windows, open or closed, of the first `unit_count` units."""
     tables = state.windows.rows, state.experiments.rows, state.epoch_arms.store, state.units.rows
     outcomes, heads = state.outcomes.rows, state.units.heads
-    return _in_batches(
-        lambda start, pairs: _join_outcomes(start, pairs, outcomes, unit_count, wanted, *tables, heads),
+    batches = _in_batches(
+        lambda rows, pairs: _join_outcomes(
+            rows.start, pairs, outcomes[: rows.stop], unit_count, wanted, *tables, heads
+        ),
         range(first, len(outcomes) if unit_count else 0),
+    )
+    return (pairs for _, pairs in batches if len(pairs))
+
+
+def _window_batches(state: ShardState, windows: Rows, wanted: Wanted) -> Iterator[tuple[slice, Integers]]:
+    if not state.outcomes.size:
+        return iter([(slice(0, len(windows)), NO_PAIRS)])
+    tables = state.experiments.rows, state.epoch_arms.store, state.units.store, state.outcomes.store
+    heads = state.outcomes.heads
+    return _in_batches(
+        lambda rows, pairs: _join_windows(rows.start, pairs, windows[: rows.stop], wanted, *tables, heads),
+        range(len(windows)),
     )
 
 
-def _in_batches(join: Callable[[int, Integers], tuple[int, int]], rows: range) -> Iterator[Integers]:
+def _in_batches(
+    join: Callable[[range, Integers], tuple[int, int]], rows: range
+) -> Iterator[tuple[slice, Integers]]:
     """`join` returns the first row whose pairs did not fit, and the number of pairs before it."""
-    start, room = rows.start, PAIRS_AT_ONCE
-    while start < rows.stop:
+    room = PAIRS_AT_ONCE
+    while rows:
         pairs = np.empty((room, 4), np.int64)
-        stop, count = join(start, pairs)
-        if count:
-            yield pairs[:count]
-        elif stop == start:
-            room *= 4
-        start = stop
+        stop, count = join(rows if room == PAIRS_AT_ONCE else rows[:1], pairs)
+        if stop == rows.start:
+            room *= 8  # which takes no memory until it is written
+        else:
+            yield slice(rows.start, stop), pairs[:count]
+            rows, room = range(stop, rows.stop), PAIRS_AT_ONCE
 
 
 @compiled

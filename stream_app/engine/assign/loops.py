@@ -165,33 +165,3 @@ def draws_of(windows: Rows, closing: bool, experiments: Rows, epoch_arms: Rows, 
         draws[0, number], draws[1, number] = epoch_arm, slot
         draws[2, number] = arrival_of(window, experiments[slot]["window"][window["span"]])
     return draws
-
-
-@compiled
-def still_needed(
-    outcomes: Rows,
-    waiting_since_ms: tuple[int, int],
-    experiments: Rows,
-    epoch_arms: Rows,
-    units: Rows,
-    heads: Heads,
-) -> NDArray[np.bool_]:
-    """Whether each outcome may yet meet its exposure, or has an open window that could count it.
-
-    `waiting_since_ms` is for a producer's stamp, and for an exact arrival.
-    """
-    needed = np.empty(len(outcomes), np.bool_)
-    for number in range(len(outcomes)):
-        near, far = turns_ahead(number, len(outcomes))
-        prefetch_chain(units, heads, outcomes[near]["key"], outcomes[far]["key"])
-        outcome = outcomes[number]
-        needed[number] = outcome["arrival"] >= waiting_since_ms[outcome["exact_arrival"]]
-        link = heads[outcome["key"] & np.uint64(len(heads) - 1)]
-        while not needed[number] and link:
-            unit = units[link - 1]
-            if unit["key"] == outcome["key"] and not unit["epoch_arm"] & CLOSED_BIT:
-                experiment = experiments[epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]]
-                metric = metric_id(experiment, outcome["metric"])
-                needed[number] = metric >= 0 and not has_closed(unit, experiment, metric)
-            link = unit["next"]
-    return needed

@@ -14,6 +14,7 @@ from stream_app.engine.assign import (
     loops,
     sightings,
     similar_names,
+    sweeping,
     tables,
     tallying,
 )
@@ -46,7 +47,6 @@ from stream_app.model.config import FIRST_RULES, MAX_WINDOWS
 from stream_app.model.reasons import FINAL_STATES
 
 MAX_CLOSED_AT_ONCE = 131_072
-MIN_SWEEP_ROWS = 4_096
 UNCOUNTED = {"late": [Fate.LATE], "outside_window": [Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW]}
 REASON_OF_STATE = {"running": NEW, "paused": PAUSED, "stopped": STOPPED, "shipped": SHIPPED}
 
@@ -85,7 +85,7 @@ class Shard(ShardState):
             case Watermark():
                 lengthening.confirm(self, record.published)
                 inputs.advance(self.header, record, lengthening.earliest_unconfirmed_ms(self))
-                return Output(tallies=self._settle(position))
+                return Output(tallies=self._settle(position, record.sweeps_by_metric))
             case Epochs():
                 return Output(tallies=self._report(position, self._adopt_all(record), 0))
             case Erasure():
@@ -162,10 +162,10 @@ class Shard(ShardState):
         self._similar_names = self._similar_names or similar_names.SimilarNames(self)
         self._similar_names.notice(outcomes.rows[first:], block.metrics)
 
-    def _settle(self, position: int) -> list[Tallies]:
+    def _settle(self, position: int, sweeps_by_metric: bool) -> list[Tallies]:
         """In the order that learn needs: a unit enters, is sighted, and closes."""
         entered, sighted, closed = self._report_entered(), sightings.sight(self), self._close_due()
-        unmatched = self._sweep()
+        unmatched = sweeping.sweep(self, sweeps_by_metric)
         by_metric = sightings.unmatched_by_metric(self.experiments.rows, unmatched)
         seen = sightings.packed(self, sighted, by_metric, similar_names.take_counts(self))
         return self._report(position, [*entered, *seen, *closed], len(unmatched))
@@ -185,25 +185,25 @@ class Shard(ShardState):
     def _close(self, due: Rows) -> list[Tally]:
         experiments, spans = self.experiments.rows, due["span"].astype(np.int64)
         draws = self._draws_of(due, closing=True)
-        attribution, rewards = self._attribute(due, draws.experiment)
-        for counter, fates in UNCOUNTED.items():
-            owners = draws.experiment[attribution.unit[np.isin(attribution.fate, fates)]]
-            experiments[counter] += np.bincount(owners, minlength=len(experiments))
+        earned = [
+            self._attribute(due[some], draws.experiment[some], pairs)[1].moved_by(some.start)
+            for some, pairs in joins.runs_of_windows(self, due)
+        ]
         series, closed = draws.experiment * MAX_WINDOWS + spans, experiments["closed"]
         pieces = tallying.pieces_of(series, closed.ravel())
         closed += np.bincount(series, minlength=closed.size).reshape(closed.shape)
-        return tallying.tally_closed(self, draws, spans, pieces, rewards)
+        return tallying.tally_closed(self, draws, spans, pieces, Rewards.joined(earned))
 
-    def _attribute(self, due: Rows, slots: Integers) -> tuple[Attribution, Rewards]:
+    def _attribute(self, due: Rows, slots: Integers, pairs: Integers) -> tuple[Attribution, Rewards]:
         """What became of each closing window's outcomes, and what it earned."""
-        experiments, outcomes = self.experiments.rows, self.outcomes.store
-        batches = joins.pairs_of_windows(self, due, np.ones(len(experiments), bool))
-        pairs = np.concatenate([joins.NO_PAIRS, *batches])
+        experiments, outcomes, windows = self.experiments.rows, self.outcomes.store, pairs[:, joins.WINDOW]
         outcomes["matched"][pairs[:, joins.OUTCOME]] = 1
-        windows = pairs[:, joins.WINDOW]
         attribution = attribute(
             pairs, outcomes, due, experiments["window"][slots[windows], due["span"][windows]]
         )
+        for counter, fates in UNCOUNTED.items():
+            owners = slots[attribution.unit[np.isin(attribution.fate, fates)]]
+            experiments[counter] += np.bincount(owners, minlength=len(experiments))
         return attribution, rewards_of(attribution, experiments, slots)
 
     def _report_entered(self) -> list[Tally]:
@@ -221,29 +221,8 @@ class Shard(ShardState):
         )
 
     def _keep_windows(self, keep: Rows) -> None:
-        self.windows.replace(self.windows.rows.compress(keep))
+        self.windows.keep(keep)
         self.header.closed_windows = 0
-
-    def _sweep(self) -> Rows:
-        """Free outcomes that nothing can count any more. Returns the metrics of those that found no unit."""
-        header, outcomes, experiments = self.header, self.outcomes, self.experiments.rows
-        now_ms = header.watermark_ms
-        # A sweep visits every row, so it waits for twice the rows, or for a millisecond a row.
-        grown = outcomes.size >= max(2 * header.swept_rows, MIN_SWEEP_ROWS)
-        if not outcomes.size or not (grown or now_ms - header.swept_at_ms >= outcomes.size):
-            return outcomes.rows["metric"][:0]
-        live = experiments["reason"] < STOPPED
-        grace_ms, skew_ms = (int(experiments[name][live].max(initial=0)) for name in ("grace", "skew"))
-        stores = experiments, self.epoch_arms.store, self.units.store, self.units.heads
-        waiting_since_ms = now_ms - max(grace_ms, skew_ms), now_ms - grace_ms
-        needed = loops.still_needed(outcomes.rows, waiting_since_ms, *stores)
-        in_use = sightings.totals_in_use(self.totals.rows, now_ms, *stores)
-        unmatched: Rows = outcomes.rows["metric"][~needed & (outcomes.rows["matched"] == 0)]
-        for table, keep in ((outcomes, needed), (self.totals, in_use)):
-            if not keep.all():
-                table.replace(table.rows.compress(keep))
-        header.swept_at_ms, header.swept_rows, header.sighted_outcomes = now_ms, outcomes.size, outcomes.size
-        return unmatched
 
     def _report(self, position: int, items: Sequence[Tally | Sightings], unmatched: int) -> list[Tallies]:
         late, outside_window = map(self._take_counts, UNCOUNTED)
@@ -279,6 +258,7 @@ class Shard(ShardState):
             if epoch.state in FINAL_STATES:
                 tallies += self._report_entered()
                 self._keep_units(self._experiment_of_units() != slot)
+                self._drop_past_epochs(slot)
         if len(self._slots) > known:
             self._index_experiments()
         return tallies
@@ -320,14 +300,24 @@ class Shard(ShardState):
         return slots
 
     def _keep_units(self, keep: Rows) -> None:
-        units, windows = self.units.rows, self.windows.rows
+        windows = self.windows.rows
         open_windows = (windows["close_at"] != NEVER_MS) & keep[windows["unit"]]
         windows["unit"] = np.where(open_windows, (keep.cumsum(dtype=np.uint32) - 1)[windows["unit"]], 0)
         self._keep_windows(open_windows)
-        self.units.replace(units.compress(keep))
+        self.units.keep(keep)
         lengthening.renumber(self, keep)
         self.header.reported_units = self.units.size
         self.header.sighted_units = int(keep[: self.header.sighted_units].sum())
+
+    def _drop_past_epochs(self, slot: int) -> None:
+        """Of an experiment that has no units left."""
+        experiments, epoch_arms, units = self.experiments.rows, self.epoch_arms.rows, self.units.rows
+        keep = epoch_arms["experiment"] != slot
+        keep[experiments["first_arm"][slot] :] = True
+        dropped_before = (~keep).cumsum(dtype=np.uint32)
+        units["epoch_arm"] -= dropped_before[units["epoch_arm"] & tables.EPOCH_ARM_BITS]
+        experiments["first_arm"] -= dropped_before[experiments["first_arm"]]
+        self.epoch_arms.keep(keep)
 
     def _index_experiments(self) -> None:
         salts = self.experiments.rows["salt"]

@@ -14,7 +14,7 @@ from stream_app.engine.assign.decisions import NEW
 from stream_app.engine.assign.fates import Fate, allowances, arrival_of, delay_for, fate_of, waits_for
 from stream_app.engine.assign.joins import METRIC, NO_WINDOW, OUTCOME, UNIT, WINDOW
 from stream_app.engine.assign.state import ShardState
-from stream_app.engine.assign.tables import EPOCH_ARM_BITS, Heads, KeyedTable
+from stream_app.engine.assign.tables import EPOCH_ARM_BITS, Heads, KeyedTable, find_or_add, mixed
 from stream_app.engine.compiled import compiled, inlined
 from stream_app.engine.log.cells import PARTS_OF_A_STEP
 from stream_app.engine.log.records import SIGHTING_ROW, Rows, Sightings
@@ -153,7 +153,7 @@ def _add_pairs(
                     counted = early = just_after = False
             if change:
                 key = total_key(unit["key"], int(np.int64(draw["experiment"])), metric)
-                row, total_count = _find_or_add(totals, total_heads, total_count, key)
+                row, total_count = find_or_add(totals, total_heads, total_count, key)
                 total = totals[row]
                 before = _capped(total["parts"], experiment, metric)
                 total["parts"], total["close_at"] = total["parts"] + change, window["close_at"]
@@ -162,10 +162,10 @@ def _add_pairs(
         if counted or late or early or just_after or after != before:
             # Closed units are of any past epoch, so a row for each would be many.
             epoch = np.int64(draw["epoch"]) if counted or after != before else 0
-            key = _mixed(
+            key = mixed(
                 epoch << 32 | np.int64(draw["experiment"]) << 16 | np.int64(draw["arm"]) << 8 | metric
             )
-            row, cell_count = _find_or_add(cells, cell_heads, cell_count, key)
+            row, cell_count = find_or_add(cells, cell_heads, cell_count, key)
             cell = cells[row]
             cell["experiment"], cell["epoch"] = draw["experiment"], epoch
             cell["arm"], cell["metric"] = draw["arm"], metric
@@ -181,30 +181,7 @@ def _add_pairs(
 
 @compiled
 def total_key(unit_key: np.uint64, experiment: int, metric: int) -> np.uint64:
-    return np.uint64(unit_key ^ _mixed(experiment << 8 | metric))
-
-
-@compiled
-def totals_in_use(
-    totals: Rows, now_ms: int, experiments: Rows, epoch_arms: Rows, units: Rows, heads: Heads
-) -> Rows:
-    """One that is past its time may be of a window that has been lengthened since."""
-    in_use = np.empty(len(totals), np.bool_)
-    for number in range(len(totals)):
-        total = totals[number]
-        in_use[number] = total["close_at"] > now_ms
-        if in_use[number]:
-            continue
-        slot, metric = int(np.int64(total["experiment"])), int(np.int64(total["metric"]))
-        key = total_key(total["key"], slot, metric)  # it is its own inverse
-        link = heads[key & np.uint64(len(heads) - 1)]
-        while link:
-            unit = units[link - 1]
-            if unit["key"] == key and epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"] == slot:
-                in_use[number] = not joins.has_closed(unit, experiments[slot], metric)
-                break
-            link = unit["next"]
-    return in_use
+    return np.uint64(unit_key ^ mixed(experiment << 8 | metric))
 
 
 @compiled
@@ -258,24 +235,3 @@ def _capped(parts: float, experiment: Rows, metric: int) -> float:
     scale = experiment["steps"][metric] * PARTS_OF_A_STEP
     low, high = np.rint(experiment["low"][metric] * scale), np.rint(experiment["high"][metric] * scale)
     return float(min(max(parts, low), high))
-
-
-@compiled
-def _mixed(number: int) -> np.uint64:
-    """One to one, and the low bits depend on all."""
-    product = np.uint64(number) * np.uint64(0x9E3779B97F4A7C15)
-    return product ^ (product >> np.uint64(32))
-
-
-@inlined
-def _find_or_add(rows: Rows, heads: Heads, size: int, key: np.uint64) -> tuple[int, int]:
-    """The row with this key, and the table's size. Spare rows are zero."""
-    bucket = key & np.uint64(len(heads) - 1)
-    link = np.int64(heads[bucket])
-    while link and rows[link - 1]["key"] != key:
-        link = np.int64(rows[link - 1]["next"])
-    if not link:
-        rows[size]["key"], rows[size]["next"] = key, heads[bucket]
-        heads[bucket] = size + 1
-        return size, size + 1
-    return int(link - 1), size

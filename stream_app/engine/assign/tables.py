@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.engine.compiled import compiled
+from stream_app.engine.compiled import compiled, inlined
 from stream_app.engine.log.records import NEVER_MS, Rows
 from stream_app.model.config import MAX_METRICS, MAX_WINDOWS
 
@@ -95,6 +95,7 @@ TOTAL = np.dtype(
 )
 PLACE_BITS = 16
 SEGMENT_ROWS = 256
+MOVED_AT_ONCE = 16_384
 MIN_MAPPED_BYTES = 1 << 20
 MIN_ROOM_BYTES = 64 << 20
 MAX_SHRINKING_IN_PLACE = 2
@@ -132,6 +133,15 @@ class Table:
             self._move(rows, capacity)
         self.size = len(rows)
         self._use(capacity)
+
+    def keep(self, chosen: NDArray[np.bool_]) -> None:
+        """A piece at a time, so that it needs no copy of a large table."""
+        size, rows = 0, self.rows
+        for start in range(0, len(rows), MOVED_AT_ONCE):
+            kept = rows[start : start + MOVED_AT_ONCE].compress(chosen[start : start + MOVED_AT_ONCE])
+            rows[size : size + len(kept)].view(np.uint8)[:] = kept.view(np.uint8)
+            size += len(kept)
+        self.replace(rows[:size])
 
     def columns(self) -> list[tuple[str, str]]:
         """Each one's name and type, such as "i8", or "20f8" for twenty floats."""
@@ -217,3 +227,24 @@ def _chain(rows: Rows, heads: Heads) -> None:
         bucket = rows[number]["key"] & mask
         rows[number]["next"] = heads[bucket]
         heads[bucket] = number + 1
+
+
+@compiled
+def mixed(number: int) -> np.uint64:
+    """One to one, and the low bits depend on all."""
+    product = np.uint64(number) * np.uint64(0x9E3779B97F4A7C15)
+    return product ^ (product >> np.uint64(32))
+
+
+@inlined
+def find_or_add(rows: Rows, heads: Heads, size: int, key: np.uint64) -> tuple[int, int]:
+    """The row with this key, and the table's size. Spare rows are zero."""
+    bucket = key & np.uint64(len(heads) - 1)
+    link = np.int64(heads[bucket])
+    while link and rows[link - 1]["key"] != key:
+        link = np.int64(rows[link - 1]["next"])
+    if not link:
+        rows[size]["key"], rows[size]["next"] = key, heads[bucket]
+        heads[bucket] = size + 1
+        return size, size + 1
+    return int(link - 1), size

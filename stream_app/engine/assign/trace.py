@@ -108,8 +108,8 @@ class TracedShard(Shard):
         first = self.experiments.rows["first_arm"][experiment]
         return list(map(int, self.epoch_arms.rows["tickets"][first:][: len(self.configs[experiment].arms)]))
 
-    def _attribute(self, due: Rows, slots: Integers) -> tuple[Attribution, Rewards]:
-        attribution, earned = attributed = super()._attribute(due, slots)
+    def _attribute(self, due: Rows, slots: Integers, pairs: Integers) -> tuple[Attribution, Rewards]:
+        attribution, earned = attributed = super()._attribute(due, slots, pairs)
         outcomes = _outcomes_of(attribution.outcomes)
         outcomes["fate"], outcomes["unit"] = attribution.fate, attribution.unit
         rewards = np.empty(len(earned.unit), REWARD)

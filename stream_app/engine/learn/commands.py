@@ -37,6 +37,17 @@ def has_taken_effect(position: int, table: PolicyTable) -> bool:
     return table.checkpoint.position >= position
 
 
+def is_idle(command: Command, table: PolicyTable) -> bool:
+    """Whether it only applies what is there already, as `--config` does at most starts."""
+    experiments, row = table.experiments, table.sources
+    return (
+        isinstance(command, Apply)
+        and all(c.name in experiments and experiments[c.name].config == c for c in command.experiments)
+        and all(row.sources.get(source.name) == source for source in command.sources)
+        and command.starts.keys() <= row.starts.keys()
+    )
+
+
 def refusal(command: Command, table: PolicyTable) -> str | None:
     """Why the whole of it is refused."""
     return command.refusal or "\n".join(filter(None, _refusals(command, table))) or None

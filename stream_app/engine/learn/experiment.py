@@ -151,6 +151,8 @@ class RunningExperiment:
         is_due, may_move = False, True
         if isinstance(learner, CalendarLearner):
             is_due, may_move = learner.needs_epoch, learner.pace.may_move(learner.now_ms)
+            if not may_move and learner.now_ms < learner.pace.affordable_ms and row.state not in FINAL_STATES:
+                row.wake_ms = min(row.wake_ms, learner.pace.affordable_ms)
             claims = int(learner.race.winner), bool(learner.race.withdrawn >= 0)
             if not (is_due or may_move or self._commanded) and claims == (row.winner, row.winner_beaten):
                 return False

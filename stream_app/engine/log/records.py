@@ -124,6 +124,7 @@ class InputTopic(msgspec.Struct, array_like=True):
     partitions: int
     marks_ms: dict[int, int]  # by partition: no later row of it arrived before this
     up_to_date: bytes = b""  # a little-endian bitmap of the partitions whose mark is the watermark's time
+    only_outcomes: bool = False
 
     @classmethod
     def of(cls, id_: str, partitions: int, marks_ms: dict[int, int], at_ms: int) -> "InputTopic":
@@ -144,6 +145,7 @@ class Watermark(Record):
     topics: list[InputTopic]
     # It confirms the blocks before this position: their decisions are out, and any `Delayed` is logged.
     published: int = NEVER_MS
+    sweeps_by_metric: bool = True  # without it, every outcome waits for as long as any experiment lets one
 
 
 class Delayed(Record):

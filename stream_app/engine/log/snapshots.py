@@ -15,10 +15,12 @@ class ShardHeader(Record, array_like=False):
     shard: int
     position: int = 0  # of the next record
     watermark_ms: int = 0
+    exposed_ms: int = 0  # no later exposure arrives before this, even if outcomes hold the watermark back
     declared_at_ms: int = 0
     heard_ms: int = 0  # the latest arrival in a block that asked for a report, as those of thin traffic do
     excused_until_ms: int = 0  # the end of the last outage
     partitions: dict[str, int] = {}  # by topic id: the inputs that hold the watermark
+    only_outcomes: list[str] = []  # those of them that have no exposures
     input_slots: dict[InputId, int] = {}
     packed_progress: bytearray = msgspec.field(default_factory=bytearray)  # by slot
     configs: list[ExperimentConfig] = []

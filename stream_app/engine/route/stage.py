@@ -235,7 +235,13 @@ class RouteStage:
         for (name, number), progress in self._inputs.items():
             if mark_ms := min(progress.mark_ms, at_ms):
                 topics[name].marks_ms[number] = mark_ms
-        return [InputTopic.of(each.id, each.partitions, each.marks_ms, at_ms) for each in topics.values()]
+        declared = {name: InputTopic.of(t.id, t.partitions, t.marks_ms, at_ms) for name, t in topics.items()}
+        sources = self._table.sources.by_topic()
+        for name, topic in declared.items():
+            topic.only_outcomes = (
+                not sources[name].exposures if name in sources else name == self._own_topics[1]
+            )
+        return list(declared.values())
 
     def _check(self, topics: Mapping[str, TopicFacts]) -> None:
         """A partition that is not described was created after every mark so far."""

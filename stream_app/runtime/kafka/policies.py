@@ -25,6 +25,10 @@ class Policies(Loop):
         self._checks_begun = self._checks_done = 0
         self._pin: Headers = []  # the newest checkpoint's
 
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self._pin)
+
     def take(self, offset: int, key: bytes, value: bytes, headers: Headers) -> None:
         """From Faust. A gap before it is either compaction's or Faust's."""
         if offset > self.table.next_offset:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from stream_app.engine.learn import commands
 from stream_app.engine.log.codec import pack
-from stream_app.engine.log.records import Apply, Tick
+from stream_app.engine.log.records import Apply, Command, Tick, read_tally_record
 from stream_app.engine.pacing import Pacer
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.reading import Share
@@ -142,17 +142,32 @@ class KafkaWorker:
         deployment, command = self._deployment, self._command
         await self._outlast_older_workers()
         await self._policies.catch_up()
+        taken = self.table.checkpoint.position
         if command:
             position = await asyncio.to_thread(deployment.submit, command, self.table)
         else:
             position = await asyncio.to_thread(deployment.append, pack(Tick(wall_ms())))
-        self._route.start_position = position
+        self._route.start_position = await asyncio.to_thread(self._last_needed, taken, position)
         member = asyncio.create_task(self._group.run(self._policies))
         while not member.done():
             await asyncio.wait([member], timeout=COMMIT_INTERVAL_S)
             await self._commit()
             commands.has_taken_effect(position, self.table)  # raises if another worker's came in between
         member.result()
+
+    def _last_needed(self, taken: int, own: int) -> int:
+        """The last record of the tally log that route has to wait for.
+
+        After a crash learn first remakes the rows that it held back, and decisions need not wait for that.
+        """
+        if taken < 0 or not self._policies.is_pinned:
+            return own
+        needed = taken
+        for raw in self._deployment.read((self._topics.tallies, 0), range(taken + 1, own + 1)):
+            record = read_tally_record(raw.value or b"", raw.offset)
+            if isinstance(record, Command) and (needed > taken or not commands.is_idle(record, self.table)):
+                needed = raw.offset
+        return needed
 
     async def _outlast_older_workers(self) -> None:
         """A new cluster, or one that has just started, may take a while to have the group's coordinator."""

@@ -72,7 +72,8 @@ UPGRADERS: dict[Kind, Callable[[Any], Any]] = {
     # A row's four bytes of input read as today's two of input and two of index, which is 0.
     Kind.EXPOSURES: lambda old: [old[1], old[2], [], old[4]],
     Kind.OUTCOMES: lambda old: [old[1], old[2], [], old[3][1]],
-    **dict.fromkeys([Kind.WATERMARK, Kind.EPOCHS, Kind.TICK], lambda old: old[1:]),
+    Kind.WATERMARK: lambda old: [*old[1:], 2**62, False],
+    **dict.fromkeys([Kind.EPOCHS, Kind.TICK], lambda old: old[1:]),
     Kind.TALLIES: _tallies,
     Kind.APPLY: _command("at_ms", "experiments"),
     Kind.CHANGE: _command("at_ms", "experiment", "state", "arm"),
