@@ -42,6 +42,7 @@ def test_every_alert_has_a_runbook():
 
 def test_the_rules_read_only_metrics_that_a_worker_exports():
     backend = Past().backend()
+    backend.health.cut_deadline_ms = 1
     backend.health.registry.register(ExperimentCollector(backend, StatusCache()))
     exported = re.findall(r"^# TYPE (\w+)", generate_latest(backend.health.registry).decode(), re.M)
     assert set(re.findall(r"armstream_\w+", RULES.read_text())) <= set(exported)
