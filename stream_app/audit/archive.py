@@ -13,13 +13,17 @@ import pyarrow.parquet as pq
 from stream_app.audit.background import THREADS, Behind, read_ahead
 from stream_app.audit.findings import Counts
 from stream_app.audit.logs import Entry, Extent, LogName, Logs, Place, pages
-from stream_app.audit.results import SCHEMAS
+from stream_app.audit.selection import Selection
+from stream_app.audit.tables import SCHEMAS
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError, FormatError, NewerFormatError
 
-ARCHIVE_VERSION = 2  # the files are those of version 1; the records in them may be newer
+ARCHIVE_VERSION = 2
 FORMAT_NAME = "armstream-archive"
 MANIFEST = "manifest.json"
 CHECKSUMS = "SHA256SUMS"
+EXPERIMENTS = "experiments.parquet"
+_FIRST_TABLES = ["decisions", "units", "rewards"]  # of version 1
 LOG_SCHEMA = pa.schema(
     [
         pa.field(*each, nullable=False)
@@ -41,17 +45,27 @@ class Manifest(_Stamp):
     # What the export's own replay found. Null if it found a difference, and then there are no tables.
     digest: str | None = None
     counts: Counts | None = None
+    selection: Selection | None = None  # a filtered export has one, and no logs
+    rewritten: int = 0  # as in a report
+    exported_ms: int | None = None
 
     def __post_init__(self) -> None:
         if not self.extent.shards == len(self.extent.acknowledged) == len(self.decisions_kept_from):
             raise ValueError("its lists differ in the number of shards")
 
     def logs(self) -> list[tuple[LogName, int]]:
-        return logs_in(self.extent)
+        return [] if self.selection else logs_in(self.extent)
+
+    def tables(self) -> list[str]:
+        return [] if not self.digest else _FIRST_TABLES if self.version == 1 else list(SCHEMAS)
+
+    @property
+    def has_experiments(self) -> bool:
+        return bool(self.digest) and self.version > 1
 
     def files(self) -> list[str]:
-        tables = map(table_file, SCHEMAS if self.digest else [])
-        return [MANIFEST, *(log_file(*each) for each in self.logs()), *tables]
+        made = [*map(table_file, self.tables()), *[EXPERIMENTS] * self.has_experiments]
+        return [MANIFEST, *(log_file(*each) for each in self.logs()), *made]
 
 
 def logs_in(extent: Extent) -> list[tuple[LogName, int]]:
@@ -91,7 +105,7 @@ def seal(folder: Path, manifest: Manifest) -> None:
     (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
     lines = THREADS.map(lambda name: f"{_sha256(folder / name)}  {name}\n", manifest.files())
     (folder / CHECKSUMS).write_text("".join(lines))
-    for name in [*manifest.files(), CHECKSUMS, "logs", "."]:
+    for name in [*manifest.files(), CHECKSUMS, *["logs"] * bool(manifest.logs()), "."]:
         _sync(folder / name)
 
 
@@ -109,20 +123,15 @@ class Archive(Logs):
 
     @classmethod
     def open(cls, folder: Path) -> "Archive":
-        """Refuses an archive that is damaged or newer, naming the file."""
-        if not os.path.isfile(folder / MANIFEST):  # noqa: PTH113 - this one never raises
+        """Refuses an archive that is damaged or newer, naming the file, and one that has no logs."""
+        manifest = _read_manifest(folder)
+        if manifest.selection:
+            _verify(folder, [MANIFEST])
             raise ArmstreamError(
-                f"{folder} is not an armstream archive: it has no {MANIFEST}; a data folder takes --data-dir"
+                f"{folder} is a filtered export ({manifest.selection}), so it has no logs to replay; "
+                "export again without --experiment, --from and --to"
             )
-        manifest = _read_manifest(folder / MANIFEST)
-        with reading(folder / CHECKSUMS):
-            lines = (folder / CHECKSUMS).read_text("ascii").split("\n")
-        listed = {name: checksum for checksum, _, name in (line.partition("  ") for line in lines)}
-        checksums = THREADS.map(_sha256, [folder / name for name in manifest.files()])
-        for name in manifest.files():
-            with reading(folder / name):
-                if next(checksums) != listed.get(name):
-                    raise FormatError(f"{folder / name} is damaged: it does not match {CHECKSUMS}")
+        _verify(folder, manifest.files())
         return cls(folder, manifest)
 
     def read(self, log: LogName, shard: int = 0) -> Iterator[Entry]:
@@ -131,6 +140,28 @@ class Archive(Logs):
 
     def decisions_kept_from(self, shard: int) -> Place:
         return self.manifest.decisions_kept_from[shard]
+
+
+def read_experiments(folder: Path) -> tuple[Manifest, PolicyTable]:
+    """Their rows, as published if the export made none. It checks only the two files that it reads."""
+    manifest, table = _read_manifest(folder), PolicyTable()
+    name = EXPERIMENTS if manifest.has_experiments else log_file("policies")
+    _verify(folder, [MANIFEST, name])
+    for entries in _read_log(folder / name):
+        for entry in entries:
+            table.offer(entry.label, entry.data)
+    return manifest, table
+
+
+def _verify(folder: Path, names: list[str]) -> None:
+    with reading(folder / CHECKSUMS):
+        lines = (folder / CHECKSUMS).read_text("ascii").split("\n")
+    listed = {name: checksum for checksum, _, name in (line.partition("  ") for line in lines)}
+    checksums = THREADS.map(_sha256, [folder / name for name in names])
+    for name in names:
+        with reading(folder / name):
+            if next(checksums) != listed.get(name):
+                raise FormatError(f"{folder / name} is damaged: it does not match {CHECKSUMS}")
 
 
 @contextmanager
@@ -154,7 +185,12 @@ def _read_log(path: Path) -> Iterator[list[Entry]]:
             yield list(map(Entry, *(column.to_pylist() for column in columns)))
 
 
-def _read_manifest(path: Path) -> Manifest:
+def _read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not os.path.isfile(path):  # noqa: PTH113 - this one never raises
+        raise ArmstreamError(
+            f"{folder} is not an armstream archive: it has no {MANIFEST}; a data folder takes --data-dir"
+        )
     with reading(path):
         data = path.read_bytes()
         stamp = msgspec.json.decode(data, type=_Stamp)

@@ -8,31 +8,40 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from stream_app.audit.archive import Archive, Manifest, reading, table_file
+from stream_app.audit.archive import EXPERIMENTS, Archive, Manifest, read_experiments, reading, table_file
 from stream_app.audit.background import Behind
 from stream_app.audit.digest import Digest
 from stream_app.audit.findings import Counts, Report, quoted
+from stream_app.audit.learning import COUNTED_FIELDS
 from stream_app.audit.logs import Progress, no_progress
 from stream_app.audit.replay import replay
-from stream_app.audit.results import BATCH_ROWS, CODED_SCHEMAS, NAME, SCHEMAS
+from stream_app.audit.tables import BATCH_ROWS, CODED_SCHEMAS, NAME, SCHEMAS, Tables
+from stream_app.audit.tolerance import first_mismatch
+from stream_app.engine.log.rows import ExperimentRow, pack_row
+from stream_app.stats.learner import ALGORITHM_VERSION
 
 
 def replay_archive(folder: Path, expected: Digest | None = None, progress: Progress = no_progress) -> Report:
     archive = Archive.open(folder)
     manifest = archive.manifest
-    checks = {table: _TableCheck(folder, table) for table in SCHEMAS if manifest.digest}
+    checks = {table: _TableCheck(folder, table) for table in manifest.tables()}
     with ExitStack() as stack:
         behind = {table: stack.enter_context(Behind(check.compare)) for table, check in checks.items()}
-        report = replay(
-            archive, expected, progress, (lambda t, rows: behind[t].put(rows)) if checks else None
-        )
+        tables = Tables(checks, lambda table, rows: behind[table].put(rows), None)
+        report = replay(archive, expected, progress, tables if checks else None)
+    report.rewritten = manifest.rewritten
     if report.counts is None:
         return report
-    differences = [*_unlike_manifest(manifest, report.counts), *(check.finish() for check in checks.values())]
+    differences: list[str | None] = [*_unlike_manifest(manifest, report.counts)]
     if report.digest != manifest.digest:
         differences.append(
             f"the logs have the digest {report.digest}, and the manifest {quoted(manifest.digest)}"
         )
+    differences += (check.finish() for check in checks.values())
+    if manifest.has_experiments:
+        differences += _unlike_experiments(read_experiments(folder)[1].experiments, tables.experiments)
+    unlisted = {*map(table_file, SCHEMAS), EXPERIMENTS} - set(manifest.files())
+    differences += (f"{name} is not the export's" for name in sorted(unlisted) if (folder / name).exists())
     difference = next(filter(None, differences), None)
     return Report(False, difference) if difference else report
 
@@ -53,6 +62,17 @@ def _unlike_manifest(manifest: Manifest, counts: Counts) -> Iterator[str]:
             )
             if held != exported:
                 yield f"the archive holds {held:,} published {kind}, and was exported with {exported:,}"
+
+
+def _unlike_experiments(stored: dict[str, ExperimentRow], made: dict[str, ExperimentRow]) -> Iterator[str]:
+    if stored.keys() != made.keys():
+        yield f"{EXPERIMENTS} and the logs differ in having {quoted(min(stored.keys() ^ made.keys()))}"
+        return
+    for name, row in stored.items():
+        # Only counts are the same under any algorithm.
+        fields = COUNTED_FIELDS if row.algorithm < ALGORITHM_VERSION else row.__struct_fields__
+        if pack_row(row) != pack_row(made[name]) and (mismatch := first_mismatch(row, made[name], fields)):
+            yield f"{quoted(name)} in {EXPERIMENTS} {mismatch}"
 
 
 class _TableCheck:
@@ -106,11 +126,11 @@ class _TableCheck:
 def _same(stored: pa.RecordBatch, recomputed: pa.RecordBatch) -> bool:
     for found, wanted in zip(stored.columns, recomputed.columns, strict=True):
         if wanted.type == NAME:
-            # The file has codes of its own. A name that the log lacks becomes null, which equals no code.
+            # The file has codes of its own. A name that the log lacks becomes null, which is one too many.
             same = pc.index_in(found.dictionary, wanted.dictionary).take(found.indices).equals(wanted.indices)
         else:
             same = found.equals(wanted)
-        if not same:
+        if not same or found.null_count != wanted.null_count:
             return False
     return True
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stream_app.audit.findings import UNUSABLE, Difference, decoded, quoted
+from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.logs import Entry, pages
 from stream_app.engine import hashing
 from stream_app.engine.log.records import Block, Exposures, Outcomes, Rows, ShardRecord, read_shard_record
@@ -24,20 +25,22 @@ def record_of(entry: Entry, shard: int) -> ShardRecord:
     return decoded(entry.data, lambda data: read_shard_record(data, shard, entry.position))
 
 
-def checked_records(entries: Iterable[Entry], shard: int, shards: int) -> Iterator[tuple[int, ShardRecord]]:
+def checked_records(
+    entries: Iterable[Entry], shard: int, shards: int, forgotten: Forgotten
+) -> Iterator[tuple[int, ShardRecord]]:
     for page in pages(entries):
         records = [record_of(entry, shard) for entry in page]
         # Hashing a page at once spares small blocks their overhead. Only a bad page is looked into.
         try:
             sound = all(
                 np.array_equal(logged, made)
-                for _, logged, made in _derived(records, shard, shards, HASHED_ROWS)
+                for _, logged, made in _derived(records, shard, shards, forgotten, HASHED_ROWS)
             )
         except (ValueError, IndexError):
             sound = False
         for entry, record in zip(page, records, strict=True):
             if not sound and isinstance(record, Block):
-                check_block(entry.position, record, shard, shards)
+                check_block(entry.position, record, shard, shards, forgotten)
             yield entry.position, record
 
 
@@ -50,15 +53,21 @@ def taking(position: int, shard: int) -> Iterator[None]:
         raise Difference(f"assign cannot take record {position} of shard {shard}: {error}") from None
 
 
-def check_block(position: int, block: Exposures | Outcomes, shard: int, shards: int) -> None:
+def check_block(
+    position: int, block: Exposures | Outcomes, shard: int, shards: int, forgotten: Forgotten
+) -> None:
     try:
-        fields = list(_derived([block], shard, shards, at_once=max(len(block.rows), 1)))
+        fields = list(_derived([block], shard, shards, forgotten, at_once=max(len(block.rows), 1)))
     except (ValueError, IndexError) as error:
         raise Difference(f"record {position} of shard {shard} has malformed texts: {error}") from None
     for field, logged, made in fields:
         for row in np.flatnonzero(logged != made)[:1]:
+            where, unit = f"row {row} of record {position} of shard {shard}", block.units[row]
+            is_forgotten = forgotten.has_key(int(block.rows["key"][row])) or forgotten.has_id(unit)
+            if not unit and not is_forgotten:
+                raise Difference(f"{where} has a blank unit, which no command has forgotten")
             raise Difference(
-                f"row {row} of record {position} of shard {shard}, for unit {quoted(block.units[row])}, "
+                f"{where}, for {'a forgotten unit' if is_forgotten else f'unit {quoted(unit)}'}, "
                 f"has {field} {logged[row]}, and its text gives {made[row]}"
             )
 
@@ -68,7 +77,9 @@ def strings(offsets: Rows, text: Rows | bytes) -> pa.Array:
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
 
 
-def _derived(records: Sequence[ShardRecord], shard: int, shards: int, at_once: int) -> Iterator[_Derived]:
+def _derived(
+    records: Sequence[ShardRecord], shard: int, shards: int, forgotten: Forgotten, at_once: int
+) -> Iterator[_Derived]:
     for kind in (Exposures, Outcomes):
         blocks: list[Block] = [record for record in records if isinstance(record, kind)]
         if not blocks:
@@ -77,21 +88,32 @@ def _derived(records: Sequence[ShardRecord], shard: int, shards: int, at_once: i
         columns = [_column(blocks, index) for index in range(1 if kind is Exposures else 3)]
         for start in range(0, len(rows), at_once):
             some = slice(start, start + at_once)
-            yield from _hashed(rows[some], [column[some] for column in columns], shard, shards)
+            yield from _hashed(rows[some], [column[some] for column in columns], shard, shards, forgotten)
 
 
-def _hashed(rows: Rows, columns: list[pa.Array], shard: int, shards: int) -> Iterator[_Derived]:
+def _hashed(
+    rows: Rows, columns: list[pa.Array], shard: int, shards: int, forgotten: Forgotten
+) -> Iterator[_Derived]:
     units = _as_bytes(columns[0])
+    ids = _as_bytes(columns[1]) if rows.dtype == Outcomes.row_dtype else []
+    blanks = [n for n, unit in enumerate(units) if not unit] if forgotten and not all(units) else []
+    excused = [n for n in blanks if forgotten.has_key(int(rows["key"][n])) and not (ids and ids[n])]
+
+    def field(name: str, logged: Rows, made: Rows) -> _Derived:
+        """Nothing can be derived from a forgotten id, so its row is taken as logged."""
+        made[excused] = logged[excused]
+        return name, logged, made
+
     shard_of, keys = hashing.locate(units, shards)
-    yield "key", rows["key"], keys
-    yield "shard", np.full(len(rows), shard, shard_of.dtype), shard_of
+    yield field("key", rows["key"], keys)
+    yield field("shard", np.full(len(rows), shard, shard_of.dtype), shard_of)
     if rows.dtype == Exposures.row_dtype:
-        yield "ticket", rows["ticket"], hashing.draw_tickets(units, _salts(rows["salt"]))
+        yield field("ticket", rows["ticket"], hashing.draw_tickets(units, _salts(rows["salt"])))
         return
     metrics = columns[2].dictionary_encode()
     metric_keys = np.array(list(map(hashing.name_hash, metrics.dictionary.to_pylist())), np.uint64)
     yield "metric key", rows["metric"], metric_keys[metrics.indices.to_numpy()]
-    yield "id key", rows["id"], hashing.id_keys(_as_bytes(columns[1]))
+    yield field("id key", rows["id"], hashing.id_keys(ids))
 
 
 def _salts(salts: Rows) -> Iterable[int]:

@@ -7,27 +7,18 @@ import numpy as np
 
 from stream_app.audit.blocks import check_block, record_of, taking
 from stream_app.audit.findings import unbroken
+from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.logs import Logs, Meter, Progress, no_progress
 from stream_app.audit.starting import first_state
 from stream_app.audit.story import Draw, OutcomeFate, Reward, Share, Story, ToldOutcome, Window
 from stream_app.engine import hashing
 from stream_app.engine.assign.decisions import REPEAT, Decisions
-from stream_app.engine.assign.trace import FATES, Closed, Trace, TracedShard
-from stream_app.engine.log.records import (
-    NEVER_MS,
-    Block,
-    Exposures,
-    InputTopic,
-    Outcomes,
-    Rows,
-    ShardRecord,
-    Watermark,
-)
+from stream_app.engine.assign.inspection import InspectedShard
+from stream_app.engine.assign.trace import FATES, Closed
+from stream_app.engine.log.records import Block, Erasure, Exposures, Outcomes, Rows, ShardRecord
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import ExperimentConfig, suggestion
 from stream_app.model.events import Decision
-
-_END_OF_TIME = Watermark(NEVER_MS - 1, [InputTopic("end of time", 1, {0: NEVER_MS - 1})])
 
 
 def explain(logs: Logs, experiment: str, unit: str, progress: Progress = no_progress) -> Story:
@@ -40,39 +31,55 @@ def explain(logs: Logs, experiment: str, unit: str, progress: Progress = no_prog
     entries = unbroken(logs.read("shard", number), positions, f"shard {number}")
     for entry in Meter(progress, len(positions)).counting(entries):
         watch.apply(entry.position, record_of(entry, number))
-    return watch.finish(positions.stop)
+    return watch.finish()
 
 
 class _Watch:
+    """It passes over the rows that a `Forget` covers, so a forgotten unit's story is that of a stranger."""
+
     def __init__(self, experiment: str, unit: str, logs: Logs) -> None:
-        shards = logs.extent.shards
+        shards, savepoint = logs.extent.shards, logs.extent.savepoint
         shard_of, keys = hashing.locate([unit.encode()], shards)
         self._shards, self._key, self._salt = shards, keys[0], np.uint64(hashing.name_hash(experiment))
-        self.story = Story(experiment, unit, int(shard_of[0]))
-        self._shard = TracedShard(*first_state(logs, self.story.shard))
+        self.story = Story(
+            experiment, unit, int(shard_of[0]), logs_start=savepoint.at_ms if savepoint else None
+        )
+        self._forgotten = Forgotten.read(logs.read("tally"))
+        self._coverage = self._forgotten.in_shard(self.story.shard)
+        self._shard = InspectedShard(*first_state(logs, self.story.shard))
         self._experiment = self._serial = -1
         self._held: dict[tuple[int, int], ToldOutcome] = {}  # by position and row
-        self._exact_blocks: set[int] = set()  # the positions of those with exact arrivals
+        self._exact: set[tuple[int, int]] = set()  # those with exact arrivals
         self._rewards: dict[int, Reward] = {}  # by metric id
+        self._passed_over_exposure = False
+        if not self._coverage.awaits_erasure(int(self._key)):
+            self._recall_unit()
+            self._recall_outcomes()
 
     @property
     def _config(self) -> ExperimentConfig:
         return self._shard.configs[self._experiment]
 
     def apply(self, position: int, record: ShardRecord) -> None:
+        if isinstance(record, Erasure):
+            self._coverage.pass_(record)
         rows = self._own_rows(record) if isinstance(record, Block) else []
         if rows and isinstance(record, Block):
-            check_block(position, record, self.story.shard, self._shards)
+            check_block(position, record, self.story.shard, self._shards, self._forgotten)
         with taking(position, self.story.shard):
             output, trace = self._shard.trace(position, record, silent=not rows)
         for closed in trace.closed:
             self._note_close(closed)
+        if rows and output.decisions:
+            self._note_decisions(rows, output.decisions, trace.enrolled)
+        if rows and self._passed_over_exposure and not self.story.draw:
+            # That one was still on its way at the erasure, and drew the unit that has now come back.
+            self._passed_over_exposure = False
+            self._recall_unit()
         if rows and isinstance(record, Outcomes):
             self._note_outcomes(position, record, rows, trace.held)
-        elif output.decisions:
-            self._note_decisions(rows, output.decisions, trace)
 
-    def finish(self, end: int) -> Story:
+    def finish(self) -> Story:
         shard, story = self._shard, self.story
         names = [config.name for config in shard.configs]
         if story.experiment not in names:
@@ -81,23 +88,24 @@ class _Watch:
             )
         self._experiment, story.watermark = names.index(story.experiment), shard.watermark_ms
         ended = shard.has_ended(self._experiment)
+        waits_from_ms = {exact: shard.waits_from_ms(self._experiment, exact) for exact in (False, True)}
         still_open = [window for window in story.windows if window.state == "open"]
-        if still_open and not ended:
-            # Only the production code knows what would count, so let it close the windows.
-            self.apply(end, _END_OF_TIME)
+        # Only the production code knows what would count, so let it close the windows.
+        for closed in shard.close_everything() if still_open and not ended else ():
+            self._note_close(closed)
         for window in still_open:
             window.state = "dropped" if ended else "open"
-        config, metrics = self._config, {metric.name for metric in self._config.metrics}
+        metrics = {metric.name for metric in self._config.metrics}
         for place, outcome in self._held.items():
             own = story.window_of(outcome.metric)
             if outcome.metric not in metrics:
                 outcome.fate = "other_metric"
             elif own is None:
-                patience_ms = max(config.grace_ms, 0 if place[0] in self._exact_blocks else config.skew_ms)
-                expired = ended or outcome.arrival < story.watermark - patience_ms
+                expired = outcome.arrival < waits_from_ms[place in self._exact]
                 outcome.fate = "unmatched" if expired else "waiting"
             elif own.state == "dropped":
                 outcome.fate = "dropped"
+        story.outcomes = [each for each in story.outcomes if each.place or each.fate != "other_metric"]
         story.rewards = [reward for _, reward in sorted(self._rewards.items())]
         return story
 
@@ -105,9 +113,36 @@ class _Watch:
         own = block.rows["key"] == self._key
         if isinstance(block, Exposures):
             own &= block.rows["salt"] == self._salt
-        return list(map(int, np.flatnonzero(own)))
+        if not len(rows := np.flatnonzero(own)):
+            return []
+        covered = self._coverage.covers(block.rows[rows])
+        self._passed_over_exposure |= isinstance(block, Exposures) and bool(covered.any())
+        return list(map(int, rows[~covered]))
 
-    def _note_decisions(self, rows: list[int], decisions: Decisions, trace: Trace) -> None:
+    def _recall_unit(self, decision: str | None = None, windows: Rows | None = None) -> None:
+        """From the shard's state, which is all that is left of a draw before a savepoint."""
+        shard, story = self._shard, self.story
+        for unit in shard.kept_units(int(self._key)):
+            if shard.configs[unit["experiment"]].name == story.experiment:
+                self._experiment, self._serial = int(unit["experiment"]), int(unit["serial"])
+                self._note_draw(decision, unit)
+                windows = shard.open_units() if windows is None else windows
+                self._note_windows(windows[windows["serial"] == self._serial], int(unit["ts"]))
+
+    def _recall_outcomes(self) -> None:
+        """What a window that had closed made of them is gone with it."""
+        names = {hashing.name_hash(m.name): m.name for config in self._shard.configs for m in config.metrics}
+        for kept in self._shard.kept_outcomes(int(self._key)):
+            metric, place = names.get(int(kept["metric"])), (int(kept["position"]), int(kept["row"]))
+            if metric is None or ((window := self.story.window_of(metric)) and window.state == "closed"):
+                continue
+            value, ts, arrival = kept[["value", "ts", "arrival"]].tolist()
+            self._held[place] = ToldOutcome(None, metric, value, None, ts, arrival, "too_early")
+            self.story.outcomes.append(self._held[place])
+            if kept["exact_arrival"]:
+                self._exact.add(place)
+
+    def _note_decisions(self, rows: list[int], decisions: Decisions, enrolled: Rows) -> None:
         story, starts = self.story, np.append(0, decisions.line_ends)
         for row in rows:
             if decisions.reasons[row] == REPEAT:
@@ -118,36 +153,37 @@ class _Watch:
             )
             story.decisions.append(decision)
             if decision.reason == "new":
-                self._experiment, enrolled = int(trace.draws["experiment"][row]), trace.enrolled
-                self._note_windows(
-                    enrolled[(enrolled["key"] == self._key) & (enrolled["experiment"] == self._experiment)]
-                )
-                self._note_draw(decision, int(decisions.block.rows["ticket"][row]))
+                self._recall_unit(decision.id, enrolled)
 
-    def _note_windows(self, opened: Rows) -> None:
+    def _note_windows(self, still_open: Rows, rough_ts: int) -> None:
         config, windows = self._config, []
+        start_ts = int(still_open["ts"][0]) if len(still_open) else rough_ts or None
         for window_ms, ids in config.windows().items():
-            (own,) = opened[opened["window_ms"] == window_ms][
-                ["serial", "ts", "close_at", "skew_ms"]
-            ].tolist()
-            self._serial, ts, closes_at, skew_ms = own
             names = [config.metrics[id_].name for id_ in ids]
-            windows.append(Window("open", ts, ts + window_ms, closes_at, skew_ms, names))
+            window = Window("closed", start_ts, start_ts and start_ts + window_ms, None, 0, names)
+            for own in still_open[still_open["window_ms"] == window_ms]:
+                window.state = "open"
+                _set_limits(window, own)
+            windows.append(window)
         self.story.window, *self.story.other_windows = windows
 
-    def _note_draw(self, decision: Decision, ticket: int) -> None:
-        tickets = self._shard.tickets(self._experiment)
+    def _note_draw(self, decision: str | None, unit: Rows) -> None:
+        tickets = self._shard.tickets_beside(unit)
         shares = [
             Share(arm, count / hashing.TICKETS, end - count, end - 1)
             for arm, count, end in zip(self._config.arms, tickets, accumulate(tickets), strict=True)
         ]
-        self.story.draw = Draw(decision.id, decision.epoch, ticket, decision.arm, shares)
+        (ticket,), own = (
+            hashing.draw_tickets([self.story.unit.encode()], [int(self._salt)]),
+            shares[unit["arm"]],
+        )
+        self.story.draw = Draw(decision, int(unit["epoch"]), int(ticket), own.arm, own.propensity, shares)
 
     def _note_outcomes(self, position: int, block: Outcomes, rows: list[int], held: Rows) -> None:
         arrivals = dict(held[["row", "arrival"]].tolist())
         _, ids, metrics = (column.split() for column in block.texts)
         if block.exact_arrivals:
-            self._exact_blocks.add(position)
+            self._exact.update((position, row) for row in rows)
         for row in rows:
             logged, window = block.rows[row], self.story.window_of(metrics[row].decode())
             # Until the window's close says otherwise: what it does not meet had stopped waiting for it.
@@ -167,12 +203,18 @@ class _Watch:
 
     def _note_close(self, closed: Closed) -> None:
         for found in np.flatnonzero(closed.units["serial"] == self._serial):
-            metrics, window_ms = self._config.metrics, int(closed.units["window_ms"][found])
-            (window,) = (each for each in self.story.windows if each.end_ts - each.start_ts == window_ms)
+            metrics, ids = self._config.metrics, self._config.windows()[int(closed.units["window_ms"][found])]
+            (window,) = (each for each in self.story.windows if metrics[ids[0]].name in each.metrics)
             window.state = "closed"
-            for position, row, _, fate, _ in closed.outcomes[closed.outcomes["unit"] == found].tolist():
-                self._held[position, row].fate = FATES[fate]
-            for id_ in self._config.windows()[window_ms]:
+            met = closed.outcomes[closed.outcomes["unit"] == found]
+            for position, row, fate in met[["position", "row", "fate"]].tolist():
+                if outcome := self._held.get((position, row)):
+                    outcome.fate = FATES[fate]
+            for id_ in ids:
                 self._rewards[id_] = Reward(metrics[id_].name, 0.0, False)
             for _, id_, value, capped in closed.rewards[closed.rewards["unit"] == found].tolist():
                 self._rewards[id_] = Reward(metrics[id_].name, value, capped)
+
+
+def _set_limits(window: Window, traced: Rows) -> None:
+    window.closes_at, window.skew_ms = int(traced["close_at"]), int(traced["skew_ms"])

@@ -62,6 +62,7 @@ class Report(msgspec.Struct):
     counts: Counts | None = None
     experiments: list[Status] | None = None
     savepoint: str | None = None  # the digest that the logs had there, if they start from one
+    rewritten: int = 0  # an archive's records of format 1 that had forgotten ids, which the digest covered
 
 
 def quoted(value: object) -> str:

@@ -5,8 +5,9 @@ from datetime import timedelta
 from itertools import groupby
 
 from stream_app.audit.findings import Report
-from stream_app.audit.story import OutcomeFate, Story
+from stream_app.audit.story import OutcomeFate, Story, Window
 from stream_app.engine.hashing import TICKETS
+from stream_app.model import wording
 from stream_app.model.events import UNIX_EPOCH
 
 _REASONS = {
@@ -39,6 +40,15 @@ _WINDOWS = {
 
 
 def report_lines(report: Report) -> Iterator[str]:
+    yield from _result_lines(report)
+    if report.rewritten:
+        yield (
+            f"The export rewrote {wording.count(report.rewritten, 'record')} of format 1 to leave out "
+            "forgotten ids, so its digest differs from the deployment's and from earlier ones."
+        )
+
+
+def _result_lines(report: Report) -> Iterator[str]:
     if report.counts is None:
         yield f"First difference: {report.difference}"
         return
@@ -62,6 +72,8 @@ def report_lines(report: Report) -> Iterator[str]:
 
 def story_lines(story: Story) -> Iterator[str]:
     yield f"Unit {story.unit!r} in experiment {story.experiment!r}, on shard {story.shard}"
+    if story.logs_start is not None:
+        yield f"Events before {_time(story.logs_start)} are gone: the logs start from a savepoint."
     yield from _decision_lines(story)
     if draw := story.draw:
         yield f"\nDraw: its ticket is {draw.ticket:,} of {TICKETS:,}, and epoch {draw.epoch} shared them so:"
@@ -74,15 +86,10 @@ def story_lines(story: Story) -> Iterator[str]:
                 f"{tickets if share.propensity else 'disabled'}"
             )
     for window in story.windows:
-        state = _WINDOWS[window.state].format(
-            closes=_time(window.closes_at), watermark=_time(story.watermark)
-        )
-        of = f" of {', '.join(map(repr, window.metrics))}" if story.other_windows else ""
-        yield f"\nWindow{of}: from ts {_time(window.start_ts)} until {_time(window.end_ts)}.\n  It {state}."
-        if window.skew_ms:
-            yield f"  A ts under {window.skew_ms / 1_000:g} s earlier counts too, unless it arrived first."
+        yield from _window_lines(story, window)
     so_far = " so far" if any(window.state == "open" for window in story.windows) else ""
-    yield f"\nOutcomes{so_far}:{'' if story.outcomes else ' none'}"
+    none = " none" if story.logs_start is None else " none in the logs"
+    yield f"\nOutcomes{so_far}:{'' if story.outcomes else none}"
     for outcome in story.outcomes:
         id_ = "" if outcome.id is None else f", id {outcome.id!r}"
         yield (
@@ -96,8 +103,27 @@ def story_lines(story: Story) -> Iterator[str]:
         yield f"  {reward.metric!r} = {reward.value:.15g}{capped}"
 
 
+def _window_lines(story: Story, window: Window) -> Iterator[str]:
+    of = f" of {', '.join(map(repr, window.metrics))}" if story.other_windows else ""
+    times = "its times are gone"
+    if window.start_ts is not None and window.end_ts is not None:
+        about = "about " if window.closes_at is None else ""
+        times = f"from {about}ts {_time(window.start_ts)} until {_time(window.end_ts)}"
+    yield f"\nWindow{of}: {times}."
+    if window.closes_at is None:
+        yield "  It closed before the logs start. Its result is gone, except from its arm's totals."
+        return
+    state = _WINDOWS[window.state].format(closes=_time(window.closes_at), watermark=_time(story.watermark))
+    yield f"  It {state}."
+    if window.skew_ms:
+        yield f"  A ts under {window.skew_ms / 1_000:g} s earlier counts too, unless it arrived first."
+
+
 def _decision_lines(story: Story) -> Iterator[str]:
-    yield f"\nDecisions:{'' if story.decisions else ' none; the log has no exposure of this unit'}"
+    none = " none; the log has no exposure of this unit"
+    if story.draw:
+        none = " none in the logs; it was drawn before they start"
+    yield f"\nDecisions:{'' if story.decisions else none}"
     for (arm, reason), alike in groupby(story.decisions, lambda each: (each.arm, each.reason)):
         first, *others = alike
         more = f" (and {len(others):,} more, to {_time(others[-1].ts)})" if others else ""

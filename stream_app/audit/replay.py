@@ -1,19 +1,21 @@
 """Runs assign and learn over the logs again, and compares what they make with what was published."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from itertools import islice
 
 from stream_app.audit.blocks import checked_records, taking
 from stream_app.audit.digest import Digest, Digester, log_name, savepoint_digest
 from stream_app.audit.findings import Counts, Difference, Report, decoded, unbroken
+from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.learning import LearningCheck
 from stream_app.audit.logs import Entry, Logs, Meter, Progress, no_progress
-from stream_app.audit.results import Results, Sink
+from stream_app.audit.results import Results
 from stream_app.audit.shard_output import DecisionCheck, LoggedTallies, TallyCheck
 from stream_app.audit.spool import Spool
 from stream_app.audit.starting import first_rows, first_state
+from stream_app.audit.tables import Tables
 from stream_app.engine.assign.shard import Shard
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import (
@@ -22,14 +24,16 @@ from stream_app.engine.log.records import (
     Epochs,
     Erasure,
     Exposures,
+    Forget,
     Outcomes,
     Tallies,
     read_tally_record,
 )
+from stream_app.engine.log.rows import ExperimentRow, read_row
 
 
 def replay(
-    logs: Logs, expected: Digest | None = None, progress: Progress = no_progress, tables: Sink | None = None
+    logs: Logs, expected: Digest | None = None, progress: Progress = no_progress, tables: Tables | None = None
 ) -> Report:
     """`tables` is given the rows of the archive's tables."""
     counts = Counts()
@@ -39,8 +43,11 @@ def replay(
             closing(LearningCheck(logs.extent, first_rows(logs), counts)) as learning,
         ):
             digester = Digester(logs.extent, expected)
-            _Replay(logs, counts, digester, tallies, learning, progress, tables).run()
+            run = _Replay(logs, counts, digester, tallies, learning, progress, tables)
+            run.run()
             rows = learning.finish().experiments
+        if tables:
+            tables.experiments = {name: run.as_published(name, rows[name]) for name in sorted(rows)}
         statuses = [status_of(rows[name]) for name in sorted(rows)]
         start = savepoint_digest(logs.extent)
         return Report(True, None, str(digester.finish()), counts, statuses, str(start) if start else None)
@@ -59,11 +66,18 @@ class _Replay:
         tallies: Spool[LoggedTallies],
         learning: LearningCheck,
         progress: Progress,
-        tables: Sink | None,
+        tables: Tables | None,
     ) -> None:
         self._logs, self._counts, self._digester = logs, counts, digester
         self._tallies, self._learning, self._tables = tallies, learning, tables
         self._meter = Meter(progress, logs.extent.records + len(logs.extent.tally_positions))
+        self._forgotten = Forgotten()
+        self._last_published: dict[str, bytes] = {}
+
+    def as_published(self, name: str, recomputed: ExperimentRow) -> ExperimentRow:
+        """Unless that row is behind. An older algorithm's statistics are only there."""
+        row = read_row(name, self._last_published[name]) if name in self._last_published else None
+        return row if isinstance(row, ExperimentRow) and row.position >= recomputed.position else recomputed
 
     def run(self) -> None:
         logs, learning = self._logs, self._learning
@@ -96,10 +110,14 @@ class _Replay:
         # Policy rows go first, before compaction can trade them for rows from beyond the extent.
         for entry in self._logs.read("policies"):
             self._learning.add_policy_row(entry)
+            if self._tables:
+                self._last_published[entry.label] = entry.data
         for entry in self._entries(0, self._logs.read("tally"), extent.tally_positions):
             record = decoded(entry.data, partial(read_tally_record, position=entry.position))
             if not isinstance(record, Command):
                 last_by_worker = entry.position
+            if isinstance(record, Forget):
+                self._forgotten.add(entry.position, record)
             if isinstance(record, Tallies):
                 if not (0 <= record.shard < extent.shards and 0 <= record.position < NEVER_MS):
                     raise Difference(f"record {entry.position} of the tally log is from no shard's record")
@@ -113,18 +131,21 @@ class _Replay:
         return last_by_worker
 
     def _replay_shard(self, number: int) -> None:
-        logs, counts, extent = self._logs, self._counts, self._logs.extent
-        decisions = DecisionCheck(logs, number, counts.decisions)
-        tallies = TallyCheck(self._tallies.read(number), extent.acknowledged[number], counts.tallies)
-        state = first_state(logs, number)
+        state = first_state(self._logs, number)
         self._learning.begin_shard(state[0])
         # With no tables to make, nothing needs a trace.
-        shard = Results(state, self._tables) if self._tables else Shard(*state)
+        with closing(Results(state, self._tables)) if self._tables else nullcontext(Shard(*state)) as shard:
+            self._run_shard(number, shard)
+
+    def _run_shard(self, number: int, shard: Results | Shard) -> None:
+        logs, counts, extent = self._logs, self._counts, self._logs.extent
+        decisions = DecisionCheck(logs, number, counts.decisions, self._forgotten)
+        tallies = TallyCheck(self._tallies.read(number), extent.acknowledged[number], counts.tallies)
         end = max(extent.shard_ends[number], extent.acknowledged[number])
         entries = self._entries(
             number + 1, logs.read("shard", number), range(extent.shard_positions(number).start, end)
         )
-        for position, record in checked_records(entries, number, extent.shards):
+        for position, record in checked_records(entries, number, extent.shards, self._forgotten):
             if isinstance(record, Epochs):
                 self._learning.add_epochs(number, position, record)
             elif isinstance(record, Erasure):

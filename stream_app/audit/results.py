@@ -1,17 +1,21 @@
-"""The rows of the archive's tables, from what a shard does. Their columns and order are a stored format."""
+"""The rows of the archive's tables, from what a shard does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
 
+from stream_app.audit import tables
 from stream_app.audit.blocks import strings, taking
+from stream_app.audit.outcome_rows import OutcomeRows
+from stream_app.audit.tables import coded, joined
 from stream_app.engine.assign.decisions import NEW, REPEAT, STICKY, Decisions
+from stream_app.engine.assign.inspection import InspectedShard
 from stream_app.engine.assign.shard import Output
 from stream_app.engine.assign.snapshots import Stored
-from stream_app.engine.assign.trace import DRAW, REWARD, UNIT, Closed, Trace, TracedShard
+from stream_app.engine.assign.trace import DRAW, REWARD, UNIT, Closed, Trace
 from stream_app.engine.compiled import compiled_unchecked
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.records import Rows, ShardRecord
@@ -19,26 +23,9 @@ from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes, gather
 from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import Reason
 
-BATCH_ROWS = 32_768
-# Names are carried as codes, so that no row has a copy of them. The files hold plain strings.
-NAME = pa.dictionary(pa.int32(), pa.string())
-_WHO = [("experiment", NAME), ("unit", pa.string()), ("arm", NAME)]
-_DRAW = [("propensity", pa.float64()), ("epoch", pa.int64()), ("ts", pa.int64())]
-CODED_SCHEMAS = {
-    "decisions": pa.schema([("id", pa.string()), *_WHO, *_DRAW, ("reason", NAME)]),
-    "units": pa.schema([*_WHO, *_DRAW, ("state", NAME)]),
-    "rewards": pa.schema([*_WHO, ("metric", NAME), ("value", pa.float64()), ("capped", pa.bool_())]),
-}
-SCHEMAS = {
-    table: pa.schema([field.with_type(pa.string()) if field.type == NAME else field for field in schema])
-    for table, schema in CODED_SCHEMAS.items()
-}
 _REASONS = pa.array(get_args(Reason))
 _ROW_DIGITS = 10
 _ZERO = ord("0")
-
-# Takes a table's name and its next rows, in its coded schema.
-Sink = Callable[[str, pa.RecordBatch], None]
 
 
 class _UnitIds:
@@ -54,39 +41,32 @@ class _UnitIds:
         self._text += chosen.data
 
     def take(self, serials: Integers) -> pa.Array:
-        return strings(
+        return tables.ids(
             *gather(np.frombuffer(self._text, np.uint8), np.frombuffer(self._bounds, np.int64), serials)
         )
-
-
-class _Names:
-    """Lists of names, with one code for each distinct name."""
-
-    def __init__(self, lists: Sequence[Sequence[str]]) -> None:
-        coded = pa.array([name for names in lists for name in names]).dictionary_encode()
-        self._names, self._codes = coded.dictionary, coded.indices.to_numpy()
-        self._firsts = np.array([0, *accumulate(map(len, lists))])
-
-    def column(self, lists: Rows, indices: Rows | int) -> pa.Array:
-        return _coded(self._codes.take(self._firsts.take(lists) + indices), self._names)
 
 
 class Results:
     """Rows wait until there are enough to be worth a call to Arrow."""
 
-    def __init__(self, state: Stored, sink: Sink) -> None:
-        self._shard, self._sink = TracedShard(*state), sink
-        self._ids = _UnitIds(self._shard.saved_units)
-        self._names: dict[str, _Names] = {}
-        self._named = 0
+    def __init__(self, state: Stored, out: tables.Tables) -> None:
+        self._shard, self._out = InspectedShard(*state), out
+        self._ids, self._names = _UnitIds(self._shard.saved_units), tables.Names(self._shard.configs)
+        self._outcomes = OutcomeRows(self._shard, self._names, out) if "outcomes" in out.names else None
         self._blocks: list[tuple[bytes, Rows, Decisions, bytes]] = []
         self._closed: list[tuple[bytes, bytes]] = []
         self._block_rows = self._closed_rows = 0
+
+    def close(self) -> None:
+        if self._outcomes:
+            self._outcomes.close()
 
     def apply(self, position: int, record: ShardRecord) -> Output:
         with taking(position, self._shard.number):
             output, trace = self._shard.trace(position, record)
         self._add(output.decisions, trace)
+        if self._outcomes:
+            self._outcomes.add(position, record, trace)
         return output
 
     def _add(self, decisions: Decisions | None, trace: Trace) -> None:
@@ -94,14 +74,14 @@ class Results:
             times = decisions.block.rows["ts"].copy()
             self._blocks.append((decisions.id_start, times, decisions, trace.draws.tobytes()))
             self._block_rows += len(decisions.reasons) + 8  # a block's own overhead
-            if self._block_rows >= BATCH_ROWS:
+            if self._block_rows >= tables.BATCH_ROWS:
                 self._flush_decisions()
         for closed in trace.closed:
             rewards = _with_zeros(closed, self._shard.configs)
             rewards["unit"] += self._closed_rows
             self._closed.append((closed.units.tobytes(), rewards.tobytes()))
             self._closed_rows += len(closed.units)
-            if self._closed_rows >= BATCH_ROWS:
+            if self._closed_rows >= tables.BATCH_ROWS:
                 self._flush_closed()
         if trace.dropped:
             # Several experiments may end in one record.
@@ -109,19 +89,21 @@ class Results:
 
     def finish(self) -> None:
         self._write_unclosed(self._shard.open_units(), "open")
+        if self._outcomes:
+            self._outcomes.finish()
 
     def _write_unclosed(self, units: Rows, state: str) -> None:
         self._flush_closed()
         units = units.compress(units["leads"])
-        for start in range(0, len(units), BATCH_ROWS):
-            self._write_units(units[start : start + BATCH_ROWS], state)
+        for start in range(0, len(units), tables.BATCH_ROWS):
+            self._write_units(units[start : start + tables.BATCH_ROWS], state)
 
     def _flush_decisions(self) -> None:
         if not self._blocks:
             return
         prefixes, times, decisions, packed_draws = zip(*self._blocks, strict=True)
         self._blocks, self._block_rows = [], 0
-        draws = _joined(packed_draws, DRAW)
+        draws = joined(packed_draws, DRAW)
         reasons = np.concatenate([each.reasons for each in decisions])
         sizes, openings = np.array([len(each.reasons) for each in decisions]), Texts.of(prefixes)
         ids = strings(*_write_ids(openings.array, openings.bounds(), sizes))
@@ -130,11 +112,11 @@ class Results:
         ends = [each.unit_ends + start for each, start in zip(decisions, starts, strict=False)]
         bounds = np.concatenate([np.zeros(1, np.int64), *ends])
         self._ids.extend(text, bounds, np.flatnonzero(reasons == NEW))
-        draw = _draw(draws, np.concatenate(times), undrawn=reasons > STICKY)
-        who = self._who(draws, strings(bounds, text))
-        columns = [ids, *who, *draw, _coded(reasons.clip(0), _REASONS)]
-        batch, made = pa.record_batch(columns, CODED_SCHEMAS["decisions"]), reasons != REPEAT
-        self._sink("decisions", batch if made.all() else batch.filter(made))
+        ts = np.concatenate(times)
+        who, draw = self._who(draws, tables.ids(bounds, text)), _draw(draws, ts, undrawn=reasons > STICKY)
+        self._out.put(
+            "decisions", [ids, *who, *draw, coded(reasons.clip(0), _REASONS)], ts, reasons != REPEAT
+        )
 
     def _flush_closed(self) -> None:
         self._flush_decisions()  # which names the units
@@ -142,40 +124,31 @@ class Results:
             return
         packed_units, packed_rewards = zip(*self._closed, strict=True)
         self._closed, self._closed_rows = [], 0
-        units, rewards = _joined(packed_units, UNIT), _joined(packed_rewards, REWARD)
+        units, rewards = joined(packed_units, UNIT), joined(packed_rewards, REWARD)
         who, owner = self._write_units(units, "closed"), rewards["unit"].copy()
-        metrics = self._named_by("metrics", units["experiment"][owner], rewards["metric"])
+        metrics = self._names.column("metric", units["experiment"][owner], rewards["metric"])
         columns = [
             *(column.take(owner) for column in who),
             metrics,
             rewards["value"].copy(),
             rewards["capped"].copy(),
         ]
-        self._sink("rewards", pa.record_batch(columns, CODED_SCHEMAS["rewards"]))
+        self._out.put("rewards", columns, units["ts"][owner])
 
     def _write_units(self, units: Rows, state: str) -> list[pa.Array]:
         """A unit's row is that of its first metric's window. Returns the columns that name all windows."""
         who = self._who(units, self._ids.take(units["serial"].copy()))
-        states = _coded(np.zeros(len(units), np.int32), pa.array([state]))
-        batch = pa.record_batch([*who, *_draw(units, units["ts"]), states], CODED_SCHEMAS["units"])
-        self._sink("units", batch if units["leads"].all() else batch.filter(units["leads"].copy()))
+        states = coded(np.zeros(len(units), np.int32), pa.array([state]))
+        self._out.put("units", [*who, *_draw(units, units["ts"]), states], units["ts"], units["leads"])
         return who
 
     def _who(self, draws: Rows, units: pa.Array) -> list[pa.Array]:
         slots = draws["experiment"]
-        arms = self._named_by("arms", slots, draws["arm"])
-        return [self._named_by("experiment", slots, 0), units.cast(pa.string()), arms]
-
-    def _named_by(self, kind: str, slots: Rows, indices: Rows | int) -> pa.Array:
-        configs = self._shard.configs
-        if self._named != len(configs):
-            self._named = len(configs)
-            self._names = {
-                "experiment": _Names([[config.name] for config in configs]),
-                "arms": _Names([config.arms for config in configs]),
-                "metrics": _Names([[metric.name for metric in config.metrics] for config in configs]),
-            }
-        return self._names[kind].column(slots, indices)
+        return [
+            self._names.column("experiment", slots),
+            units,
+            self._names.column("arm", slots, draws["arm"]),
+        ]
 
 
 def _with_zeros(closed: Closed, configs: Sequence[ExperimentConfig]) -> Rows:
@@ -201,10 +174,6 @@ def _draw(draws: Rows, ts: Rows, undrawn: Rows | None = None) -> list[Any]:
     return [propensities, draws["epoch"].astype(np.int64), np.ascontiguousarray(ts)]
 
 
-def _coded(codes: Rows, names: pa.Array) -> pa.Array:
-    return pa.DictionaryArray.from_arrays(codes.astype(np.int32, copy=False), names, safe=False)
-
-
 @compiled_unchecked
 def _write_ids(prefixes: Bytes, bounds: Integers, sizes: Integers) -> tuple[Integers, Bytes]:
     """The bounds and the bytes of each block's prefix, followed by the number of each of its rows."""
@@ -224,8 +193,3 @@ def _write_ids(prefixes: Bytes, bounds: Integers, sizes: Integers) -> tuple[Inte
             done += 1
             ends[done] = at
     return ends, out[:at]
-
-
-def _joined(pieces: Sequence[bytes], dtype: np.dtype[Any]) -> Rows:
-    # Much quicker than concatenating arrays of records.
-    return np.frombuffer(b"".join(pieces), dtype)

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from stream_app.audit.findings import Compared, Difference, quoted
+from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.logs import Entry, Logs
 from stream_app.audit.spool import Queue
 from stream_app.engine.assign.decisions import REPEAT, Decisions
@@ -21,8 +22,8 @@ _ID = re.compile(rb'\{"id":"[^"]*"')
 
 
 class DecisionCheck:
-    def __init__(self, logs: Logs, shard: int, counts: Compared) -> None:
-        self._shard, self._counts = shard, counts
+    def __init__(self, logs: Logs, shard: int, counts: Compared, forgotten: Forgotten) -> None:
+        self._shard, self._counts, self._forgotten = shard, counts, forgotten
         self._acknowledged, self._kept_from = logs.extent.acknowledged[shard], logs.decisions_kept_from(shard)
         self._queue = Queue((entry.position, entry) for entry in logs.read("decisions", shard))
 
@@ -49,7 +50,7 @@ class DecisionCheck:
             row = rows[awaited[0]]
             what = f"decision {self._shard}-{position}-{row}"
             if position < self._acknowledged or self._queue.head or row < max(seen, default=0):
-                raise Difference(f"{what} is missing; the log gives {quoted(awaited[0].rstrip())}")
+                raise Difference(f"{what} is missing; the log gives {self._quoted(awaited[0])}")
             self._counts.await_publication(what, len(awaited))
 
     def finish(self) -> None:
@@ -65,18 +66,20 @@ class DecisionCheck:
             lines = entry.data.splitlines(keepends=True)
             for line in lines:
                 if line not in rows:
-                    raise Difference(_describe_unexplained(line, entry.label, rows))
+                    raise Difference(self._describe_unexplained(line, entry.label, rows))
             every += lines
         return every
 
+    def _describe_unexplained(self, line: bytes, where: str, expected: Iterable[bytes]) -> str:
+        found = f"a published decision ({quoted(where)[1:-1]}) is {self._quoted(line)}"
+        id_ = _ID.match(line)
+        for other in expected:
+            if id_ and other.startswith(id_[0]):
+                return f"{found}, and the log gives {self._quoted(other)}"
+        return f"{found}, and no exposure in the log accounts for it"
 
-def _describe_unexplained(line: bytes, where: str, expected: Iterable[bytes]) -> str:
-    found = f"a published decision ({quoted(where)[1:-1]}) is {quoted(line.rstrip())}"
-    id_ = _ID.match(line)
-    for other in expected:
-        if id_ and other.startswith(id_[0]):
-            return f"{found}, and the log gives {quoted(other.rstrip())}"
-    return f"{found}, and no exposure in the log accounts for it"
+    def _quoted(self, line: bytes) -> str:
+        return quoted(self._forgotten.left_out_of(line).rstrip())
 
 
 class LoggedTallies(msgspec.Struct, array_like=True):

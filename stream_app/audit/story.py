@@ -31,10 +31,11 @@ class Share(msgspec.Struct):
 
 
 class Draw(msgspec.Struct):
-    decision: str
+    decision: str | None  # null if it is gone from the logs
     epoch: int
     ticket: int
     arm: str
+    propensity: float
     shares: list[Share]
 
 
@@ -42,12 +43,13 @@ class Window(msgspec.Struct):
     """Outcomes of its `metrics` count if `start_ts <= ts < end_ts` and they arrive before `closes_at`.
 
     So do those less than `skew_ms` before `start_ts`, unless they are known to have arrived first.
+    Of one that had closed before the logs start, the times are to the second or null.
     """
 
     state: Literal["open", "closed", "dropped"]
-    start_ts: int
-    end_ts: int
-    closes_at: int
+    start_ts: int | None
+    end_ts: int | None
+    closes_at: int | None
     skew_ms: int
     metrics: list[str]
 
@@ -55,7 +57,7 @@ class Window(msgspec.Struct):
 class ToldOutcome(msgspec.Struct):
     """While the window is open, `fate` is what it would be if nothing more came."""
 
-    place: str  # shard, record and row
+    place: str | None  # shard, record and row; null if it is gone from the logs, as its id is then
     metric: str
     value: float
     id: str | None
@@ -75,6 +77,7 @@ class Story(msgspec.Struct):
     unit: str
     shard: int
     watermark: int = 0
+    logs_start: int | None = None  # the time of their savepoint, if earlier events are gone
     decisions: list[Decision] = []
     redelivered_exposures: int = 0
     draw: Draw | None = None

@@ -13,6 +13,7 @@ from stream_app.cli import (
     experiment,
     explain,
     export,
+    forget,
     plan,
     replay,
     report,
@@ -39,6 +40,7 @@ app.command()(plan.plan)
 app.command()(export.export)
 app.command()(replay.replay)
 app.command()(explain.explain)
+app.command()(forget.forget)
 app.command()(analyze.analyze)
 app.command()(dead_letters.dead_letters)
 app.add_typer(experiment.app, name="experiment")

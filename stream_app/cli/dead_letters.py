@@ -43,13 +43,21 @@ def dead_letters(
 def _list(deployment: "KafkaDeployment", start: int, as_json: bool) -> None:
     import msgspec
 
+    from stream_app.audit.letters import ForgottenLetters
     from stream_app.runtime.kafka.resending import read_letters
 
-    letters = read_letters(deployment, start)
+    forgotten, left_out, shown = ForgottenLetters(deployment), 0, []
+    for letter in read_letters(deployment, start):
+        if letter in forgotten:
+            left_out += 1
+        elif as_json:
+            shown.append(letter)
+        else:
+            sys.stdout.buffer.write(msgspec.json.encode(letter) + b"\n")
     if as_json:
-        print_json(list(letters))
-    else:
-        sys.stdout.buffer.writelines(msgspec.json.encode(letter) + b"\n" for letter in letters)
+        print_json(shown)
+    if left_out:
+        typer.echo(f"Left out {left_out:,} of forgotten units.", err=True)
 
 
 def _resend(deployment: "KafkaDeployment", lines: BinaryIO, dry_run: bool, as_json: bool) -> None:

@@ -1,14 +1,13 @@
 """armstream explain"""
 
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from stream_app.cli.options import AsJson, Target, with_option_groups
 from stream_app.cli.output import print_json
-from stream_app.cli.replay import live_logs, refuse_two_targets, showing_progress
+from stream_app.cli.replay import FromArchive, live_logs, refuse_two_targets, showing_progress
 
 
 @with_option_groups
@@ -17,9 +16,7 @@ def explain(
     context: typer.Context,
     name: Annotated[str, typer.Argument(help="The experiment.")],
     unit: Annotated[str, typer.Argument(help="The unit's id.")],
-    archive: Annotated[
-        Path | None, typer.Option(help="Read an archive, not a deployment.", metavar="PATH")
-    ] = None,
+    archive: FromArchive = None,
     as_json: AsJson = False,
 ) -> None:
     """Say why a unit got its arm, and which of its outcomes counted."""

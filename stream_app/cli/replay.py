@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 TERMINAL_INTERVAL_S = 0.2
 LOG_INTERVAL_S = 5.0
 
+FromArchive = Annotated[Path | None, typer.Option(help="Read an archive, not a deployment.", metavar="PATH")]
+
 
 @with_option_groups
 def replay(

@@ -5,29 +5,32 @@ from typing import Annotated
 
 import typer
 
+from stream_app.cli.figures import table_and_time
 from stream_app.cli.options import AsJson, Target, with_option_groups
 from stream_app.cli.output import console, print_json
+from stream_app.cli.replay import FromArchive
 from stream_app.errors import ArmstreamError
 
 
 @with_option_groups
 def report(
     target: Target,
+    context: typer.Context,
     name: Annotated[str, typer.Argument(help="The experiment.")],
     out: Annotated[Path, typer.Option(help="The page to write.", metavar="FILE.html")],
+    archive: FromArchive = None,
     as_json: AsJson = False,
 ) -> None:
     """Write an experiment's report as one HTML file that needs no network."""
     from stream_app.engine.learn.status import status_of
-    from stream_app.runtime.clock import wall_ms
     from stream_app.views.html.pages import report_page
     from stream_app.views.terminal import verdict_view
 
-    with target.open(uses_topics=False) as deployment:
-        row = deployment.table().find(name)
+    table, as_of_ms = table_and_time(target, context, archive)
+    row = table.find(name)
     status = status_of(row)
     try:
-        out.write_text(report_page(row, status, wall_ms()), "utf-8")
+        out.write_text(report_page(row, status, as_of_ms), "utf-8")
     except OSError as error:
         raise ArmstreamError(f"cannot write {out}: {error.strerror}") from None
     if as_json:

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream_app.audit import archive as archives
-from stream_app.audit import blocks, results
+from stream_app.audit import blocks, tables
 from stream_app.audit.archive import Archive
 from stream_app.audit.archive_replay import replay_archive
 from stream_app.audit.digest import Digest
@@ -26,19 +26,16 @@ from stream_app.errors import ArmstreamError, FormatError
 from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
+from tests.audit.archived import rows_of
 from tests.audit.forgery import Copy, adding, recompute_checksums
 from tools.support.queries import status_totals, table_totals
 from tools.support.shop import BANNER, START_MS, events, folder_logs
 
-TABLES = ["decisions", "units", "rewards"]
+TABLES = ["decisions", "units", "rewards", "outcomes"]
 
 
 def examples(count):
     return settings(max_examples=count, deadline=None, derandomize=True, database=None)
-
-
-def rows_of(archive, table):
-    return pq.read_table(archive / f"{table}.parquet").to_pylist()
 
 
 def test_an_archive_replays_as_its_deployment_did(shop):
@@ -69,7 +66,7 @@ def test_each_units_rewards_are_those_in_the_shops_books(shop):
 
 
 def test_the_tables_do_not_depend_on_how_rows_are_batched(shop, logs, tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "BATCH_ROWS", 7)
+    monkeypatch.setattr(tables, "BATCH_ROWS", 7)
     export(logs, tmp_path / "small")
     assert replay_archive(shop.archive).ok
     for table in TABLES:
@@ -164,18 +161,19 @@ def test_a_file_that_is_not_parquet_is_refused_even_with_its_checksum(archive, n
         replay_archive(archive)
 
 
-def changed(value):
-    return (
-        not value if isinstance(value, bool) else value + "x" if isinstance(value, str) else (value or 0) + 1
-    )
+def changed(value, kind):
+    if kind == pa.string():
+        return (value or "") + "x"
+    return not value if kind == pa.bool_() else (value or 0) + 1
 
 
 @pytest.mark.parametrize("table", TABLES)
 def test_any_change_to_a_table_is_named_even_with_its_checksum(archive, table):
-    rows, schema = rows_of(archive, table), results.SCHEMAS[table]
+    rows, schema = rows_of(archive, table), tables.SCHEMAS[table]
     last = len(rows) - 1
     forgeries = [
-        ([*rows[:last], rows[last] | {key: changed(rows[last][key])}], f"row {last}") for key in schema.names
+        ([*rows[:last], rows[last] | {key: changed(rows[last][key], schema.field(key).type)}], f"row {last}")
+        for key in schema.names
     ]
     forgeries += [
         (rows[:last], f"ends at row {last}"),
@@ -272,7 +270,7 @@ def test_a_failed_export_leaves_nothing(logs, tmp_path):
     ("table", "column"), [("decisions", "arm"), ("units", "state"), ("rewards", "metric")]
 )
 def test_names_are_compared_and_not_their_codes(archive, table, column):
-    path, schema = archive / f"{table}.parquet", results.SCHEMAS[table]
+    path, schema = archive / f"{table}.parquet", tables.SCHEMAS[table]
     assert pq.read_schema(path) == schema
     rows = rows_of(archive, table)
     first, second = list(dict.fromkeys(row[column] for row in rows))[:2]

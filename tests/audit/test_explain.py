@@ -2,20 +2,24 @@ from contextlib import closing
 from typing import get_args
 
 import pytest
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from stream_app.audit.explain import explain
+from stream_app.audit.export import export
 from stream_app.audit.folder import FolderLogs
 from stream_app.audit.logs import Entry
 from stream_app.audit.prose import story_lines
 from stream_app.audit.story import OutcomeFate, Reward, Window
 from stream_app.engine.log.codec import pack
-from stream_app.engine.log.records import Apply, Change, Exposures, Outcomes
+from stream_app.engine.log.records import Apply, Change, Exposures, Forget, Outcomes, Save
 from stream_app.errors import ArmstreamError
 from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
+from tests.audit.archived import rows_of
 from tests.audit.forgery import Copy, adding
+from tests.audit.test_erasing import key_of
 from tools.support.shop import BANNER, CONFIG, START_MS, events
 
 
@@ -159,3 +163,66 @@ def test_each_fate_has_its_own_words_and_users_text_is_escaped(ann):
 def test_an_unknown_experiment_is_refused_with_a_suggestion(ann):
     with pytest.raises(ArmstreamError, match="no experiment 'chekout'; did you mean 'checkout'"):
         explain(FolderLogs(ann.store), "chekout", "ann")
+
+
+def cut_here(ann, at_ms):
+    """Returns what gives the logs from a savepoint at this moment."""
+    position = ann.store.append_to_tally_log(pack(Save(START_MS + at_ms, 1)))
+    ann.pipeline.catch_up()
+    return lambda: Copy.of(FolderLogs(ann.store)).cut(position)
+
+
+def test_a_unit_from_before_a_savepoint_keeps_its_draw_window_and_result(ann, tmp_path):
+    ann.see(0)
+    ann.do(100, value=20, id="order")
+    ann.do(100, "click")
+    cut = cut_here(ann, 200)
+    ann.do(300, value=20, id="order")
+    ann.do(400, value=5)
+    for until_ms, state in [(500, "open"), (60_000, "closed")]:
+        ann.wait(until_ms)
+        whole, story = ann.story(), explain(cut(), "checkout", "ann")
+        assert (story.draw, story.window.state) == (replace(whole.draw, decision=None), state)
+        assert (story.windows, story.rewards) == (whole.windows, whole.rewards)
+        assert [(each.id, each.fate) for each in story.outcomes] == [
+            (None, "counted"),
+            ("order", "repeated_id"),
+            (None, "counted"),
+        ]
+    text = "\n".join(story_lines(story))
+    assert "Events before 2026-01-01T00:00:00.200Z are gone" in text
+    assert "no exposure" not in text
+    assert export(cut(), tmp_path).ok
+    assert {row["unit"] for table in ("units", "rewards") for row in rows_of(tmp_path, table)} == {None}
+    counted = [r["value"] for r in rows_of(tmp_path, "outcomes") if r["fate"] == "counted"]
+    assert sum(counted) == sum(row["value"] for row in rows_of(tmp_path, "rewards")) == 50
+
+
+def test_a_unit_that_closed_before_a_savepoint_keeps_its_draw(ann):
+    ann.see(1_500)
+    ann.do(2_000, value=20)
+    ann.wait(8_000)
+    cut = cut_here(ann, 8_000)
+    ann.do(9_000)
+    story = explain(cut(), "checkout", "ann")
+    assert (story.draw, fates(story), story.rewards) == (
+        replace(ann.story().draw, decision=None),
+        ["late"],
+        [],
+    )
+    assert (story.window.state, story.window.start_ts, story.window.closes_at) == (
+        "closed",
+        START_MS + 1_000,
+        None,
+    )
+    assert "Its result is gone" in "".join(story_lines(story))
+
+
+def test_a_unit_from_before_a_savepoint_is_forgotten_at_once(ann):
+    ann.see(0)
+    ann.do(100)
+    cut = cut_here(ann, 200)
+    ann.store.append_to_tally_log(pack(Forget(START_MS + 300, {0: [key_of("ann")]})))
+    story = explain(cut(), "checkout", "ann")
+    assert (story.draw, story.outcomes) == (None, [])
+    assert explain(cut(), "checkout", "bob").draw

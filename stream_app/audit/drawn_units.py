@@ -1,0 +1,91 @@
+"""Every unit that a shard ever drew, so that an outcome finds those drawn long before or after it."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from stream_app.audit import tables
+from stream_app.engine.assign.inspection import InspectedShard
+from stream_app.engine.assign.trace import UNIT, Trace
+from stream_app.engine.log.records import NEVER_MS, Rows
+
+# By serial. An outcome that no close met was too early if it arrived before `late_from`, and otherwise late.
+_DRAWN = np.dtype(
+    [("key", "<u8"), ("ts", "<i8"), ("late_from", "<i8"), ("experiment", "<u2"), ("arm", "<u2")]
+)
+
+
+class DrawnUnits:
+    def __init__(self, shard: InspectedShard) -> None:
+        kept, windows = shard.kept_units(), shard.open_units()
+        saved = np.zeros(len(kept), _DRAWN)
+        for name in ("key", "ts", "experiment", "arm"):
+            saved[name] = kept[name]
+        saved[windows["serial"]] = _drawn(windows)
+        self._packed = bytearray(saved.tobytes())
+        self._enrolled: list[bytes] = []
+        self._enrolled_rows = 0
+        self._dropped: list[Rows] = []
+        # By key: where it was erased, as positions in the log and as the numbers of units until then.
+        self._erased_at: dict[int, list[int]] = defaultdict(list)
+        self._units_before: dict[int, list[int]] = defaultdict(list)
+
+    def add(self, trace: Trace) -> None:
+        if len(trace.enrolled):
+            self._enrolled.append(trace.enrolled.tobytes())
+            self._enrolled_rows += len(trace.enrolled)
+            if self._enrolled_rows >= tables.BATCH_ROWS:
+                self._pack()
+        self._dropped += (np.stack([each["serial"], each["window_ms"]]) for each in trace.dropped)
+
+    def erase(self, position: int, keys: Sequence[int]) -> None:
+        self._pack()
+        for key in set(keys):
+            self._erased_at[key].append(position)
+            self._units_before[key].append(len(self._packed) // _DRAWN.itemsize)
+
+    def finish(self) -> None:
+        """After this it takes no more, and can be asked."""
+        self._pack()
+        self.rows = np.frombuffer(self._packed, _DRAWN)
+        self._erased = np.array(list(self._erased_at), np.uint64)
+        keys = self._of_their_time(self.rows["key"], np.arange(len(self.rows)), self._units_before)
+        self.by_key = keys.argsort()
+        self._keys = keys[self.by_key]
+        # By serial: its windows of this length or more were open when its experiment ended.
+        self.dropped_from_ms = np.full(len(self.rows), NEVER_MS)
+        for serials, windows_ms in self._dropped:
+            np.minimum.at(self.dropped_from_ms, serials, windows_ms)
+
+    def find(self, keys: Rows, positions: Rows) -> tuple[Rows, Rows]:
+        """For outcomes with these keys and positions: where their units start in `by_key`, and how many."""
+        keys = self._of_their_time(keys, positions, self._erased_at)
+        order, firsts, stops = keys.argsort(), np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
+        ordered = keys[order]  # searches in order stay in the cache
+        firsts[order], stops[order] = (
+            self._keys.searchsorted(ordered),
+            self._keys.searchsorted(ordered, "right"),
+        )
+        return firsts, stops - firsts
+
+    def _of_their_time(self, keys: Rows, moments: Rows, erasures: dict[int, list[int]]) -> Rows:
+        """A key is another unit's after each erasure."""
+        keys = keys.copy()
+        for row in np.flatnonzero(np.isin(keys, self._erased)).tolist():
+            keys[row] ^= np.uint64(bisect_right(erasures[int(keys[row])], moments[row]))
+        return keys
+
+    def _pack(self) -> None:
+        windows = tables.joined(self._enrolled, UNIT)
+        self._packed += _drawn(windows if windows["leads"].all() else windows[windows["leads"]]).tobytes()
+        self._enrolled, self._enrolled_rows = [], 0
+
+
+def _drawn(windows: Rows) -> Rows:
+    drawn = np.empty(len(windows), _DRAWN)
+    for name in ("key", "ts", "experiment", "arm"):
+        drawn[name] = windows[name]
+    drawn["late_from"] = windows["close_at"] - windows["window_ms"]
+    return drawn

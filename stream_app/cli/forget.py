@@ -1,0 +1,115 @@
+"""armstream forget"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, BinaryIO, cast
+
+import typer
+
+from stream_app.cli.experiment import execute
+from stream_app.cli.options import AsJson, Target, with_option_groups
+from stream_app.cli.output import print_json
+from stream_app.errors import ArmstreamError
+
+if TYPE_CHECKING:
+    from stream_app.engine.policy_table import PolicyTable
+    from stream_app.runtime.deployment import Deployment
+    from stream_app.runtime.embedded.deployment import EmbeddedDeployment
+    from stream_app.runtime.kafka.deployment import KafkaDeployment
+
+# Their hashes then fit the 1 MB that any broker takes in a record.
+MAX_UNITS = 100_000
+
+
+@with_option_groups
+def forget(
+    target: Target,
+    units: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Units' ids, up to {MAX_UNITS:,}; - reads standard input.", metavar="UNIT..."),
+    ] = None,
+    file: Annotated[
+        typer.FileBinaryRead | None,
+        typer.Option("--file", metavar="FILE", help="More ids, one a line; - is standard input."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Erase units from explain and new exports, and within the retention from all storage. Totals stay."""
+    from stream_app.engine.log.records import Forget
+    from stream_app.runtime.clock import wall_ms
+
+    ids = _ids(units or [], file)
+    with target.open() as deployment:
+        command = Forget(wall_ms(), _keys(ids, _shards(target, deployment)))
+        execute(deployment, command)
+        table = deployment.table()
+    retention_ms = table.retention.retention_ms
+    gone_by_ms, outside = (
+        command.at_ms + retention_ms if retention_ms else None,
+        _topics_outside(target, table),
+    )
+    if as_json:
+        print_json({"units": len(ids), "gone_by_ms": gone_by_ms, "topics_outside": outside})
+    else:
+        typer.echo("\n".join(_lines(len(ids), gone_by_ms, outside, target)))
+
+
+def _ids(arguments: list[str], file: BinaryIO | None) -> set[bytes]:
+    from stream_app.cli.unit_lists import checked, units_in
+
+    ids = {checked(unit, f"unit {n} of the arguments") for n, unit in enumerate(arguments, 1) if unit != "-"}
+    for listed in filter(None, [file, sys.stdin.buffer if "-" in arguments else None]):
+        ids.update(units_in(listed))
+    if not ids:
+        raise ArmstreamError("no unit was given; name some, or give --file FILE, or - for standard input")
+    if len(ids) > MAX_UNITS:
+        raise ArmstreamError(f"these are {len(ids):,} units; forget at most {MAX_UNITS:,} at a time")
+    return ids
+
+
+def _shards(target: Target, deployment: "Deployment") -> int:
+    if target.broker:
+        return cast("KafkaDeployment", deployment).shard_log.partitions
+    return cast("EmbeddedDeployment", deployment).store.shards
+
+
+def _keys(ids: set[bytes], shards: int) -> dict[int, list[int]]:
+    from stream_app.engine.hashing import locate
+
+    by_shard = defaultdict(list)
+    for shard, key in sorted(zip(*(column.tolist() for column in locate(ids, shards)), strict=True)):
+        by_shard[shard].append(key)
+    return dict(by_shard)
+
+
+def _topics_outside(target: Target, table: "PolicyTable") -> list[str]:
+    """Those that workers read, and that no retention of armstream's cuts."""
+    if not target.broker:
+        return []
+    from stream_app.runtime.kafka.trimming import own_inputs
+
+    settings = target.kafka()
+    inputs = {settings.topics.exposures, settings.topics.outcomes, *table.sources.by_topic()}
+    return sorted(inputs - set(own_inputs(settings)))
+
+
+def _lines(count: int, gone_by_ms: int | None, outside: list[str], target: Target) -> Iterator[str]:
+    from stream_app.model import wording
+
+    yield f"Forgot {wording.count(count, 'unit')}: gone from explain and from new exports. Totals stay."
+    ids = "Its id" if count == 1 else "Their ids"
+    if gone_by_ms:
+        yield (
+            f"{ids} will be in no {'topic' if target.broker else 'file'} of armstream's by "
+            f"{wording.date_and_time(gone_by_ms)}, if a worker runs with --retention until then."
+        )
+    else:
+        stored = (
+            "the input, shard, decisions, replies and dead-letter topics" if target.broker else target.folder
+        )
+        yield f"No retention is in force. {ids} will stay in {stored}, until you either:"
+        yield "  - run the worker with --retention, such as --retention 30d; or"
+        yield "  - run `armstream backup`, which keeps no ids, and `restore`, then delete this deployment."
+    topics = f"the topics {', '.join(outside)}; " if outside else ""
+    yield f"Yours to erase: {topics}earlier archives and other copies; and decisions that your services kept."

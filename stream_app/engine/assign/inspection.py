@@ -1,0 +1,66 @@
+"""A traced shard that also tells what it holds. That is all there is of the events before a savepoint."""
+
+import numpy as np
+
+from stream_app.engine.assign import tables
+from stream_app.engine.assign.trace import DRAW, Closed, Trace, TracedShard
+from stream_app.engine.log.records import NEVER_MS, Rows
+
+# `ts` is its exposure's, to the second, or 0 under the first rules.
+KEPT_UNIT = np.dtype([("key", "<u8"), ("serial", "<i8"), ("ts", "<i8"), ("epoch_arm", "<i8"), *DRAW.descr])
+# `metric` is the hash of a name. `position` is negative if a backup brought it.
+KEPT_OUTCOME = np.dtype(
+    [
+        *((name, "<i8") for name in ("position", "row", "arrival", "ts")),
+        *(("key", "<u8"), ("metric", "<u8"), ("value", "<f8"), ("exact_arrival", "?")),
+    ]
+)
+
+
+class InspectedShard(TracedShard):
+    @property
+    def erased_through(self) -> int:
+        return self.header.erased_through
+
+    def kept_units(self, key: int | None = None) -> Rows:
+        """Open and closed ones, in order of serial."""
+        chosen = _with_key(self.units.rows, key)
+        units = self.units.rows[chosen]
+        kept = np.empty(len(units), KEPT_UNIT)
+        kept["key"], kept["serial"] = units["key"], self._serials.rows[chosen]
+        kept["ts"] = units["ts_s"].astype(np.int64) * 1_000
+        kept["epoch_arm"] = units["epoch_arm"] & tables.EPOCH_ARM_BITS
+        for name in DRAW.names or ():
+            kept[name] = self.epoch_arms.rows[name][kept["epoch_arm"]]
+        return kept
+
+    def kept_outcomes(self, key: int | None = None) -> Rows:
+        """In the order of the log."""
+        held = self.outcomes.rows[_with_key(self.outcomes.rows, key)]
+        held = held[held["place"].argsort()]
+        kept = np.empty(len(held), KEPT_OUTCOME)
+        kept["position"], kept["row"] = np.divmod(held["place"], 1 << tables.PLACE_BITS)
+        for name in ("arrival", "ts", "key", "metric", "value", "exact_arrival"):
+            kept[name] = held[name]
+        return kept
+
+    def tickets_beside(self, unit: Rows) -> list[int]:
+        """Of every arm, in the epoch that drew this kept unit."""
+        first, arms = unit["epoch_arm"] - unit["arm"], len(self.configs[unit["experiment"]].arms)
+        return list(map(int, self.epoch_arms.rows["tickets"][first:][:arms]))
+
+    def close_everything(self) -> list[Closed]:
+        """What would count if nothing more came. The shard is of no use afterwards."""
+        self._trace, self.header.watermark_ms = Trace(), NEVER_MS - 1
+        self._close_due()
+        return self._trace.closed
+
+    def waits_from_ms(self, experiment: int, exact_arrival: bool) -> int:
+        """An outcome that arrived before this can no longer meet a new unit of the experiment."""
+        config = self.configs[experiment]
+        patience_ms = max(config.grace_ms, 0 if exact_arrival else config.skew_ms)
+        return NEVER_MS if self.has_ended(experiment) else self.watermark_ms - patience_ms
+
+
+def _with_key(rows: Rows, key: int | None) -> Rows | slice:
+    return slice(None) if key is None else np.flatnonzero(rows["key"] == np.uint64(key))
