@@ -96,7 +96,8 @@ class ScouredLogs(BlankedLogs):
             np.fromiter(map(self._forgotten.has_key, keys.tolist()), bool)
             for keys in (hashing.locate(block.units, 1)[1], block.rows["key"])
         )
-        return by_text | by_row
+        found: Mask = by_text | by_row
+        return found
 
     def _decisions(self, shard: int) -> Iterator[Entry]:
         for entry in self._logs.read("decisions", shard):

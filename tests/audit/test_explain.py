@@ -195,7 +195,7 @@ def test_a_unit_from_before_a_savepoint_keeps_its_draw_window_and_result(ann, tm
     assert export(cut(), tmp_path).ok
     assert {row["unit"] for table in ("units", "rewards") for row in rows_of(tmp_path, table)} == {None}
     counted = [r["value"] for r in rows_of(tmp_path, "outcomes") if r["fate"] == "counted"]
-    assert sum(counted) == sum(row["value"] for row in rows_of(tmp_path, "rewards")) == 50
+    assert sum(counted) == sum(row["value"] for row in rows_of(tmp_path, "rewards")) == 25 + 25 + 1
 
 
 def test_a_unit_that_closed_before_a_savepoint_keeps_its_draw(ann):

@@ -96,6 +96,7 @@ def measure_size(events, block, kafka):
             "replay a folder": ("replay", "--data-dir", folder),
             "replay an archive": ("replay", archive),
             "explain from an archive": ("explain", "checkout", "u1", "--archive", archive),
+            "status of an archive": ("status", "--archive", archive),
         }
         if broker:
             commands["export from a broker"] = "export", *broker, "--out", Path(name, "other")
