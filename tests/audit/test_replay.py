@@ -15,6 +15,7 @@ from stream_app.audit.digest import Digest, Digester
 from stream_app.audit.findings import Difference
 from stream_app.audit.logs import Entry
 from stream_app.audit.replay import replay
+from stream_app.audit.tables import SCHEMAS, Tables
 from stream_app.engine.assign.trace import TracedShard
 from stream_app.engine.learn import counting, experiment
 from stream_app.engine.learn import learning as learn
@@ -163,7 +164,9 @@ def test_no_change_to_a_records_bytes_passes_a_kept_digest_or_crashes_the_replay
     both[data.draw(st.integers(0, len(both) - 1))] ^= data.draw(st.sampled_from([1, 2, 16, 64, 128]))
     entry.data = seal(kind, version, bytes(both[: len(body)]), not tail, bytes(both[len(body) :]))
     try:
-        assert not replay(logs, Digest.parse(shop.report.digest), tables=lambda table, rows: None).ok
+        assert not replay(
+            logs, Digest.parse(shop.report.digest), tables=Tables(SCHEMAS, lambda *_: None, None)
+        ).ok
     except FormatError as error:
         assert "algorithm version" in str(error)  # noqa: PT017
 

@@ -9,6 +9,7 @@ from stream_app.audit.logs import Entry
 from stream_app.audit.prose import story_lines
 from stream_app.audit.results import Results
 from stream_app.audit.story import Reward
+from stream_app.audit.tables import SCHEMAS, Tables
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.records import read_shard_record
 from stream_app.engine.log.snapshots import ShardHeader
@@ -43,7 +44,8 @@ def story_of(shard, unit="u"):
 
 def tables_of(shard):
     tables = defaultdict(list)
-    results = Results((ShardHeader(0), {}), lambda table, rows: tables[table].extend(rows.to_pylist()))
+    out = Tables(SCHEMAS, lambda table, rows: tables[table].extend(rows.to_pylist()), None)
+    results = Results((ShardHeader(0), {}), out)
     for position, data in enumerate(shard.log):
         results.apply(position, read_shard_record(data, 0, position))
     results.finish()

@@ -20,7 +20,9 @@ def draw_of(run, unit, target):
     return json.loads(run("explain", "shop", unit, *target, "--json").out)["draw"]
 
 
-def test_the_id_goes_from_exports_at_once_and_from_all_storage_within_the_retention(target, start, run, tmp_path):
+def test_the_id_goes_from_exports_at_once_and_from_all_storage_within_the_retention(
+    target, start, run, tmp_path
+):
     with start(*target, "--retention", "1h") as worker:
         visit(worker, [ANN, "bob"])
         worker.request("/v1/outcomes", [{"unit": ANN, "metric": "purchase", "id": ORDER}])
@@ -29,7 +31,11 @@ def test_the_id_goes_from_exports_at_once_and_from_all_storage_within_the_retent
         done = run("forget", ANN, *target)
         assert "of armstream's by 20" in done.out
         assert (draw_of(run, ANN, target), bool(draw_of(run, "bob", target))) == (None, True)
-        assert run("export", *target, "--out", tmp_path / "out").code == run("replay", tmp_path / "out").code == 0
+        assert (
+            run("export", *target, "--out", tmp_path / "out").code
+            == run("replay", tmp_path / "out").code
+            == 0
+        )
         assert files_with(ANN, tmp_path / "out") == files_with(ORDER, tmp_path / "out") == []
         assert places_of(ANN, target)
         assert ANN not in worker.log() + done.out + done.err
@@ -55,7 +61,10 @@ def test_with_no_worker_it_holds_at_once_for_dead_letters_too(kafka, start, run,
     assert json.loads(done.out) == {"units": 2, "gone_by_ms": None, "topics_outside": [f"{prefix}.ours"]}
     assert "No worker has taken it up" in done.err
     assert draw_of(run, ANN, target) is None
-    assert (run("export", *target, "--out", tmp_path / "out").code, files_with(ANN, tmp_path / "out")) == (0, [])
+    assert (run("export", *target, "--out", tmp_path / "out").code, files_with(ANN, tmp_path / "out")) == (
+        0,
+        [],
+    )
     listed = run("dead-letters", *target)
     assert [json.loads(line)["event"]["unit"] for line in listed.out.splitlines()] == ["bob"]
     assert "Left out 4" in listed.err
