@@ -27,7 +27,7 @@ def forget(
     target: Target,
     units: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Units' ids, up to {MAX_UNITS:,}; - reads standard input.", metavar="UNIT..."),
+        typer.Argument(help=f"Units' ids, up to {MAX_UNITS:,}; - reads standard input.", metavar="UNIT"),
     ] = None,
     file: Annotated[
         typer.FileBinaryRead | None,

@@ -7,7 +7,7 @@ from contextlib import closing
 from kafka import KafkaProducer
 
 from stream_app.runtime import deployment
-from tests.audit.archived import files_with
+from tests.audit.archived import files_with, rows_of
 from tests.audit.conftest import run  # noqa: F401
 from tests.upkeep.stored import places_of
 from tests.upkeep.test_retention import purchases, start, visit  # noqa: F401
@@ -39,7 +39,7 @@ def test_the_id_goes_from_exports_at_once_and_from_all_storage_within_the_retent
         assert files_with(ANN, tmp_path / "out") == files_with(ORDER, tmp_path / "out") == []
         assert places_of(ANN, target)
         assert ANN not in worker.log() + done.out + done.err
-    with start(*target, "--retention", "2s") as worker:
+    with start(*target, "--retention", "6s") as worker:
         eventually(lambda: not places_of(ANN, target) and not places_of(ORDER, target))
         assert purchases(worker) == 1
         assert [each["reason"] for each in visit(worker, [ANN, "bob"])] == ["new", "sticky"]
@@ -65,6 +65,8 @@ def test_with_no_worker_it_holds_at_once_for_dead_letters_too(kafka, start, run,
         0,
         [],
     )
+    assert run("export", *target, "--out", tmp_path / "part", "--experiment", "shop").code == 0
+    assert [row["unit"] for row in rows_of(tmp_path / "part", "units")] == [None]
     listed = run("dead-letters", *target)
     assert [json.loads(line)["event"]["unit"] for line in listed.out.splitlines()] == ["bob"]
     assert "Left out 4" in listed.err
