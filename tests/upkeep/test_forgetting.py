@@ -28,14 +28,12 @@ def test_the_id_goes_from_exports_at_once_and_from_all_storage_within_the_retent
         worker.request("/v1/outcomes", [{"unit": ANN, "metric": "purchase", "id": ORDER}])
         eventually(lambda: purchases(worker) == 1)
         assert draw_of(run, ANN, target)
+        eventually(lambda: json.loads(run("forget", "nobody", *target, "--json").out)["gone_by_ms"])
         done = run("forget", ANN, *target)
         assert "of armstream's by 20" in done.out
         assert (draw_of(run, ANN, target), bool(draw_of(run, "bob", target))) == (None, True)
-        assert (
-            run("export", *target, "--out", tmp_path / "out").code
-            == run("replay", tmp_path / "out").code
-            == 0
-        )
+        assert run("export", *target, "--out", tmp_path / "out").code == 0
+        assert run("replay", tmp_path / "out").code == 0
         assert files_with(ANN, tmp_path / "out") == files_with(ORDER, tmp_path / "out") == []
         assert places_of(ANN, target)
         assert ANN not in worker.log() + done.out + done.err
