@@ -138,6 +138,11 @@ class Archive(Logs):
         for entries in read_ahead(_read_log(self.folder / log_file(log, shard))):
             yield from entries
 
+    def experiment_rows(self) -> dict[str, bytes]:
+        return {
+            entry.label: entry.data for entries in _read_log(self.folder / EXPERIMENTS) for entry in entries
+        }
+
     def decisions_kept_from(self, shard: int) -> Place:
         return self.manifest.decisions_kept_from[shard]
 

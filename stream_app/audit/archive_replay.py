@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from stream_app.audit.archive import EXPERIMENTS, Archive, Manifest, read_experiments, reading, table_file
+from stream_app.audit.archive import EXPERIMENTS, Archive, Manifest, reading, table_file
 from stream_app.audit.background import Behind
 from stream_app.audit.digest import Digest
 from stream_app.audit.findings import Counts, Report, quoted
@@ -17,7 +17,7 @@ from stream_app.audit.logs import Progress, no_progress
 from stream_app.audit.replay import replay
 from stream_app.audit.tables import BATCH_ROWS, CODED_SCHEMAS, NAME, SCHEMAS, Tables
 from stream_app.audit.tolerance import first_mismatch
-from stream_app.engine.log.rows import ExperimentRow, pack_row
+from stream_app.engine.log.rows import ExperimentRow, read_row
 from stream_app.stats.learner import ALGORITHM_VERSION
 
 
@@ -39,7 +39,7 @@ def replay_archive(folder: Path, expected: Digest | None = None, progress: Progr
         )
     differences += (check.finish() for check in checks.values())
     if manifest.has_experiments:
-        differences += _unlike_experiments(read_experiments(folder)[1].experiments, tables.experiments)
+        differences += _unlike_experiments(archive.experiment_rows(), tables.experiments, report.counts)
     unlisted = {*map(table_file, SCHEMAS), EXPERIMENTS} - set(manifest.files())
     differences += (f"{name} is not the export's" for name in sorted(unlisted) if (folder / name).exists())
     difference = next(filter(None, differences), None)
@@ -64,14 +64,17 @@ def _unlike_manifest(manifest: Manifest, counts: Counts) -> Iterator[str]:
                 yield f"the archive holds {held:,} published {kind}, and was exported with {exported:,}"
 
 
-def _unlike_experiments(stored: dict[str, ExperimentRow], made: dict[str, ExperimentRow]) -> Iterator[str]:
+def _unlike_experiments(stored: dict[str, bytes], made: dict[str, bytes], counts: Counts) -> Iterator[str]:
     if stored.keys() != made.keys():
         yield f"{EXPERIMENTS} and the logs differ in having {quoted(min(stored.keys() ^ made.keys()))}"
         return
-    for name, row in stored.items():
+    for name in (name for name in stored if stored[name] != made[name]):
+        row = read_row(name, stored[name])
+        assert isinstance(row, ExperimentRow)  # as its key says
         # Only counts are the same under any algorithm.
-        fields = COUNTED_FIELDS if row.algorithm < ALGORITHM_VERSION else row.__struct_fields__
-        if pack_row(row) != pack_row(made[name]) and (mismatch := first_mismatch(row, made[name], fields)):
+        is_older = counts.epochs.unchecked and row.algorithm < ALGORITHM_VERSION
+        fields = COUNTED_FIELDS if is_older else row.__struct_fields__
+        if mismatch := first_mismatch(row, read_row(name, made[name]), fields):
             yield f"{quoted(name)} in {EXPERIMENTS} {mismatch}"
 
 

@@ -15,7 +15,6 @@ from stream_app.audit.logs import Entry, Logs, Meter, Progress, no_progress
 from stream_app.audit.replay import replay
 from stream_app.audit.selection import Selection
 from stream_app.audit.tables import CODED_SCHEMAS, SCHEMAS, Tables
-from stream_app.engine.log.rows import pack_row
 from stream_app.errors import ArmstreamError
 from stream_app.runtime.clock import wall_ms
 
@@ -120,8 +119,8 @@ def _write_tables(logs: Logs, folder: Path, progress: Progress, selection: Selec
             path.unlink()
         return report
     report.experiments = [s for s in report.experiments if not selection or selection.has(s.experiment)]
-    rows = ((status.experiment, tables.experiments[status.experiment]) for status in report.experiments)
+    names = enumerate(status.experiment for status in report.experiments)
     archive.write_log(
-        folder / archive.EXPERIMENTS, (Entry(r.position, pack_row(r), name) for name, r in rows)
+        folder / archive.EXPERIMENTS, (Entry(n, tables.experiments[name], name) for n, name in names)
     )
     return report

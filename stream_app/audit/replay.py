@@ -30,7 +30,7 @@ from stream_app.engine.log.records import (
     Tallies,
     read_tally_record,
 )
-from stream_app.engine.log.rows import ExperimentRow, read_row
+from stream_app.engine.log.rows import ExperimentRow, pack_row, read_row
 
 
 def replay(
@@ -75,10 +75,10 @@ class _Replay:
         self._forgotten = Forgotten()
         self._last_published: dict[str, bytes] = {}
 
-    def as_published(self, name: str, recomputed: ExperimentRow) -> ExperimentRow:
+    def as_published(self, name: str, recomputed: ExperimentRow) -> bytes:
         """Unless that row is behind. An older algorithm's statistics are only there."""
-        row = read_row(name, self._last_published[name]) if name in self._last_published else None
-        return row if isinstance(row, ExperimentRow) and row.position >= recomputed.position else recomputed
+        data = self._last_published.get(name)
+        return data if data and read_row(name, data).position >= recomputed.position else pack_row(recomputed)
 
     def run(self) -> None:
         logs, learning = self._logs, self._learning

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from stream_app.audit.selection import Selection
 from stream_app.engine.log.records import Rows
-from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model.config import ExperimentConfig
 
 BATCH_ROWS = 32_768
@@ -40,7 +39,7 @@ class Tables:
     ) -> None:
         """`sink` takes a table's name and its next rows, in its coded schema."""
         self.names, self._sink, self._selection = names, sink, selection
-        self.experiments: dict[str, ExperimentRow] = {}  # as the logs leave them
+        self.experiments: dict[str, bytes] = {}  # their policy rows, as the logs leave them
 
     def put(self, table: str, columns: list[Any], dated_ms: Rows, wanted: Rows | None = None) -> None:
         """A selection's dates go by `dated_ms`."""

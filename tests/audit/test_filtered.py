@@ -15,6 +15,7 @@ from stream_app.audit.selection import Selection
 from stream_app.cli.times import time_ms
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Exposures
+from stream_app.engine.log.rows import read_row
 from stream_app.errors import ArmstreamError
 from tests.audit.archived import files_with, rows_of
 from tests.audit.forgery import adding, recompute_checksums
@@ -151,7 +152,9 @@ def test_status_has_the_replays_figures_where_the_published_rows_are_behind(run,
 
 
 def test_changed_figures_are_refused_by_status_and_found_by_replay(run, archive):
-    rows = archives.read_experiments(archive)[1].experiments
+    rows = {
+        name: read_row(name, data) for name, data in archives.Archive.open(archive).experiment_rows().items()
+    }
     rows["checkout"].units[0] += 1
     forged = (Entry(row.position, pack(row), name) for name, row in rows.items())
     archives.write_log(archive / "experiments.parquet", forged)
