@@ -87,5 +87,5 @@ def _drawn(windows: Rows) -> Rows:
     drawn = np.empty(len(windows), _DRAWN)
     for name in ("key", "ts", "experiment", "arm"):
         drawn[name] = windows[name]
-    drawn["late_from"] = windows["close_at"] - windows["window_ms"]
+    drawn["late_from"] = windows["on_time_until"] - windows["window_ms"]
     return drawn

@@ -1,6 +1,7 @@
 """Replays the shard of one unit, and watches what the production code does with it."""
 
 from itertools import accumulate
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -10,7 +11,7 @@ from stream_app.audit.findings import unbroken
 from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.logs import Logs, Meter, Progress, no_progress
 from stream_app.audit.starting import first_state
-from stream_app.audit.story import Draw, OutcomeFate, Reward, Share, Story, ToldOutcome, Window
+from stream_app.audit.story import Draw, Lengthening, OutcomeFate, Reward, Share, Story, ToldOutcome, Window
 from stream_app.engine import hashing
 from stream_app.engine.assign.decisions import REPEAT, Decisions
 from stream_app.engine.assign.inspection import InspectedShard
@@ -70,6 +71,8 @@ class _Watch:
             output, trace = self._shard.trace(position, record, silent=not rows)
         for closed in trace.closed:
             self._note_close(closed)
+        for windows in trace.dropped:
+            self._note_limits(windows)
         if rows and output.decisions:
             self._note_decisions(rows, output.decisions, trace.enrolled)
         if rows and self._passed_over_exposure and not self.story.draw:
@@ -160,12 +163,25 @@ class _Watch:
         start_ts = int(still_open["ts"][0]) if len(still_open) else rough_ts or None
         for window_ms, ids in config.windows().items():
             names = [config.metrics[id_].name for id_ in ids]
-            window = Window("closed", start_ts, start_ts and start_ts + window_ms, None, 0, names)
-            for own in still_open[still_open["window_ms"] == window_ms]:
-                window.state = "open"
-                _set_limits(window, own)
-            windows.append(window)
+            state: Literal["open", "closed"] = "open" if window_ms in still_open["window_ms"] else "closed"
+            windows.append(Window(state, start_ts, start_ts and start_ts + window_ms, None, 0, names))
         self.story.window, *self.story.other_windows = windows
+        self._note_limits(still_open)
+
+    def _note_limits(self, windows: Rows) -> None:
+        """They may be put off until a window closes."""
+        for own in windows[windows["serial"] == self._serial]:
+            window = self._window_of_length(int(own["window_ms"]))
+            window.closes_at, window.skew_ms = int(own["on_time_until"]), int(own["skew_ms"])
+            if own["close_at"] > own["on_time_until"]:
+                decided_from, *rest = own[
+                    ["decided_from", "delay_ms", "retried_ms", "undated_ms", "close_at"]
+                ].tolist()
+                window.lengthened = Lengthening(decided_from if own["delay_ms"] else None, *rest)
+
+    def _window_of_length(self, window_ms: int) -> Window:
+        name = self._config.metrics[self._config.windows()[window_ms][0]].name
+        return next(window for window in self.story.windows if name in window.metrics)
 
     def _note_draw(self, decision: str | None, unit: Rows) -> None:
         tickets = self._shard.tickets_beside(unit)
@@ -181,6 +197,7 @@ class _Watch:
 
     def _note_outcomes(self, position: int, block: Outcomes, rows: list[int], held: Rows) -> None:
         arrivals = dict(held[["row", "arrival"]].tolist())
+        times = dict(zip(arrivals, self._shard.times_of_held(len(held)).tolist(), strict=True))
         _, ids, metrics = (column.split() for column in block.texts)
         if block.exact_arrivals:
             self._exact.update((position, row) for row in rows)
@@ -193,7 +210,7 @@ class _Watch:
                 metrics[row].decode(),
                 float(logged["value"]),
                 ids[row].decode() or None,
-                int(logged["ts"]),
+                times.get(row, int(logged["ts"])),
                 arrivals.get(row, int(logged["arrival"])),
                 fate if row in arrivals else "redelivered",
             )
@@ -203,18 +220,14 @@ class _Watch:
 
     def _note_close(self, closed: Closed) -> None:
         for found in np.flatnonzero(closed.units["serial"] == self._serial):
-            metrics, ids = self._config.metrics, self._config.windows()[int(closed.units["window_ms"][found])]
-            (window,) = (each for each in self.story.windows if metrics[ids[0]].name in each.metrics)
-            window.state = "closed"
+            metrics, window_ms = self._config.metrics, int(closed.units["window_ms"][found])
+            self._window_of_length(window_ms).state = "closed"
+            self._note_limits(closed.units[found : found + 1])
             met = closed.outcomes[closed.outcomes["unit"] == found]
             for position, row, fate in met[["position", "row", "fate"]].tolist():
                 if outcome := self._held.get((position, row)):
                     outcome.fate = FATES[fate]
-            for id_ in ids:
+            for id_ in self._config.windows()[window_ms]:
                 self._rewards[id_] = Reward(metrics[id_].name, 0.0, False)
             for _, id_, value, capped in closed.rewards[closed.rewards["unit"] == found].tolist():
                 self._rewards[id_] = Reward(metrics[id_].name, value, capped)
-
-
-def _set_limits(window: Window, traced: Rows) -> None:
-    window.closes_at, window.skew_ms = int(traced["close_at"]), int(traced["skew_ms"])

@@ -39,7 +39,7 @@ class OutcomeRows:
         self._shard, self._names, self._out = shard, names, out
         self._units, self._erased_through = DrawnUnits(shard), shard.erased_through
         self._pages, self._settled_by_page = Spool(_Page), Spool(bytes)
-        self._blocks: list[tuple[int, Outcomes, bytes]] = []
+        self._blocks: list[tuple[int, Outcomes, bytes, bytes]] = []
         self._settled: list[bytes] = []
         self._block_rows = self._settled_rows = 0
         self._first_places: list[int] = []  # by page
@@ -55,7 +55,8 @@ class OutcomeRows:
         if isinstance(record, Outcomes):
             if not self._blocks:
                 self._first_places.append(position << _ROW_BITS)
-            self._blocks.append((position, record, trace.held.tobytes()))
+            times = self._shard.times_of_held(len(trace.held))
+            self._blocks.append((position, record, trace.held.tobytes(), times.tobytes()))
             self._block_rows += len(record.rows) + 8  # a block's own overhead
             if self._block_rows >= tables.BATCH_ROWS:
                 self._flush_blocks()
@@ -92,7 +93,7 @@ class OutcomeRows:
     def _flush_blocks(self) -> None:
         if not self._blocks:
             return
-        positions, blocks, packed_held = zip(*self._blocks, strict=True)
+        positions, blocks, packed_held, packed_times = zip(*self._blocks, strict=True)
         self._blocks, self._block_rows = [], 0
         logged = tables.joined([block.packed_rows for block in blocks], Outcomes.row_dtype)
         sizes = np.array([len(block.packed_rows) for block in blocks]) // logged.itemsize
@@ -104,6 +105,7 @@ class OutcomeRows:
         held, is_held = tables.joined(packed_held, OUTCOME), np.zeros(len(rows), bool)
         at = _places(rows).searchsorted(_places(held))
         rows["arrival"][at], is_held[at] = held["arrival"], True
+        rows["ts"][at] = tables.joined(packed_times, np.dtype("<i8"))
         texts = [
             PackedTexts(b"".join([t.joined for t in parts]), b"".join([t.packed_lengths for t in parts]))
             for parts in zip(*(block.texts for block in blocks), strict=True)

@@ -5,7 +5,7 @@ from datetime import timedelta
 from itertools import groupby
 
 from stream_app.audit.findings import Report
-from stream_app.audit.story import OutcomeFate, Story, Window
+from stream_app.audit.story import Lengthening, OutcomeFate, Story, Window
 from stream_app.engine.hashing import TICKETS
 from stream_app.model import wording
 from stream_app.model.events import UNIX_EPOCH
@@ -113,10 +113,26 @@ def _window_lines(story: Story, window: Window) -> Iterator[str]:
     if window.closes_at is None:
         yield "  It closed before the logs start. Its result is gone, except from its arm's totals."
         return
-    state = _WINDOWS[window.state].format(closes=_time(window.closes_at), watermark=_time(story.watermark))
-    yield f"  It {state}."
+    closes = _time(window.lengthened.last_closes_at if window.lengthened else window.closes_at)
+    yield f"  It {_WINDOWS[window.state].format(closes=closes, watermark=_time(story.watermark))}."
+    if window.lengthened:
+        yield from _lengthening_lines(window.lengthened, window.closes_at)
     if window.skew_ms:
         yield f"  A ts under {window.skew_ms / 1_000:g} s earlier counts too, unless it arrived first."
+
+
+def _lengthening_lines(more: Lengthening, closes_at: int) -> Iterator[str]:
+    yield f"  An outcome is on time if it arrives before {_time(closes_at)}, except that:"
+    if more.decided_from is not None:
+        yield (
+            f"  - the decision was {wording.duration(more.delay_ms)} late, so one that arrived from "
+            f"{_time(more.decided_from)} on has that much longer, for its ts and its arrival"
+        )
+    if more.retried_ms:
+        later = wording.duration(more.retried_ms)
+        yield f"  - after an outage, one that a worker timed, as over HTTP, may come {later} later in all"
+    if more.undated_ms:
+        yield f"  - if that one had no ts, its window is {wording.duration(more.undated_ms)} longer in all"
 
 
 def _decision_lines(story: Story) -> Iterator[str]:

@@ -39,6 +39,16 @@ class Draw(msgspec.Struct):
     shares: list[Share]
 
 
+class Lengthening(msgspec.Struct):
+    """Time that armstream itself took, and gave back. Each puts off a window's limits for some outcomes."""
+
+    decided_from: int | None  # those that arrived from this on get `delay_ms` more for both limits
+    delay_ms: int
+    retried_ms: int  # those that a worker timed may arrive this much later, the delay included
+    undated_ms: int  # and if they had no `ts`, their window is this much longer, the delay included
+    last_closes_at: int  # after which no outcome is on time
+
+
 class Window(msgspec.Struct):
     """Outcomes of its `metrics` count if `start_ts <= ts < end_ts` and they arrive before `closes_at`.
 
@@ -52,6 +62,7 @@ class Window(msgspec.Struct):
     closes_at: int | None
     skew_ms: int
     metrics: list[str]
+    lengthened: Lengthening | None = None
 
 
 class ToldOutcome(msgspec.Struct):

@@ -10,9 +10,9 @@ from stream_app.audit.export import export
 from stream_app.audit.folder import FolderLogs
 from stream_app.audit.logs import Entry
 from stream_app.audit.prose import story_lines
-from stream_app.audit.story import OutcomeFate, Reward, Window
+from stream_app.audit.story import Lengthening, OutcomeFate, Reward, Window
 from stream_app.engine.log.codec import pack
-from stream_app.engine.log.records import Apply, Change, Exposures, Forget, Outcomes, Save
+from stream_app.engine.log.records import Apply, Change, Delayed, Exposures, Forget, Outage, Outcomes, Save
 from stream_app.errors import ArmstreamError
 from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.embedded.pipeline import Pipeline
@@ -20,6 +20,8 @@ from stream_app.runtime.embedded.store import Store
 from tests.audit.archived import rows_of
 from tests.audit.forgery import Copy, adding
 from tests.audit.test_erasing import key_of
+from tools.support.lone_shard import LoneShard
+from tools.support.rig import T0
 from tools.support.shop import BANNER, CONFIG, START_MS, events
 
 
@@ -226,3 +228,22 @@ def test_a_unit_from_before_a_savepoint_is_forgotten_at_once(ann):
     story = explain(cut(), "checkout", "ann")
     assert (story.draw, story.outcomes) == (None, [])
     assert explain(cut(), "checkout", "bob").draw
+
+
+def test_a_lengthened_window_shows_its_limits_even_while_its_decision_is_unconfirmed():
+    shard = LoneShard()
+    shard.expose(["ann"], may_lag=True)
+    shard.take(Delayed(1, 2, T0 + 4_000, T0 + 5_000))
+    shard.take(Outage(T0 + 6_000, T0 + 9_000))
+    shard.record_all([{"unit": "ann", "metric": "revenue", "value": 1}], 14_000, by_http=False)
+    shard.record_all([{"unit": "ann", "metric": "revenue", "value": 2}], 17_000, by_http=False)
+    shard.record("ann", "revenue", 17_000, value=4)
+    for published, state in [(0, "open"), (2, "closed")]:
+        shard.advance(60_000, published)
+        logs = Copy({("tally", 0): [], ("shard", 0): [Entry(0, data) for data in shard.log]}, [0], False)
+        story = explain(logs, "shop", "ann")
+        assert (story.window.state, story.window.closes_at) == (state, T0 + 11_000)
+        assert story.window.lengthened == Lengthening(T0 + 4_000, 5_000, 8_000, 8_000, T0 + 19_000)
+        assert (fates(story), story.rewards[1].value) == (["counted", "late", "counted"], 5)
+    text = "\n".join(story_lines(story))
+    assert all(words in text for words in ("was 5s late", "8s later in all", "8s longer in all"))

@@ -44,6 +44,10 @@ class InspectedShard(TracedShard):
             kept[name] = held[name]
         return kept
 
+    def times_of_held(self, count: int) -> Rows:
+        """The `ts` of the latest outcomes. The shard dates one that had none, so its block may differ."""
+        return self.outcomes.rows["ts"][self.outcomes.size - count :]
+
     def tickets_beside(self, unit: Rows) -> list[int]:
         """Of every arm, in the epoch that drew this kept unit."""
         first, arms = unit["epoch_arm"] - unit["arm"], len(self.configs[unit["experiment"]].arms)
