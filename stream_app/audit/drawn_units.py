@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class DrawnUnits:
         self._dropped: list[Rows] = []
         # By key: where it was erased, as positions in the log and as the numbers of units until then.
         self._erased_at: dict[int, list[int]] = defaultdict(list)
+        self._erased_as: dict[int, int] = {}  # by stand-in, which events that were still on their way got
         self._units_before: dict[int, list[int]] = defaultdict(list)
 
     def add(self, trace: Trace) -> None:
@@ -40,9 +41,10 @@ class DrawnUnits:
                 self._pack()
         self._dropped += (np.stack([each["serial"], each["window_ms"]]) for each in trace.dropped)
 
-    def erase(self, position: int, keys: Sequence[int]) -> None:
+    def erase(self, position: int, stand_ins: Mapping[int, int]) -> None:
         self._pack()
-        for key in set(keys):
+        for key, stand_in in stand_ins.items():
+            self._erased_as[stand_in] = key ^ len(self._erased_at[key])
             self._erased_at[key].append(position)
             self._units_before[key].append(len(self._packed) // _DRAWN.itemsize)
 
@@ -50,7 +52,9 @@ class DrawnUnits:
         """After this it takes no more, and can be asked."""
         self._pack()
         self.rows = np.frombuffer(self._packed, _DRAWN)
-        self._erased = np.array(list(self._erased_at), np.uint64)
+        self._erased, self._stand_ins = (
+            np.array(list(each), np.uint64) for each in (self._erased_at, self._erased_as)
+        )
         keys = self._of_their_time(self.rows["key"], np.arange(len(self.rows)), self._units_before)
         self.by_key = keys.argsort()
         self._keys = keys[self.by_key]
@@ -75,6 +79,8 @@ class DrawnUnits:
         keys = keys.copy()
         for row in np.flatnonzero(np.isin(keys, self._erased)).tolist():
             keys[row] ^= np.uint64(bisect_right(erasures[int(keys[row])], moments[row]))
+        for row in np.flatnonzero(np.isin(keys, self._stand_ins)).tolist():
+            keys[row] = self._erased_as[int(keys[row])]
         return keys
 
     def _pack(self) -> None:

@@ -67,6 +67,7 @@ class LearningCheck:
         self._saved_at = {key: _row_of(key, data).position for key, data in first_rows.items()}
         self._newest_rows = dict(self._saved_at)
         self._saved_epochs: dict[int, dict[str, int]] = {}  # by shard and experiment: the last one's position
+        self._saved_erasures: dict[int, int] = {}  # likewise by shard
         self._last_at = [-1] * extent.shards
         # Experiments that an older algorithm has run. Their epochs are facts that this one cannot remake.
         self._inherited = set(extent.savepoint.inherited if extent.savepoint else ())
@@ -90,7 +91,10 @@ class LearningCheck:
         self._rows.add(row.position, entry)
 
     def begin_shard(self, header: ShardHeader) -> None:
-        names = (config.name for config in header.configs)
+        names, self._saved_erasures[header.shard] = (
+            (config.name for config in header.configs),
+            header.erased_through,
+        )
         self._saved_epochs[header.shard] = dict(zip(names, header.epoch_positions, strict=True))
 
     def add_epochs(self, shard: int, at: int, record: Epochs) -> None:
@@ -111,6 +115,8 @@ class LearningCheck:
 
     def add_erasure(self, shard: int, at: int, record: Erasure) -> None:
         self._check_position(record.position, f"record {at} of shard {shard}")
+        if self._saved_erasures[shard] < record.position < self._start:
+            raise Difference(f"record {at} of shard {shard} has an erasure that the savepoint does not know")
         self._erasures[record.position].append((shard, at, record))
 
     def run(self, entries: Iterable[Entry], learned_through: int) -> None:

@@ -15,6 +15,7 @@ from stream_app.audit import tables
 from stream_app.audit.drawn_units import DrawnUnits
 from stream_app.audit.spool import Queue, Spool
 from stream_app.audit.story import OutcomeFate
+from stream_app.engine.assign.erasing import stand_ins_of, with_stand_ins
 from stream_app.engine.assign.inspection import KEPT_OUTCOME, InspectedShard
 from stream_app.engine.assign.trace import FATES, OUTCOME, Closed, Trace
 from stream_app.engine.hashing import name_hash
@@ -56,13 +57,14 @@ class OutcomeRows:
             if not self._blocks:
                 self._first_places.append(position << _ROW_BITS)
             times = self._shard.times_of_held(len(trace.held))
-            self._blocks.append((position, record, trace.held.tobytes(), times.tobytes()))
+            block = with_stand_ins(self._shard.header, record)
+            self._blocks.append((position, block, trace.held.tobytes(), times.tobytes()))
             self._block_rows += len(record.rows) + 8  # a block's own overhead
             if self._block_rows >= tables.BATCH_ROWS:
                 self._flush_blocks()
         elif isinstance(record, Erasure) and self._shard.erased_through > self._erased_through:
             self._erased_through = self._shard.erased_through
-            self._units.erase(position, record.keys)
+            self._units.erase(position, stand_ins_of(record, self._shard.header))
         for closed in trace.closed:
             self._settle(closed)
 

@@ -17,7 +17,7 @@ def key_of(unit):
 
 
 def erase(shard, position, *units):
-    shard.take(Erasure(position, T0, list(map(key_of, units))))
+    shard.take(Erasure(position, T0 - 1, list(map(key_of, units))))
 
 
 def saved_bytes(shard):

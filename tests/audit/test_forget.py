@@ -7,6 +7,7 @@ import sqlite3
 import sys
 from contextlib import closing
 
+import pyarrow.parquet as pq
 import pytest
 
 from stream_app.audit.archive_replay import replay_archive
@@ -29,7 +30,7 @@ from tests.audit.forgery import Copy, adding
 from tests.audit.test_erasing import key_of
 from tools.fixtures import FIXTURES
 from tools.support.queries import status_totals, table_totals
-from tools.support.rig import T0, Rig
+from tools.support.rig import T0, Rig, total
 
 ANN, ORDER = 'ann-"é"@example.com', "order-of-hers"
 
@@ -108,19 +109,36 @@ def test_a_later_visit_is_a_new_unit_with_a_story_of_its_own(rig, tmp_path):
     ]
 
 
-def test_events_that_had_arrived_and_were_logged_after_the_erasure_are_forgotten_too(rig, tmp_path):
+@pytest.mark.parametrize(("watermark", "on_return"), [(0, "new"), (150, "sticky")])
+def test_events_that_had_arrived_and_were_logged_after_the_erasure_are_forgotten_too(
+    rig, tmp_path, watermark, on_return
+):
+    """Only a write that hung can come after the watermark has passed it."""
     rig.pipeline.execute(forgetting(100))
+    rig.advance(watermark)
     rig.expose(ANN, 50)
     rig.record(ANN, "revenue", 60, id=ORDER)
     assert_a_stranger(FolderLogs(rig.store))
     assert (export(FolderLogs(rig.store), tmp_path).ok, leaks(tmp_path)) == (True, [])
     rig.expose(ANN, 200)
     story = explain(FolderLogs(rig.store), "shop", ANN)
-    assert ([each.reason for each in story.decisions], story.draw.decision, story.outcomes) == (
-        ["sticky"],
-        None,
-        [],
-    )
+    assert ([each.reason for each in story.decisions], story.outcomes) == ([on_return], [])
+
+
+def test_a_backlog_from_before_the_command_counts_for_the_unit_as_it_was(tmp_path):
+    rig = Rig()
+    arm = rig.expose(ANN)["arm"]
+    rig.record(ANN, "revenue", 10, id=ORDER, value=5)
+    rig.pipeline.execute(forgetting(100))
+    assert rig.expose(ANN, 50)["reason"] == "sticky"
+    rig.record_all([{"unit": ANN, "metric": "revenue", "id": id_, "value": 5} for id_ in (ORDER, "next")], 60)
+    status = rig.advance()
+    assert (status.units, total(status, "revenue")) == (1, 10)
+    assert export(FolderLogs(rig.store), tmp_path).ok
+    outcomes = pq.read_table(tmp_path / "outcomes.parquet", columns=["unit", "arm", "fate"]).to_pylist()
+    assert [tuple(row.values()) for row in outcomes] == [
+        (None, arm, fate) for fate in ("counted", "repeated_id", "counted")
+    ]
 
 
 def test_a_blank_that_no_command_accounts_for_is_a_difference(rig):

@@ -106,10 +106,13 @@ def test_an_epoch_that_claims_to_be_from_before_the_savepoint_is_found():
     assert "which the savepoint does not know" in replay(logs).difference
 
 
-def test_an_erasure_that_nobody_asked_for_is_found():
+@pytest.mark.parametrize(
+    ("after", "named"), [(1, "no command asked for"), (0, "the savepoint does not know")]
+)
+def test_an_erasure_that_nobody_asked_for_is_found(after, named):
     logs = cut_copy()
-    logs.entries["shard", 0].append(Entry(0, pack(Erasure(logs.extent.tally_end - 1, 0, [7]))))
-    assert "erases what no command asked for" in replay(logs).difference
+    logs.entries["shard", 0].append(Entry(0, pack(Erasure(logs.savepoint.position + after, 0, [7]))))
+    assert named in replay(logs).difference
 
 
 @pytest.mark.parametrize("lost", ["row:steady", "manifest:", "chunk:"])

@@ -1,26 +1,28 @@
 """Cuts the link between a forgotten unit and its rows. They stay, so its open windows close as they stand."""
 
+from collections.abc import Iterable
+from typing import TypeVar
+
+import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from stream_app.engine.assign.sightings import total_key
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import KeyedTable
-from stream_app.engine.log.records import Erasure, Rows
+from stream_app.engine.log.records import Block, Erasure, Rows
+from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.model.config import MAX_METRICS
+
+AnyBlock = TypeVar("AnyBlock", bound=Block)
 
 
 def erase(state: ShardState, erasure: Erasure) -> None:
-    if erasure.position <= state.header.erased_through:
+    header = state.header
+    if erasure.position <= header.erased_through:
         return
-    state.header.erased_through = erasure.position
-    # A stand-in follows from where it was made, and so tells nothing of the unit.
-    made_at = state.header.position + state.header.id_offset
-    stand_ins = {key: xxh3_64_intdigest(b"%d" % place, made_at) for place, key in enumerate(erasure.keys)}
-    held = _rows_of(state.outcomes, stand_ins)
-    ids = state.outcomes.rows["id"]
-    # Only which ids are equal matters, their order, and that 0 is none.
-    ids[held] = np.unique(np.append(ids[held], np.uint64(0)), return_inverse=True)[1][:-1]
+    header.erased_through, stand_ins = erasure.position, stand_ins_of(erasure, header)
+    header.erasing.append((erasure.at_ms, stand_ins))
     # A total's key is its unit's, mixed with its experiment and metric.
     mixing = _mixings_of(state.totals.rows)
     state.totals.rows["key"] ^= mixing
@@ -28,6 +30,34 @@ def erase(state: ShardState, erasure: Erasure) -> None:
     state.totals.rows["key"] ^= mixing
     for table in changed:
         table.index()
+    finish_erasures(state)
+
+
+def stand_ins_of(erasure: Erasure, header: ShardHeader) -> dict[int, int]:
+    """They follow from where they were made, and so tell nothing of the units."""
+    made_at = header.position + header.id_offset
+    return {key: xxh3_64_intdigest(b"%d" % place, made_at) for place, key in enumerate(erasure.keys)}
+
+
+def with_stand_ins(header: ShardHeader, block: AnyBlock) -> AnyBlock:
+    """Events that were waiting to be read when their unit was forgotten are still its own."""
+    present = set(block.rows["key"].tolist() if header.erasing else ())
+    for at_ms, stand_ins in header.erasing:
+        for key in stand_ins.keys() & present:
+            rows = block.rows.copy()
+            rows["key"][(rows["key"] == np.uint64(key)) & (rows["arrival"] <= at_ms)] = stand_ins[key]
+            block = msgspec.structs.replace(block, packed_rows=rows.tobytes())
+    return block
+
+
+def finish_erasures(state: ShardState) -> None:
+    """Once no such event can be left, the units' keys go, and the hashes of their outcomes' ids."""
+    header = state.header
+    for done in [each for each in header.erasing if each[0] < header.watermark_ms]:
+        header.erasing.remove(done)
+        held, ids = _rows_of(state.outcomes, done[1].values()), state.outcomes.rows["id"]
+        # Only which ids are equal matters, their order, and that 0 is none.
+        ids[held] = np.unique(np.append(ids[held], np.uint64(0)), return_inverse=True)[1][:-1]
 
 
 def _rename(table: KeyedTable, stand_ins: dict[int, int]) -> bool:
@@ -43,5 +73,5 @@ def _mixings_of(totals: Rows) -> Rows:
     return np.array(mixings, np.uint64)[own]
 
 
-def _rows_of(table: KeyedTable, keys: dict[int, int]) -> Rows:
+def _rows_of(table: KeyedTable, keys: Iterable[int]) -> Rows:
     return np.flatnonzero(np.isin(table.rows["key"], np.array(list(keys), np.uint64)))

@@ -81,10 +81,11 @@ class Shard(ShardState):
         self.header.position += 1
         match record:
             case Exposures() | Outcomes():
-                return self._take_block(position, record, silent)
+                return self._take_block(position, erasing.with_stand_ins(self.header, record), silent)
             case Watermark():
                 lengthening.confirm(self, record.published)
                 inputs.advance(self.header, record, lengthening.earliest_unconfirmed_ms(self))
+                erasing.finish_erasures(self)
                 return Output(tallies=self._settle(position, record.sweeps_by_metric))
             case Epochs():
                 return Output(tallies=self._report(position, self._adopt_all(record), 0))

@@ -103,11 +103,6 @@ class TracedShard(Shard):
     def has_ended(self, experiment: int) -> bool:
         return bool(self.experiments.rows["reason"][experiment] >= STOPPED)
 
-    def tickets(self, experiment: int) -> list[int]:
-        """Of the current epoch."""
-        first = self.experiments.rows["first_arm"][experiment]
-        return list(map(int, self.epoch_arms.rows["tickets"][first:][: len(self.configs[experiment].arms)]))
-
     def _attribute(self, due: Rows, slots: Integers, pairs: Integers) -> tuple[Attribution, Rewards]:
         attribution, earned = attributed = super()._attribute(due, slots, pairs)
         outcomes = _outcomes_of(attribution.outcomes)

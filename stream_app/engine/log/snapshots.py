@@ -34,6 +34,7 @@ class ShardHeader(Record, array_like=False):
     swept_at_ms: int = 0
     swept_rows: int = 0
     erased_through: int = -1  # a position of the tally log
+    erasing: list[tuple[int, dict[int, int]]] = []  # until the watermark passes each time: keys' stand-ins
     id_offset: int = 0  # added to positions in decisions' ids, so that a restored deployment repeats none
 
 
