@@ -126,7 +126,7 @@ def test_events_that_had_arrived_and_were_logged_after_the_erasure_are_forgotten
 
 
 def test_a_backlog_from_before_the_command_counts_for_the_unit_as_it_was(tmp_path):
-    rig = Rig()
+    rig = Rig(shards=1)
     arm = rig.expose(ANN)["arm"]
     rig.record(ANN, "revenue", 10, id=ORDER, value=5)
     rig.pipeline.execute(forgetting(100))
