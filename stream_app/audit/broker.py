@@ -5,18 +5,29 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.audit.logs import NOWHERE, Entry, Extent, LogName, Logs, Place, Progress, entries_of_parts
+from stream_app.audit.logs import (
+    NOWHERE,
+    CutWhileReadingError,
+    Entry,
+    Extent,
+    LogName,
+    Logs,
+    Place,
+    Progress,
+    entries_of_parts,
+)
 from stream_app.audit.spool import Spool
 from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import Epochs, Erasure, read_shard_record
 from stream_app.engine.log.savepoints import prefix_of
 from stream_app.engine.texts import Bytes, Integers
 from stream_app.engine.writes import Partition
-from stream_app.errors import ArmstreamError, FormatError, UnavailableError
+from stream_app.errors import ArmstreamError, FormatError
 from stream_app.runtime.kafka.deployment import KafkaDeployment
 from stream_app.runtime.kafka.wire.batches import Opened
 from stream_app.runtime.kafka.wire.bulk import NEWLINE, chunks
@@ -27,10 +38,6 @@ _DASH = ord("-")
 HEAD_BYTES = 32 * 1024 * 1024
 ATTEMPTS = 5
 _CUT = "the logs were cut for --retention while they were read; try again"
-
-
-class CutWhileReadingError(UnavailableError):
-    pass
 
 
 class BrokerLogs(Logs):
@@ -96,11 +103,16 @@ class BrokerLogs(Logs):
             ({"shard": topics.shards, "tally": topics.tallies, "policies": topics.policies}[log], shard)
         )
 
-    def _read(self, partition: Partition) -> Iterator[Entry]:
+    def read_from(self, log: Literal["shard", "tally"], shard: int, start: int) -> Iterator[Entry]:
+        topics = self._deployment.settings.topics
+        return self._read((topics.shards if log == "shard" else topics.tallies, shard), start)
+
+    def _read(self, partition: Partition, start: int = 0) -> Iterator[Entry]:
         head = self._heads.get(partition, [])
-        yield from head
+        yield from (entry for entry in head if entry.position >= start)
+        rest = self._offsets[partition][len(head) :]
         try:
-            for record in self._deployment.read(partition, self._offsets[partition][len(head) :]):
+            for record in self._deployment.read(partition, range(max(start, rest.start), rest.stop)):
                 yield Entry(record.offset, record.value or b"", (record.key or b"").decode(errors="replace"))
         except FormatError:
             self._check_savepoint()
@@ -191,8 +203,9 @@ def _runs(
             records = (text[bounds[n] : ends[n]].tobytes() for n in range(first, stop))
             lines = b"".join(record.replace(b"\n", b"\\n") + b"\n" for record in records)
         label = f"partition {partition[1]} of {partition[0]}, from offset {offsets[first]}"
-        if (named := _ID.match(lines)) and int(named[1]) < extent.shards and int(named[2]) >= id_offset:
-            yield int(named[1]), int(named[3]), Entry(int(named[2]) - id_offset, lines, label)
+        if (named := _ID.match(lines)) and int(named[1]) < extent.shards:
+            # A restored deployment may share the topic with its forerunners, whose ids are before its logs.
+            yield int(named[1]), int(named[3]), Entry(max(int(named[2]) - id_offset, 0), lines, label)
         else:
             yield 0, 0, Entry(NOWHERE, lines, label)
 

@@ -32,12 +32,13 @@ class FolderLogs(Logs):
         if log == "savepoint":
             prefix = prefix_of(self.extent.tally_positions.start - 1)
             return entries_of_parts(self._store.snapshot_parts(shard, prefix))
-        entries = self._paged(log, shard)
+        entries = self.read_from(log, shard, 0)
         return map(_opened, entries) if log == "decisions" else entries
 
-    def _paged(self, log: stored.StoredLog, shard: int) -> Iterator[Entry]:
+    def read_from(self, log: stored.StoredLog, shard: int, start: int) -> Iterator[Entry]:
         # A query that stayed open would keep a live worker from emptying its write-ahead log.
-        start, end = self.extent.positions[0 if log == "tally" else shard + 1].start, self._ends[log][shard]
+        start = max(start, self.extent.positions[0 if log == "tally" else shard + 1].start)
+        end = self._ends[log][shard]
         while start < end:
             page = next(pages(Entry(*row) for row in self._store.read(log, shard, start)), [])
             yield from (entry for entry in page if entry.position < end)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from stream_app.engine.log.savepoints import Savepoint
+from stream_app.errors import UnavailableError
 
 LogName = Literal["shard", "tally", "decisions", "policies", "savepoint"]
 # A decision's place in its shard: the position of its block, and its row.
@@ -20,6 +21,10 @@ PAGE_BYTES = 2 * 1024 * 1024
 _ENTRY_OVERHEAD_BYTES = 256
 
 T = TypeVar("T")
+
+
+class CutWhileReadingError(UnavailableError):
+    pass
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
@@ -76,6 +81,9 @@ class Logs(ABC):
     @abstractmethod
     def read(self, log: LogName, shard: int = 0) -> Iterator[Entry]:
         """Entries within the extent, by position. Repeats are kept."""
+
+    def read_from(self, log: Literal["shard", "tally"], shard: int, start: int) -> Iterator[Entry]:
+        return (entry for entry in self.read(log, shard) if entry.position >= start)
 
     def decisions_kept_from(self, shard: int) -> Place:
         """Decisions before this place may have expired."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def logs_of(deployment: Deployment, sorting: Progress = no_progress, *, cuts: bool = False) -> Iterator[Logs]:
     """The deployment's logs as they are now. Workers may go on writing.
 
-    `sorting` follows the reading of a decisions topic. The caller that `cuts` the logs need not outlast a cut.
+    `sorting` follows the reading of a decisions topic. A caller that `cuts` the logs need not outlast a cut.
     """
     if isinstance(deployment, EmbeddedDeployment):
         store = deployment.store

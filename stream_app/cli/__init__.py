@@ -8,6 +8,7 @@ import typer
 
 from stream_app.cli import (
     analyze,
+    backup,
     dead_letters,
     demo,
     experiment,
@@ -39,6 +40,8 @@ app.command()(plan.plan)
 app.command()(export.export)
 app.command()(replay.replay)
 app.command()(explain.explain)
+app.command()(backup.backup)
+app.command()(backup.restore)
 app.command()(analyze.analyze)
 app.command()(dead_letters.dead_letters)
 app.add_typer(experiment.app, name="experiment")

@@ -14,6 +14,7 @@ from stream_app.errors import ArmstreamError
 
 if TYPE_CHECKING:
     from stream_app.runtime.deployment import Deployment
+    from stream_app.runtime.destination import Destination
     from stream_app.runtime.kafka.settings import KafkaSettings
 
 DEFAULT_DATA_DIR = Path("armstream-data")
@@ -142,6 +143,15 @@ class Target:
                 f"there is no folder {self.folder} here; give the worker's --data-dir, or --broker for Kafka"
             )
         return EmbeddedDeployment(Store(self.folder, create=create, shards=shards))
+
+    def destination(self, replicas: int | None) -> "Destination":
+        if self.broker:
+            from stream_app.runtime.kafka.destination import KafkaDestination
+
+            return KafkaDestination(self.kafka(), replicas)
+        from stream_app.runtime.embedded.destination import FolderDestination
+
+        return FolderDestination(self.folder)
 
 
 @dataclass(frozen=True)

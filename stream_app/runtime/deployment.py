@@ -14,9 +14,15 @@ from stream_app.errors import ArmstreamError
 COMMAND_TIMEOUT_S = 15.0
 POLL_S = 0.1
 
+InputOffsets = dict[str, dict[int, int]]  # by topic id and partition
+
 
 class Deployment(ABC):
     is_upgraded = True  # false while only an older release has written to it
+
+    @property
+    @abstractmethod
+    def shards(self) -> int: ...
 
     @abstractmethod
     def table(self) -> PolicyTable:
@@ -33,12 +39,20 @@ class Deployment(ABC):
     def snapshot_keys(self, shard: int) -> list[bytes]: ...
 
     @abstractmethod
+    def live_snapshot(self, shard: int) -> dict[bytes, bytes]:
+        """The parts that its workers wrote, without any savepoint's."""
+
+    @abstractmethod
     def put_snapshot_parts(self, shard: int, parts: Mapping[bytes, bytes | None]) -> None:
         """In order. None removes one."""
 
     @abstractmethod
     def remove_before(self, savepoint: Savepoint) -> None:
         """Cut the logs, and all else that has units' ids. The `Save` and its barriers stay."""
+
+    def input_offsets(self) -> InputOffsets:
+        """All of an input's records before its offset are in the shards' logs."""
+        return {}
 
     def removable_ends(self) -> dict[str, list[int]]:
         """By topic id and partition: how far a cut that is marked now will go in other topics."""

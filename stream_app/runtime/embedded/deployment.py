@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from stream_app.engine.log.savepoints import Savepoint
+from stream_app.engine.log.savepoints import PART_PREFIX, Savepoint
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.runtime.deployment import Deployment
 from stream_app.runtime.embedded.store import STORE_VERSION, FolderInUseError, Store, StoredLog
@@ -13,6 +13,10 @@ from stream_app.runtime.embedded.store import STORE_VERSION, FolderInUseError, S
 class EmbeddedDeployment(Deployment):
     def __init__(self, store: Store) -> None:
         self.store, self.is_upgraded = store, store.version == STORE_VERSION
+
+    @property
+    def shards(self) -> int:
+        return self.store.shards
 
     def table(self) -> PolicyTable:
         return PolicyTable(self.store.policy_rows())
@@ -29,6 +33,9 @@ class EmbeddedDeployment(Deployment):
 
     def snapshot_keys(self, shard: int) -> list[bytes]:
         return self.store.snapshot_keys(shard)
+
+    def live_snapshot(self, shard: int) -> dict[bytes, bytes]:
+        return self.store.snapshot_parts_without(shard, PART_PREFIX)
 
     def put_snapshot_parts(self, shard: int, parts: Mapping[bytes, bytes | None]) -> None:
         for key, data in parts.items():

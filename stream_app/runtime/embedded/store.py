@@ -12,6 +12,7 @@ from stream_app.errors import ArmstreamError, FormatError, NewerFormatError, Una
 STORE_VERSION = 2  # the tables are those of version 1; the records may be newer
 APPLICATION_ID = int.from_bytes(b"ARMS")
 FILE_NAME = "armstream.sqlite"
+UNFINISHED_NAME = "restoring.sqlite"
 BUSY_TIMEOUT_S = 30
 JOURNAL_WAIT_MS = 100  # writers wait meanwhile
 REMOVED_BYTES_AT_ONCE = 1024 * 1024
@@ -35,13 +36,33 @@ class FolderInUseError(ArmstreamError):
     pass
 
 
+def lock_folder(folder: Path, holder: str) -> IO[bytes]:
+    """It holds until the file is closed. `holder` is who the error names."""
+    lock = (folder / "lock").open("ab")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise FolderInUseError(f"the data folder {folder} is in use by {holder}") from None
+    return lock
+
+
 class Store:
     """With no folder it lives in memory. `shards` matters only when the store is created."""
 
-    def __init__(self, folder: Path | None, *, create: bool = False, shards: int | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        *,
+        create: bool = False,
+        shards: int | None = None,
+        file_name: str = FILE_NAME,
+    ) -> None:
         self.folder = folder
-        self.path = folder / FILE_NAME if folder else Path(":memory:")
+        self.path = folder / file_name if folder else Path(":memory:")
         self._lock: IO[bytes] | None = None
+        if folder and (folder / UNFINISHED_NAME).exists() and not self.path.exists():
+            raise ArmstreamError(f"a restore into {folder} has not finished; wait for it, or run it again")
         if folder and not create and not self.path.is_file():
             raise ArmstreamError(f"{folder} is not an armstream data folder: it has no {FILE_NAME}")
         with self._translating():
@@ -73,15 +94,9 @@ class Store:
         """Become the one process that runs the stages on this folder."""
         if self.folder is None or self._lock:
             return
+        holder = "another process" if self.version == STORE_VERSION else "an older release; stop it first"
         with self._translating():
-            lock = (self.folder / "lock").open("ab")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-            holder = "another process" if self.version == STORE_VERSION else "an older release; stop it first"
-            raise FolderInUseError(f"the data folder {self.folder} is in use by {holder}") from None
-        self._lock = lock
+            self._lock = lock_folder(self.folder, holder)
         if self.version < STORE_VERSION:  # so that an older release refuses the folder from now on
             with self.transaction():
                 self._db.execute(f"PRAGMA user_version = {STORE_VERSION}")
@@ -159,6 +174,11 @@ class Store:
         with self._translating():
             found = self._db.execute(query, (shard, len(prefix), prefix))
             return {key.removeprefix(prefix): data for key, data in found}
+
+    def snapshot_parts_without(self, shard: int, prefix: bytes) -> dict[bytes, bytes]:
+        query = f"SELECT key, {DATA} FROM snapshots WHERE shard = ? AND substr(key, 1, ?) != ?"
+        with self._translating():
+            return dict(self._db.execute(query, (shard, len(prefix), prefix)))
 
     def put_snapshot_part(self, shard: int, key: bytes, data: bytes | None) -> None:
         if data is None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from kafka import KafkaAdminClient, TopicPartition
+from kafka import KafkaAdminClient, OffsetAndMetadata, TopicPartition
 from kafka.admin import ConfigResource, OffsetSpec
 from kafka.errors import (
     GroupAuthorizationFailedError,
@@ -92,6 +92,27 @@ class Admin:
             ],
         )
         return {(each.topic, each.partition): range(first[each].offset, end[each].offset) for each in asked}
+
+    def offsets_from(self, partitions: Sequence[Partition], since_ms: int) -> dict[Partition, int]:
+        """Of each one's first record that is stamped then or later, or else of its end."""
+        ends = self.offset_ranges(partitions)  # first, so that a record that comes meanwhile is not passed
+        asked = {TopicPartition(*partition): since_ms for partition in partitions}
+        found = self._retrying("list offsets of", lambda: self._client.list_partition_offsets(asked))
+        offsets = {tuple(each): at.offset for each, at in found.items() if at and at.offset >= 0}
+        return {partition: offsets.get(partition, ends[partition].stop) for partition in partitions}
+
+    def commit(self, commits: Mapping[Partition, Commit]) -> None:
+        """For the workers, of which none may be running."""
+        group = self.settings.group
+        offsets = {TopicPartition(*each): OffsetAndMetadata(*commit, -1) for each, commit in commits.items()}
+
+        def alter(client: Any) -> Any:
+            for partition, error in client.alter_group_offsets(group, offsets).items():
+                if error.errno:
+                    raise error(partition.topic)
+            return {group: None}
+
+        self._ask_coordinator("set the offsets of", alter)
 
     def committed(self) -> dict[Partition, Commit]:
         """The workers' committed offsets."""

@@ -5,7 +5,7 @@ unread would look like a topic that starts there.
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -20,6 +20,23 @@ from stream_app.runtime.kafka.wire.records import Message
 # They share the first shard's partition of the snapshots topic, which is compacted.
 KEY_PREFIX = b"bookmark/"
 WRITE_TIMEOUT_S = 2.0
+
+
+def parts_of(commits: Mapping[Partition, Commit]) -> dict[bytes, bytes]:
+    return {
+        b"%s%s/%d" % (KEY_PREFIX, topic.encode(), number): msgspec.json.encode(commit)
+        for (topic, number), commit in commits.items()
+    }
+
+
+def commits_of(records: Iterable[tuple[bytes | None, bytes | None]]) -> dict[Partition, Commit]:
+    """From keys and values of the snapshots topic, oldest first."""
+    found = {}
+    for key, value in records:
+        if key and value and key.startswith(KEY_PREFIX):
+            topic, number = key.removeprefix(KEY_PREFIX).decode().split("/")
+            found[topic, int(number)] = msgspec.json.decode(value, type=tuple[int, str])
+    return found
 
 
 class Bookmarks(Loop):
@@ -41,10 +58,7 @@ class Bookmarks(Loop):
             for partition, commit in commits.items()
             if partition[0] != self.topics.shards and commit != self._saved.get(partition)
         }
-        messages: list[Message] = [
-            (b"%s%s/%d" % (KEY_PREFIX, topic.encode(), number), msgspec.json.encode(commit), [])
-            for (topic, number), commit in moved.items()
-        ]
+        messages: list[Message] = [(*part, []) for part in parts_of(moved).items()]
         if self.ready:
             with suppress(UnavailableError, TimeoutError):
                 async with asyncio.timeout(WRITE_TIMEOUT_S):
@@ -55,11 +69,8 @@ class Bookmarks(Loop):
 
     async def load(self) -> dict[Partition, Commit]:
         offsets = await asyncio.to_thread(self.context.admin.offset_ranges, [self._partition])
-        found = {}
+        found: dict[Partition, Commit] = {}
         async with connect(self.context.settings, [self.topics.snapshots]) as connection:
             async for opened in connection.follow(self._partition, offsets[self._partition]):
-                for _, _, key, value, _ in opened.records():
-                    if key and value and key.startswith(KEY_PREFIX):
-                        topic, number = key.removeprefix(KEY_PREFIX).decode().split("/")
-                        found[topic, int(number)] = msgspec.json.decode(value, type=tuple[int, str])
+                found |= commits_of((record.key, record.value) for record in opened.records())
         return found

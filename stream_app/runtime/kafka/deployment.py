@@ -11,14 +11,14 @@ from kafka import KafkaProducer
 from stream_app.engine.log.framing import ENVELOPE_VERSION, envelope_version
 from stream_app.engine.log.records import Apply, Command, TopicStart
 from stream_app.engine.log.rows import CHECKPOINT_KEY
-from stream_app.engine.log.savepoints import Savepoint
+from stream_app.engine.log.savepoints import PART_PREFIX, Savepoint
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.reading import TopicFacts
 from stream_app.engine.writes import Partition
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 from stream_app.model.sources import Source
-from stream_app.runtime.deployment import Deployment
-from stream_app.runtime.kafka import trimming
+from stream_app.runtime.deployment import Deployment, InputOffsets
+from stream_app.runtime.kafka import bookmarks, trimming
 from stream_app.runtime.kafka.admin import REQUEST_TIMEOUT_MS, Admin
 from stream_app.runtime.kafka.pinning import check_pin, pin
 from stream_app.runtime.kafka.settings import KafkaSettings
@@ -28,22 +28,36 @@ from stream_app.runtime.kafka.wire.connection import MissingOffsetError, connect
 from stream_app.runtime.kafka.wire.records import KafkaRecord, Message
 
 STALL_TIMEOUT_S = 30
+# In the first partition of the snapshots topic, while a restore is under way: its backup's checksum.
+RESTORE_KEY = b"restore"
 OLDER_WORKERS = (
     "workers of an older release are running, and could not read what this one writes; stop them all"
 )
 
 
 class KafkaDeployment(Deployment):
-    def __init__(self, settings: KafkaSettings, *, check_topics: bool = True) -> None:
+    def __init__(self, settings: KafkaSettings, *, check_topics: bool = True, restores: bool = False) -> None:
         self.settings = settings
         self.admin = Admin(settings)
         self._table = PolicyTable()
         try:
-            if check_topics and (checkpoint := self._last_checkpoint()):
-                check_pin(settings, checkpoint.headers)
+            if checkpoint := self._last_checkpoint():
+                if check_topics:
+                    check_pin(settings, checkpoint.headers)
+            elif not restores and self.unfinished_restore():
+                raise ArmstreamError(
+                    f"a restore into the topics of {settings.group} has not finished; "
+                    "wait for it, or run it again"
+                )
         except BaseException:
             self.close()
             raise
+
+    def unfinished_restore(self) -> bytes | None:
+        """The checksum of its backup."""
+        if self._last_checkpoint() or not self.admin.describe([self.settings.topics.snapshots]):
+            return None
+        return self.snapshot_parts(0, RESTORE_KEY).get(b"")
 
     def change_topics(self) -> None:
         """Pin the topics that the settings name, by writing the same checkpoint again."""
@@ -51,7 +65,7 @@ class KafkaDeployment(Deployment):
         if checkpoint and checkpoint.headers != wanted:
             if self.admin.members():
                 raise ArmstreamError("--change-topics needs every other worker stopped")
-            self._send((self.settings.topics.policies, 0), [(checkpoint.key, checkpoint.value, wanted)])
+            self.send((self.settings.topics.policies, 0), [(checkpoint.key, checkpoint.value, wanted)])
 
     def _last_checkpoint(self) -> KafkaRecord | None:
         """From the end, since learn writes it last and the table may be large."""
@@ -76,6 +90,10 @@ class KafkaDeployment(Deployment):
                 "start a worker, or check --topic-prefix"
             )
         return facts[topic]
+
+    @property
+    def shards(self) -> int:
+        return self.shard_log.partitions
 
     def table(self) -> PolicyTable:
         _ = self.shard_log
@@ -102,6 +120,20 @@ class KafkaDeployment(Deployment):
             if key.startswith(prefix)
         }
         return {key: data for key, data in found.items() if data}
+
+    def live_snapshot(self, shard: int) -> dict[bytes, bytes]:
+        others = PART_PREFIX, bookmarks.KEY_PREFIX, RESTORE_KEY
+        found = {key: data for key, data in self._snapshot_records(shard, None) if not key.startswith(others)}
+        return {key: data for key, data in found.items() if data}
+
+    def input_offsets(self) -> InputOffsets:
+        # The group's offsets expire, and then the bookmarks have them.
+        commits = self.admin.committed() or bookmarks.commits_of(self._snapshot_records(0, None))
+        offsets: InputOffsets = {}
+        for (topic, number), (offset, topic_id) in commits.items():
+            if topic != self.settings.topics.shards:
+                offsets.setdefault(topic_id, {})[number] = offset
+        return offsets
 
     def snapshot_keys(self, shard: int) -> list[bytes]:
         is_held = {key: bool(data) for key, data in self._snapshot_records(shard, None)}
@@ -170,14 +202,14 @@ class KafkaDeployment(Deployment):
         return None if topic in command.starts else f"{what} does not exist, or Kafka's ACLs hide it"
 
     def append(self, record: bytes) -> int:
-        return self._send((self.settings.topics.tallies, 0), [(None, record, [])])[0]
+        return self.send((self.settings.topics.tallies, 0), [(None, record, [])])[0]
 
     def put_policy_row(self, key: str, data: bytes) -> None:
-        self._send((self.settings.topics.policies, 0), [(key.encode(), data, [])])
+        self.send((self.settings.topics.policies, 0), [(key.encode(), data, [])])
 
     def put_snapshot_parts(self, shard: int, parts: Mapping[bytes, bytes | None]) -> None:
         if parts:
-            self._send((self.settings.topics.snapshots, shard), [(*part, []) for part in parts.items()])
+            self.send((self.settings.topics.snapshots, shard), [(*part, []) for part in parts.items()])
 
     def removable_ends(self) -> dict[str, list[int]]:
         return trimming.removable_ends(self.admin)
@@ -188,7 +220,7 @@ class KafkaDeployment(Deployment):
     def remove_before(self, savepoint: Savepoint) -> None:
         trimming.remove_before(self.admin, savepoint)
 
-    def _send(self, partition: Partition, messages: Iterable[Message]) -> list[int]:
+    def send(self, partition: Partition, messages: Iterable[Message]) -> list[int]:
         """Returns their offsets."""
         topic, number = partition
         with self.admin.translating(f"write to topic {topic} of"):

@@ -22,10 +22,20 @@ _COMPACTED = _LARGE | {
 }
 
 
-def create_missing_topics(admin: Admin, shards: int | None = None, replicas: int | None = None) -> int:
-    """Create what a deployment needs, check what was there, and return the number of shards."""
+def create_snapshots_topic(admin: Admin, shards: int, replicas: int | None) -> None:
+    admin.create({admin.settings.topics.snapshots: (shards, _COMPACTED)}, replicas)
+
+
+def create_missing_topics(
+    admin: Admin, shards: int | None = None, replicas: int | None = None, *, continues_ids: bool = False
+) -> int:
+    """Create what a deployment needs, check what was there, and return the number of shards.
+
+    One that `continues_ids` of another's decisions may also have its decisions topic.
+    """
     topics = admin.settings.topics
-    _refuse_inherited_decisions(admin)
+    if not continues_ids:
+        _refuse_inherited_decisions(admin)
     _refuse_compaction(admin)
     # The shard log goes first: if two workers race with different counts, it decides for both.
     shard_log = _FOREVER | _STAMPED | _LARGE

@@ -1,0 +1,64 @@
+"""Writes a deployment's state to a file, while its workers go on."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+
+from stream_app.audit.logs import CutWhileReadingError, Entry, Progress, entries_of_parts, no_progress
+from stream_app.audit.opening import logs_of
+from stream_app.audit.spool import Spool
+from stream_app.engine.assign.snapshots import parts_of
+from stream_app.engine.log.codec import pack
+from stream_app.engine.log.records import NEVER_MS
+from stream_app.engine.log.rows import pack_row
+from stream_app.runtime.clock import wall_ms
+from stream_app.runtime.deployment import Deployment, InputOffsets
+from stream_app.upkeep.backup_file import BackupWriter, Contents, writing
+from stream_app.upkeep.capturing import Capture
+
+ATTEMPTS = 5
+
+
+def back_up(deployment: Deployment, out: Path, progress: Progress = no_progress) -> Contents:
+    for _ in range(ATTEMPTS - 1):
+        with suppress(CutWhileReadingError):
+            return _attempt(deployment, out, progress)
+    return _attempt(deployment, out, progress)
+
+
+def _attempt(deployment: Deployment, out: Path, progress: Progress) -> Contents:
+    with writing(out) as writer, closing(Spool(Entry)) as snapshots:
+        # Copied first, since workers go on to replace them by ones from beyond the extent.
+        for number in range(deployment.shards):
+            for entry in entries_of_parts(deployment.live_snapshot(number)):
+                snapshots.add(entry.position, entry, number)
+
+        def snapshot_of(number: int) -> dict[bytes, bytes]:
+            progress(number, deployment.shards)
+            return {entry.label.encode("latin-1"): entry.data for _, entry in snapshots.read(number)}
+
+        input_offsets, table = deployment.input_offsets(), deployment.table()
+        with logs_of(deployment) as logs:
+            return write_backup(writer, Capture(table, logs), snapshot_of, input_offsets)
+
+
+def write_backup(
+    writer: BackupWriter,
+    capture: Capture,
+    snapshot_of: Callable[[int], Mapping[bytes, bytes]],
+    input_offsets: InputOffsets,
+) -> Contents:
+    """It holds one shard's state at a time."""
+    rows = {key: pack_row(row) for key, row in capture.table.rows.items()}
+    contents = Contents(wall_ms(), rows, [], input_offsets, NEVER_MS, 0, 0, 0)
+    for number in range(capture.shards):
+        shard = capture.shard(number, snapshot_of(number))
+        writer.add_shard(number, parts_of(shard))
+        contents.watermark_ms = min(contents.watermark_ms, shard.header.watermark_ms)
+        contents.next_id = max(contents.next_id, shard.header.position + shard.header.id_offset)
+        contents.units += shard.units.size
+        del shard
+    contents.tallies = list(map(pack, capture.uncounted))
+    contents.unconfirmed_decisions = capture.unconfirmed_decisions
+    writer.finish(contents)
+    return contents

@@ -1,0 +1,125 @@
+"""A backup loses and doubles nothing, at whatever moment of a run with crashes and zombies it is taken."""
+
+import copy
+import dataclasses
+import json
+import random
+from collections import Counter
+from fractions import Fraction
+
+import pytest
+
+from stream_app.engine.log.framing import Kind, kind_of
+from stream_app.engine.log.records import Save
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.errors import UnavailableError
+from stream_app.upkeep.backing_up import write_backup
+from stream_app.upkeep.backup_file import writing
+from stream_app.upkeep.capturing import Capture
+from tests.audit.test_faulty_runs import logs_of
+from tests.upkeep.backups import DAY_MS, restore_folder, running
+from tests.upkeep.test_savepoints import Marked
+from tools.simulator import workers
+from tools.simulator.cluster import compacted
+from tools.simulator.oracle import expect
+from tools.support.shop import events
+
+STEPS_BETWEEN_MOMENTS = 60
+
+
+class Photographed(Marked):
+    """Keeps the cluster as it was between steps of its workers."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.clusters, self._steps = [], 0
+
+    def _work(self):
+        super()._work()
+        self._steps += 1
+        if self._steps % STEPS_BETWEEN_MOMENTS == 0:
+            self.clusters.append(copy.deepcopy(dataclasses.replace(self.cluster, assign_stages={})))
+
+
+def expected_of(cluster):
+    """By the oracle, once every logged command is in the shards."""
+    cluster = copy.deepcopy(cluster)
+    cluster.healthy = True
+    next(step for step in workers.learn(cluster, random.Random(0)) if step == workers.IDLE)
+    cluster.shard_logs = [[r for r in log if kind_of(r) != Kind.BARRIER] for log in cluster.shard_logs]
+    return expect(cluster)
+
+
+def by_arm(cells):
+    """Without the epochs."""
+    totals = Counter()
+    for (name, _, *rest), number in cells.items():
+        totals[name, *rest] += number
+    return {cell: number for cell, number in totals.items() if number}
+
+
+def results_of(table):
+    entered, sums = Counter(), Counter()
+    for name, row in table.experiments.items():
+        for arm, units in enumerate(row.units):
+            entered[name, 0, arm] = units
+            for metric, steps in zip(row.config.metrics, row.sums, strict=True):
+                sums[name, 0, arm, metric.name] = steps[arm] / Fraction(metric.steps_per_unit)
+    return by_arm(entered), by_arm(sums)
+
+
+def cut_if_possible(logs):
+    for position in reversed(logs.indices("tally", Save)):
+        try:
+            return logs.cut(position)
+        except UnavailableError:
+            continue
+    return logs
+
+
+def check_moment(earlier, cluster, is_cut, folder):
+    """Rows and snapshots are read `earlier` than the logs."""
+    logs, path = logs_of(cluster, compact=True), folder.with_suffix(".backup")
+    logs = cut_if_possible(logs) if is_cut else logs
+    with writing(path) as writer:
+        capture = Capture(PolicyTable(compacted(earlier.policies)), logs)
+        contents = write_backup(writer, capture, lambda shard: compacted(earlier.snapshots[shard]), {})
+    expected = expected_of(cluster)
+    with running(restore_folder(path, folder)) as pipeline:
+        for days in (1, 2):
+            pipeline.advance(cluster.now_ms + days * DAY_MS)
+        table = pipeline.table
+        assert results_of(table) == (by_arm(expected.entered), by_arm(expected.sums))
+        assert +Counter({name: row.late for name, row in table.experiments.items()}) == +expected.late
+        assert table.checkpoint.unmatched == expected.unmatched
+        live = {
+            name for name, row in table.experiments.items() if row.state == "running" and not row.disabled
+        }
+        drawn = [d for d in expected.decisions.values() if d["reason"] == "new" and d["experiment"] in live]
+        again = events(*({"experiment": each["experiment"], "unit": each["unit"]} for each in drawn))
+        lines = pipeline.assign(again, cluster.now_ms + 2 * DAY_MS) if drawn else []
+        for first, second in zip(drawn, map(json.loads, lines), strict=True):
+            assert second == first | {"reason": "sticky", "id": second["id"], "ts": second["ts"]}
+    return Counter(
+        tallies=len(contents.tallies),
+        unconfirmed=contents.unconfirmed_decisions,
+        cut=bool(logs.savepoint),
+        snapshots=any(earlier.snapshots),
+        sticky=len(drawn),
+    )
+
+
+def check_seed(seed, folder):
+    simulation, seen = Photographed(seed), Counter()
+    simulation.run(steps=1_000)
+    clusters, rng = simulation.clusters, random.Random(seed)
+    for number, cluster in enumerate(clusters):
+        earlier = clusters[max(0, number - rng.choice([0, 0, 1, 4]))]
+        seen += check_moment(earlier, cluster, rng.random() < 0.4, folder / f"{seed}-{number}")
+    return seen
+
+
+@pytest.mark.parametrize("seeds", [range(3), range(3, 6)])
+def test_a_restored_deployment_ends_with_the_results_that_the_oracle_expects(seeds, tmp_path):
+    seen = sum((check_seed(seed, tmp_path) for seed in seeds), Counter())
+    assert seen.keys() == {"tallies", "unconfirmed", "cut", "snapshots", "sticky"}
