@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 def backup(
     target: Target,
     out: Annotated[Path, typer.Option(help="A new file for the backup.", metavar="PATH")],
+    shards: Annotated[
+        int | None,
+        typer.Option(help="Split it into so many shards. It then reads all of the logs.", min=1, max=1024),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write the state to a file: every unit's arm, open windows and results. Workers may go on."""
@@ -29,8 +33,8 @@ def backup(
     from stream_app.upkeep.backing_up import back_up
 
     with target.open() as deployment, showing_progress("Backing up") as progress:
-        contents = back_up(deployment, out, progress)
-        _describe("Wrote", out, contents, deployment.shards, as_json)
+        contents = back_up(deployment, out, shards, progress)
+        _describe("Wrote", out, contents, shards or deployment.shards, as_json)
 
 
 @with_option_groups
@@ -49,8 +53,8 @@ def restore(
     with reading(path) as found:
         if creation.shards not in (None, found.shards):
             raise ArmstreamError(
-                f"--shards is {creation.shards}, and the backup has {found.shards}; it holds no ids, "
-                "so its units cannot move to other shards"
+                f"--shards is {creation.shards}, and the backup has {found.shards}; it holds no ids to "
+                "move its units by, so leave --shards out, or give it to `armstream backup`"
             )
         with (
             closing(target.destination(creation.replication_factor)) as destination,

@@ -15,18 +15,22 @@ from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.deployment import Deployment, InputOffsets
 from stream_app.upkeep.backup_file import BackupWriter, Contents, writing
 from stream_app.upkeep.capturing import Capture
+from stream_app.upkeep.splitting import check_split, split
 
 ATTEMPTS = 5
 
 
-def back_up(deployment: Deployment, out: Path, progress: Progress = no_progress) -> Contents:
+def back_up(
+    deployment: Deployment, out: Path, shards: int | None = None, progress: Progress = no_progress
+) -> Contents:
+    """`shards` is that of the backup, if it is to have more than the deployment."""
     for _ in range(ATTEMPTS - 1):
         with suppress(CutWhileReadingError):
-            return _attempt(deployment, out, progress)
-    return _attempt(deployment, out, progress)
+            return _attempt(deployment, out, shards, progress)
+    return _attempt(deployment, out, shards, progress)
 
 
-def _attempt(deployment: Deployment, out: Path, progress: Progress) -> Contents:
+def _attempt(deployment: Deployment, out: Path, shards: int | None, progress: Progress) -> Contents:
     with writing(out) as writer, closing(Spool(Entry)) as snapshots:
         # Copied first, since workers go on to replace them by ones from beyond the extent.
         for number in range(deployment.shards):
@@ -39,7 +43,7 @@ def _attempt(deployment: Deployment, out: Path, progress: Progress) -> Contents:
 
         input_offsets, table = deployment.input_offsets(), deployment.table()
         with logs_of(deployment) as logs:
-            return write_backup(writer, Capture(table, logs), snapshot_of, input_offsets)
+            return write_backup(writer, Capture(table, logs), snapshot_of, input_offsets, shards)
 
 
 def write_backup(
@@ -47,13 +51,18 @@ def write_backup(
     capture: Capture,
     snapshot_of: Callable[[int], Mapping[bytes, bytes]],
     input_offsets: InputOffsets,
+    shards: int | None = None,
 ) -> Contents:
     """It holds one shard's state at a time."""
+    logs, shards = capture.logs, shards or capture.logs.extent.shards
+    check_split(logs, shards)
     rows = {key: pack_row(row) for key, row in capture.table.rows.items()}
     contents = Contents(wall_ms(), rows, [], input_offsets, NEVER_MS, 0, 0, 0)
-    for number in range(capture.shards):
+    for number in range(logs.extent.shards):
         shard = capture.shard(number, snapshot_of(number))
-        writer.add_shard(number, parts_of(shard))
+        for state in split(shard, logs, shards):
+            writer.add_shard(state.header.shard, parts_of(state))
+            del state
         contents.watermark_ms = min(contents.watermark_ms, shard.header.watermark_ms)
         contents.next_id = max(contents.next_id, shard.header.position + shard.header.id_offset)
         contents.units += shard.units.size

@@ -31,7 +31,7 @@ class Capture:
         self.table = PolicyTable({key: pack_row(row) for key, row in table.rows.items()})
         self.uncounted: list[Tallies] = []  # by the table, which is as of the last tick
         self.unconfirmed_decisions = 0
-        self.shards, self._logs = logs.extent.shards, logs
+        self.logs = logs
         # What learn has made and a shard may lack. A shard passes over what it has had.
         self._for_all: list[ShardRecord] = []
         self._for_one: dict[int, list[ShardRecord]] = defaultdict(list)
@@ -43,22 +43,22 @@ class Capture:
         """Ask for each once. It adds to `uncounted`."""
         shard = DurableShard(number, snapshot).shard
         del snapshot
-        if shard.header.position < self._logs.extent.shard_positions(number).start:
-            shard = Shard(*first_state(self._logs, number))
+        if shard.header.position < self.logs.extent.shard_positions(number).start:
+            shard = Shard(*first_state(self.logs, number))
         for record in self._records_after(shard):
             self._take(shard.apply(shard.header.position, record, silent=True).tallies)
         return shard
 
     def _run_learn(self) -> list[Tallies]:
-        table, extent = self.table, self._logs.extent
+        table, extent = self.table, self.logs.extent
         learn, in_shards_through = Learn(table), table.checkpoint.position
         if extent.savepoint and learn.position <= extent.savepoint.position:
-            table.raise_to(first_rows(self._logs))
+            table.raise_to(first_rows(self.logs))
             learn = Learn(table, extent.savepoint.position)
         if in_shards_through >= extent.tally_end:
             raise FormatError("records were removed from the end of the tally log")
         since_tick: list[Tallies] = []
-        entries = self._logs.read_from("tally", 0, learn.position)
+        entries = self.logs.read_from("tally", 0, learn.position)
         for entry in unbroken(entries, range(learn.position, extent.tally_end), "the tally log"):
             record = read_tally_record(entry.data, entry.position)
             learned = learn.apply(entry.position, record)
@@ -75,11 +75,11 @@ class Capture:
         return since_tick
 
     def _records_after(self, shard: Shard) -> Iterator[ShardRecord]:
-        number, extent = shard.header.shard, self._logs.extent
+        number, extent = shard.header.shard, self.logs.extent
         tail = range(shard.header.position, extent.shard_ends[number])
         if max(tail.start - 1, self._taken_through.get(number, (-1, 0))[0]) >= tail.stop:
             raise FormatError(f"records were removed from the end of shard {number}")
-        for entry in unbroken(self._logs.read_from("shard", number, tail.start), tail, f"shard {number}"):
+        for entry in unbroken(self.logs.read_from("shard", number, tail.start), tail, f"shard {number}"):
             record = read_shard_record(entry.data, number, entry.position)
             if isinstance(record, Exposures) and entry.position >= extent.acknowledged[number]:
                 self.unconfirmed_decisions += len(record.rows)

@@ -77,13 +77,14 @@ def cut_if_possible(logs):
     return logs
 
 
-def check_moment(earlier, cluster, is_cut, folder):
+def check_moment(earlier, cluster, is_cut, parts, folder):
     """Rows and snapshots are read `earlier` than the logs."""
     logs, path = logs_of(cluster, compact=True), folder.with_suffix(".backup")
     logs = cut_if_possible(logs) if is_cut else logs
     with writing(path) as writer:
         capture = Capture(PolicyTable(compacted(earlier.policies)), logs)
-        contents = write_backup(writer, capture, lambda shard: compacted(earlier.snapshots[shard]), {})
+        shards = logs.extent.shards * (1 if logs.savepoint else parts)
+        contents = write_backup(writer, capture, lambda n: compacted(earlier.snapshots[n]), {}, shards)
     expected = expected_of(cluster)
     with running(restore_folder(path, folder)) as pipeline:
         for days in (1, 2):
@@ -103,6 +104,7 @@ def check_moment(earlier, cluster, is_cut, folder):
     return Counter(
         tallies=len(contents.tallies),
         unconfirmed=contents.unconfirmed_decisions,
+        split=shards > logs.extent.shards,
         cut=bool(logs.savepoint),
         snapshots=any(earlier.snapshots),
         sticky=len(drawn),
@@ -115,11 +117,13 @@ def check_seed(seed, folder):
     clusters, rng = simulation.clusters, random.Random(seed)
     for number, cluster in enumerate(clusters):
         earlier = clusters[max(0, number - rng.choice([0, 0, 1, 4]))]
-        seen += check_moment(earlier, cluster, rng.random() < 0.4, folder / f"{seed}-{number}")
+        seen += check_moment(
+            earlier, cluster, rng.random() < 0.4, rng.choice([1, 1, 3]), folder / f"{seed}-{number}"
+        )
     return seen
 
 
 @pytest.mark.parametrize("seeds", [range(3), range(3, 6)])
 def test_a_restored_deployment_ends_with_the_results_that_the_oracle_expects(seeds, tmp_path):
     seen = sum((check_seed(seed, tmp_path) for seed in seeds), Counter())
-    assert seen.keys() == {"tallies", "unconfirmed", "cut", "snapshots", "sticky"}
+    assert seen.keys() == {"tallies", "unconfirmed", "cut", "split", "snapshots", "sticky"}

@@ -11,6 +11,7 @@ from stream_app.audit.explain import explain
 from stream_app.audit.export import export
 from stream_app.audit.folder import FolderLogs
 from stream_app.engine.hashing import locate
+from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Change, Forget
 from stream_app.errors import ArmstreamError, FormatError, NewerFormatError
@@ -102,6 +103,30 @@ def test_export_and_explain_work_on_a_restored_folder(backup, tmp_path):
         logs = FolderLogs(pipeline.store)
         assert explain(logs, "checkout", "newcomer").draw.arm == decision["arm"]
         assert export(logs, tmp_path / "archive").ok
+
+
+def test_a_split_backup_has_the_same_future_and_goes_on_from_the_rewards_so_far(shop, tmp_path):
+    now_ms, results = START_MS + 32_000, []
+    with running(shop) as pipeline:
+        (shard,), (key,) = locate([b"u319"], 2)
+        pipeline.execute(Forget(now_ms, {int(shard): [int(key)]}))
+    back_up_folder(shop, tmp_path / "backup", shards=6)
+    for folder in (shop, restore_folder(tmp_path / "backup", tmp_path / "new")):
+        with running(folder) as pipeline:
+            orders = ({"unit": unit, "metric": "revenue", "value": 40} for unit in UNITS)
+            pipeline.record(events(*orders), now_ms)
+            pipeline.advance(now_ms)
+            so_far = [arm.so_far for arm in status_of(pipeline.table.experiments["checkout"]).arms]
+        results.append((so_far, future_of(folder)))
+    assert results[0] == results[1]
+    assert pipeline.store.shards == 6
+
+
+def test_only_whole_logs_are_split_and_only_evenly(shop, backup, tmp_path):
+    with pytest.raises(ArmstreamError, match="must be a multiple of this deployment's 2"):
+        back_up_folder(shop, tmp_path / "split", shards=3)
+    with pytest.raises(ArmstreamError, match="without the earlier ids"):
+        back_up_folder(restore_folder(backup, tmp_path / "new"), tmp_path / "split", shards=4)
 
 
 def resealed(data):

@@ -1,13 +1,58 @@
-"""Moves a shard's state to the start of a new log, whose first record is a barrier."""
+"""Moves a shard's state into new logs: to the start of one, or a part of it into each of several."""
 
+import copy
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_app.engine.assign.sightings import total_key
 from stream_app.engine.assign.state import ShardState
-from stream_app.engine.assign.tables import PLACE_BITS
+from stream_app.engine.assign.tables import EPOCH_ARM_BITS, PLACE_BITS
+from stream_app.engine.log.records import NEVER_MS, Rows
+
+Mask = NDArray[np.bool_]
 
 
 def rebase(state: ShardState, id_offset: int) -> None:
-    """All that names a position is here. Positions of the old logs become 0 or less."""
+    """For a log whose first record is a barrier. All that names a position is here, and becomes 0 or less."""
     header = state.header
     state.outcomes.rows["place"] -= header.position << PLACE_BITS
     header.position, header.id_offset = 1, id_offset
     header.epoch_positions, header.erased_through = [0] * len(header.epoch_positions), 0
     header.partitions = {}  # the next watermark declares the new inputs
+
+
+def part_of(state: ShardState, number: int, parts: int, owns: Callable[[Rows], Mask]) -> ShardState:
+    """As shard `number`, with the units whose keys it `owns`."""
+    header, experiments = copy.deepcopy(state.header), state.experiments.rows.copy()
+    own_units, own_outcomes = owns(state.units.rows["key"]), owns(state.outcomes.rows["key"])
+    units, windows = state.units.rows.compress(own_units), state.windows.rows
+    windows = windows.compress((windows["close_at"] != NEVER_MS) & own_units[windows["unit"]])
+    windows["unit"] = (own_units.cumsum(dtype=np.uint32) - 1)[windows["unit"]]
+    header.reported_units = int(own_units[: header.reported_units].sum())
+    header.sighted_units = int(own_units[: header.sighted_units].sum())
+    header.sighted_outcomes = int(own_outcomes[: header.sighted_outcomes].sum())
+    header.closed_windows, header.swept_rows = 0, header.swept_rows // parts
+    experiments["closed"] //= parts
+    if number != header.shard:  # learn has heard nothing of it, and must not hear anything twice
+        header.shard, header.reported_close_ms, header.similar_names = number, NEVER_MS, {}
+    tables = {
+        "experiments": experiments,
+        "epoch_arms": state.epoch_arms.rows,
+        "units": units,
+        "windows": windows,
+        "outcomes": state.outcomes.rows.compress(own_outcomes),
+        "totals": _totals_of(state, units[windows["unit"]]),
+    }
+    return ShardState(header, tables)
+
+
+def _totals_of(state: ShardState, units: Rows) -> Rows:
+    slots, wanted = state.epoch_arms.rows["experiment"][units["epoch_arm"] & EPOCH_ARM_BITS], []
+    for slot in np.unique(slots).tolist():
+        keys = units["key"][slots == slot]
+        for metric in range(len(state.header.configs[slot].metrics)):
+            wanted.append(keys ^ np.uint64(total_key(np.uint64(0), slot, metric)))
+    totals = state.totals.rows
+    return totals.compress(np.isin(totals["key"], np.concatenate(wanted))) if wanted else totals[:0]
