@@ -222,16 +222,16 @@ def test_an_interrupted_restore_keeps_workers_out_until_it_is_run_again(kafka, t
     run_shop(shop)
     for name in ("backup", "other"):
         back_up_folder(shop, tmp_path / name)
-    send = KafkaDeployment.send
+    write = KafkaDeployment.write
 
-    def send_all_but_the_checkpoint(self, partition, messages):
+    def write_all_but_the_checkpoint(self, partition, messages):
         if partition[0].endswith(".policies"):
-            send(self, partition, messages[:-1])
+            write(self, partition, messages[:-1])
             raise KeyboardInterrupt
-        return send(self, partition, messages)
+        write(self, partition, messages)
 
     with monkeypatch.context() as patched:
-        patched.setattr(KafkaDeployment, "send", send_all_but_the_checkpoint)
+        patched.setattr(KafkaDeployment, "write", write_all_but_the_checkpoint)
         for options in ({"progress": interrupt}, {}):
             with pytest.raises(KeyboardInterrupt):
                 restore_topics(tmp_path / "backup", target, **options)

@@ -1,7 +1,7 @@
 """A deployment on Kafka, seen from outside its workers."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import astuple
 from functools import cached_property
@@ -23,7 +23,7 @@ from stream_app.runtime.kafka.admin import REQUEST_TIMEOUT_MS, Admin
 from stream_app.runtime.kafka.pinning import check_pin, pin
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
-from stream_app.runtime.kafka.wire.batches import Opened
+from stream_app.runtime.kafka.wire.batches import Opened, batches_of
 from stream_app.runtime.kafka.wire.connection import MissingOffsetError, connect
 from stream_app.runtime.kafka.wire.records import KafkaRecord, Message
 
@@ -65,7 +65,7 @@ class KafkaDeployment(Deployment):
         if checkpoint and checkpoint.headers != wanted:
             if self.admin.members():
                 raise ArmstreamError("--change-topics needs every other worker stopped")
-            self.send((self.settings.topics.policies, 0), [(checkpoint.key, checkpoint.value, wanted)])
+            self.send((self.settings.topics.policies, 0), (checkpoint.key, checkpoint.value, wanted))
 
     def _last_checkpoint(self) -> KafkaRecord | None:
         """From the end, since learn writes it last and the table may be large."""
@@ -202,14 +202,13 @@ class KafkaDeployment(Deployment):
         return None if topic in command.starts else f"{what} does not exist, or Kafka's ACLs hide it"
 
     def append(self, record: bytes) -> int:
-        return self.send((self.settings.topics.tallies, 0), [(None, record, [])])[0]
+        return self.send((self.settings.topics.tallies, 0), (None, record, []))
 
     def put_policy_row(self, key: str, data: bytes) -> None:
-        self.send((self.settings.topics.policies, 0), [(key.encode(), data, [])])
+        self.send((self.settings.topics.policies, 0), (key.encode(), data, []))
 
     def put_snapshot_parts(self, shard: int, parts: Mapping[bytes, bytes | None]) -> None:
-        if parts:
-            self.send((self.settings.topics.snapshots, shard), [(*part, []) for part in parts.items()])
+        self.write((self.settings.topics.snapshots, shard), [(*part, []) for part in parts.items()])
 
     def removable_ends(self) -> dict[str, list[int]]:
         return trimming.removable_ends(self.admin)
@@ -220,16 +219,32 @@ class KafkaDeployment(Deployment):
     def remove_before(self, savepoint: Savepoint) -> None:
         trimming.remove_before(self.admin, savepoint)
 
-    def send(self, partition: Partition, messages: Iterable[Message]) -> list[int]:
-        """Returns their offsets."""
-        topic, number = partition
+    def send(self, partition: Partition, message: Message) -> int:
+        """Once. Returns its offset."""
+        (topic, number), (key, value, headers) = partition, message
         with self.admin.translating(f"write to topic {topic} of"):
             producer = KafkaProducer(
                 **self.settings.connection(), acks="all", max_request_size=MAX_RECORD_BYTES
             )
             with closing(producer):
-                sent = (producer.send(topic, value, key, list(tags), number) for key, value, tags in messages)
-                return [int(each.get(REQUEST_TIMEOUT_MS / 1000).offset) for each in sent]
+                sent = producer.send(topic, value, key, list(headers), number)
+                return int(sent.get(REQUEST_TIMEOUT_MS / 1000).offset)
+
+    def write(self, partition: Partition, messages: Sequence[Message]) -> None:
+        """In order, and perhaps some twice. It is for bulk, which kafka-python is slow to checksum."""
+
+        async def write_batches() -> None:
+            async with connect(self.settings, [partition[0]]) as connection:
+                for batch in batches_of(messages):
+                    await asyncio.wait_for(connection.write({partition: [batch]}), STALL_TIMEOUT_S)
+
+        try:
+            if messages:
+                asyncio.run(write_batches())
+        except (UnavailableError, TimeoutError) as error:
+            raise UnavailableError(
+                f"cannot write to topic {partition[0]}: {str(error) or 'no answer'}"
+            ) from None
 
     def close(self) -> None:
         self.admin.close()

@@ -50,10 +50,10 @@ class KafkaDestination(Destination):
         deployment, tally_log = self._deployment, (self._topics.tallies, 0)
         self._begin_log(tally_log, tally_records[0])
         # learn drops those that an interrupted run has written too.
-        deployment.send(tally_log, [(None, record, []) for record in tally_records[1:]])
+        deployment.write(tally_log, [(None, record, []) for record in tally_records[1:]])
         pinned = {CHECKPOINT_KEY: pin(deployment.settings)}
         rows = [(key.encode(), row, pinned.get(key, [])) for key, row in policy_rows.items()]
-        deployment.send((self._topics.policies, 0), rows)
+        deployment.write((self._topics.policies, 0), rows)
         deployment.put_snapshot_parts(0, {RESTORE_KEY: None})
 
     def close(self) -> None:
@@ -113,6 +113,6 @@ class KafkaDestination(Destination):
         if self._written.get(log):
             is_first = [each.value for each in self._deployment.read(log, range(1))] == [record]
         else:
-            is_first = self._deployment.send(log, [(None, record, [])]) == [0]
+            is_first = self._deployment.send(log, (None, record, [])) == 0
         if not is_first:
             raise ArmstreamError(f"another process has written to topic {log[0]}; {_ELSEWHERE}")
