@@ -10,6 +10,8 @@ from contextlib import closing, contextmanager
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer
 
+from stream_app.audit.opening import logs_of
+from stream_app.audit.replay import replay
 from stream_app.cli.options import Target
 from stream_app.errors import ArmstreamError
 from stream_app.runtime.clock import wall_ms
@@ -20,7 +22,6 @@ from stream_app.upkeep.restoring import restore
 from tests.upkeep.backups import DAY_MS, back_up_folder, restore_folder, running
 from tests.upkeep.stored import stored_bytes
 from tests.upkeep.test_backup_file import future_of, interrupt
-from tests.upkeep.test_retention import replayed
 from tools.support.shop import run_shop
 from tools.support.workers import Worker, armstream, eventually, new_prefix
 
@@ -49,6 +50,17 @@ def succeed(*arguments):
     done = armstream(*arguments)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def fields_of(flags):
+    return {flag[2:].replace("-", "_"): value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
+
+
+def replayed(flags):
+    with Target(**fields_of(flags)).open() as deployment, logs_of(deployment) as logs:
+        report = replay(logs)
+    assert report.difference is None
+    return report
 
 
 def revenue(worker):
@@ -161,7 +173,7 @@ def test_a_deployment_moves_under_traffic_in_all_four_directions(kafka, config, 
             with books.traffic(worker):
                 succeed("backup", *target, "--out", tmp_path / f"{number}.backup")
         assert books.in_doubt
-        assert number == 0 or replayed(target)["savepoint"]
+        assert bool(replayed(target).savepoint) == bool(number)
         succeed("restore", tmp_path / f"{number}.backup", *next_target)
     with Worker(*targets[-1]) as worker:
         books.check(worker)
@@ -199,7 +211,7 @@ def test_inputs_go_on_from_the_backup_in_the_same_topics_and_in_a_mirror(kafka, 
 
     shared = "--outcomes-topic", f"{old}.outcomes", "--decisions-topic", f"{old}.decisions"
     for target in ((*on(same), *shared), on(mirrored)):
-        succeed("restore", tmp_path / "backup", *target)
+        restore_topics(tmp_path / "backup", Target(**fields_of(target)))
         with Worker(*target) as worker:
             assert books.visit(worker, ["ann"])[0]["reason"] == "sticky"
             books.visit(worker, ["bob"])
@@ -207,7 +219,7 @@ def test_inputs_go_on_from_the_backup_in_the_same_topics_and_in_a_mirror(kafka, 
             eventually(lambda: revenue(worker) >= 33)
             assert revenue(worker) == 33
         assert stored_bytes(target)[f"{target[3]}.dead-letters"] == b""
-    assert replayed((*on(same), *shared))["counts"]["decisions"]["matched"] == 4
+    assert replayed((*on(same), *shared)).counts.decisions.matched == 4
     with pytest.raises(ArmstreamError, match=f"this deployment has --outcomes-topic {old}.outcomes"):
         Target(kafka.address, topic_prefix=same).open()
 
