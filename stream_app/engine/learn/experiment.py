@@ -1,27 +1,31 @@
 """One experiment in learn: its row, the commands that change it, and when it starts an epoch."""
 
+from copy import deepcopy
+
 import numpy as np
+from msgspec.structs import replace
 
 from stream_app.engine.hashing import to_tickets
 from stream_app.engine.learn.commands import GUARDRAIL, change_refusal, config_refusal, switch_refusal
 from stream_app.engine.learn.counting import CurrentRules, FirstRules
 from stream_app.engine.learn.history import extend_history
 from stream_app.engine.log.records import Change, Epoch, Sightings, Switch, Tally
-from stream_app.engine.log.rows import Disabled, ExperimentRow, pack_arrays
+from stream_app.engine.log.rows import Disabled, ExperimentRow, pack_arrays, pack_row
 from stream_app.errors import FormatError
 from stream_app.model import wording
 from stream_app.model.config import FIRST_RULES, ExperimentConfig, with_current_rules
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.calendar_learner import CalendarLearner
-
-# Propensities that moved less than this share of themselves are not worth an epoch.
-MIN_PROPENSITY_CHANGE = 0.01
+from stream_app.stats.learner import Allocation
 
 
 class RunningExperiment:
     def __init__(self, row: ExperimentRow) -> None:
-        self.row = row
-        self._rules = _rules_of(row)
+        """Changes a copy of the row. Arrays are only ever replaced, so the copy shares them."""
+        self.row = deepcopy(replace(row, statistics={}, arrivals={}))
+        self.row.statistics, self.row.arrivals = row.statistics, row.arrivals
+        self._built: FirstRules | CurrentRules | None = None
+        self._uncounted: list[tuple[list[Tally], list[Sightings]]] = []
         self._arms = list(range(len(row.config.arms)))
         self._shapes = [list(range(len(row.config.metrics))), *row.config.windows().values()]
         self._commanded = False
@@ -35,6 +39,26 @@ class RunningExperiment:
         )
         experiment._commanded = True
         return experiment
+
+    @property
+    def _rules(self) -> FirstRules | CurrentRules:
+        """Built when it is needed, so that a tick holds one large learner at a time."""
+        row = self.row
+        if self._built is None:
+            row.statistics, row.packed = row.all_statistics(), b""
+            self._built = FirstRules(row) if row.config.rules == FIRST_RULES else CurrentRules(row)
+        uncounted, self._uncounted = self._uncounted, []
+        for each in uncounted:
+            self._built.count(*each)
+        return self._built
+
+    def put_away(self) -> bytes:
+        """Returns the row that was just settled, packed."""
+        packed = pack_row(self.row)
+        self.row.put_away(packed)
+        if self.row.packed:
+            self._built = None
+        return packed
 
     def reconfigure(self, config: ExperimentConfig, at_ms: int) -> bool:
         row = self.row
@@ -50,7 +74,7 @@ class RunningExperiment:
             learner.take_over(self._rules.learner, row.winner, np.array(row.units, float), row.epoch, at_ms)
             row.statistics = pack_arrays(learner.state())
         row.config, row.tripped = config, {}
-        self._rules, self._commanded = _rules_of(row), True
+        self._built, self._commanded = None, True
         if isinstance(self._rules, CurrentRules) and not is_upgrade:
             self._rules.learner.follow_change(old)
         return True
@@ -101,7 +125,7 @@ class RunningExperiment:
         for tally in tallies:
             if tally.arms != self._arms or tally.metrics not in self._shapes:
                 raise FormatError(f"a tally of {tally.experiment!r} is of other arms or metrics than it has")
-        self._rules.count(tallies, sightings)
+        self._uncounted.append((tallies, sightings))
 
     def settle(self, position: int, at_ms: int) -> Epoch | None:
         """Bring the row up to this record of the tally log. Returns the epoch that then starts, if any."""
@@ -133,20 +157,19 @@ class RunningExperiment:
         allocation = learner.allocate()
         enabled = [arm not in row.disabled for arm in self._arms]
         tickets, active = to_tickets(allocation.propensities, enabled), allocation.active.tolist()
-        moved = active != row.active or any(
-            abs(new - old) > old * MIN_PROPENSITY_CHANGE
-            for new, old in zip(tickets, row.tickets, strict=True)
+        held = Allocation(np.array(row.tickets, float), np.array(row.active), row.winner, row.winner_beaten)
+        new = Allocation(
+            np.array(tickets, float), allocation.active, allocation.winner, allocation.winner_beaten
+        )
+        starts = self._commanded or (
+            row.state not in FINAL_STATES
+            and bool(new.calls_for_an_epoch(held, is_due=is_due, may_move=may_move))
         )
         if allocation.winner != row.winner:
-            is_due, row.winner_epoch = True, None
-        starts = self._commanded or ((is_due or (moved and may_move)) and row.state not in FINAL_STATES)
+            row.winner_epoch = None
         row.winner, row.winner_beaten = allocation.winner, allocation.winner_beaten
         if starts or row.state in FINAL_STATES:
             row.active = active
         if starts:
             row.tickets = tickets
         return starts
-
-
-def _rules_of(row: ExperimentRow) -> FirstRules | CurrentRules:
-    return FirstRules(row) if row.config.rules == FIRST_RULES else CurrentRules(row)
