@@ -74,7 +74,7 @@ def _describe(verb: str, path: Path, contents: "Contents", shards: int, as_json:
     from stream_app.model.wording import date_and_time
 
     if as_json:
-        names = "taken_ms", "watermark_ms", "units", "unconfirmed_decisions"
+        names = "taken_ms", "read_until_ms", "units", "unconfirmed_decisions"
         print_json({"shards": shards} | {name: getattr(contents, name) for name in names})
     else:
         held = f"{contents.units:,} unit{'s' * (contents.units != 1)} in {shards} shard{'s' * (shards != 1)}"

@@ -54,6 +54,10 @@ class Deployment(ABC):
         """All of an input's records before its offset are in the shards' logs."""
         return {}
 
+    def read_until_ms(self, offsets: InputOffsets, watermark_ms: int) -> int:
+        """The time that `input_offsets` stand for, which is at least the watermark."""
+        return watermark_ms
+
     def removable_ends(self) -> dict[str, list[int]]:
         """By topic id and partition: how far a cut that is marked now will go in other topics."""
         return {}

@@ -17,7 +17,7 @@ class Origin:
     shards: int
     sources: SourcesRow
     input_offsets: InputOffsets
-    watermark_ms: int
+    read_until_ms: int
 
 
 class Destination(ABC):

@@ -12,7 +12,7 @@ from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import NEVER_MS
 from stream_app.engine.log.rows import pack_row
 from stream_app.runtime.clock import wall_ms
-from stream_app.runtime.deployment import Deployment, InputOffsets
+from stream_app.runtime.deployment import Deployment
 from stream_app.upkeep.backup_file import BackupWriter, Contents, writing
 from stream_app.upkeep.capturing import Capture
 from stream_app.upkeep.splitting import check_split, split
@@ -43,31 +43,33 @@ def _attempt(deployment: Deployment, out: Path, shards: int | None, progress: Pr
 
         input_offsets, table = deployment.input_offsets(), deployment.table()
         with logs_of(deployment) as logs:
-            return write_backup(writer, Capture(table, logs), snapshot_of, input_offsets, shards)
+            contents = write_shards(writer, Capture(table, logs), snapshot_of, shards)
+        contents.input_offsets = input_offsets
+        contents.read_until_ms = deployment.read_until_ms(input_offsets, contents.read_until_ms)
+        writer.finish(contents)
+        return contents
 
 
-def write_backup(
+def write_shards(
     writer: BackupWriter,
     capture: Capture,
     snapshot_of: Callable[[int], Mapping[bytes, bytes]],
-    input_offsets: InputOffsets,
-    shards: int | None = None,
+    shards: int | None,
 ) -> Contents:
-    """It holds one shard's state at a time."""
+    """It holds one shard's state at a time. Of the inputs, the contents then know only the watermark."""
     logs, shards = capture.logs, shards or capture.logs.extent.shards
     check_split(logs, shards)
     rows = {key: pack_row(row) for key, row in capture.table.rows.items()}
-    contents = Contents(wall_ms(), rows, [], input_offsets, NEVER_MS, 0, 0, 0)
+    contents = Contents(wall_ms(), rows, [], {}, NEVER_MS, 0, 0, 0)
     for number in range(logs.extent.shards):
         shard = capture.shard(number, snapshot_of(number))
         for state in split(shard, logs, shards):
             writer.add_shard(state.header.shard, parts_of(state))
             del state
-        contents.watermark_ms = min(contents.watermark_ms, shard.header.watermark_ms)
+        contents.read_until_ms = min(contents.read_until_ms, shard.header.watermark_ms)
         contents.next_id = max(contents.next_id, shard.header.position + shard.header.id_offset)
         contents.units += shard.units.size
         del shard
     contents.tallies = list(map(pack, capture.uncounted))
     contents.unconfirmed_decisions = capture.unconfirmed_decisions
-    writer.finish(contents)
     return contents

@@ -35,7 +35,7 @@ class Contents(msgspec.Struct):
     policy_rows: dict[str, bytes]  # as of the last tick
     tallies: list[bytes]  # those that the rows have not counted, in order
     input_offsets: InputOffsets
-    watermark_ms: int  # the least of all shards'
+    read_until_ms: int  # it has all that the inputs had before this time
     next_id: int  # above the position in any decision's id
     units: int
     unconfirmed_decisions: int  # at most so many were drawn and not yet published

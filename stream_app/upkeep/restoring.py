@@ -33,7 +33,7 @@ def restore(backup: BackupReader, into: Destination, now_ms: int, progress: Prog
     with _naming(backup):
         table, tallies = _readable_parts(backup)
     starts = into.begin(
-        Origin(backup.checksum, shards, table.sources, contents.input_offsets, contents.watermark_ms)
+        Origin(backup.checksum, shards, table.sources, contents.input_offsets, contents.read_until_ms)
     )
     id_offset = max(contents.next_id, (now_ms - IDS_SINCE_MS) * IDS_A_MILLISECOND)
     saved = rebased_rows(table, starts)

@@ -32,4 +32,5 @@ def running(folder):
     """The stages on a folder, which must replay without a difference afterwards."""
     with closing(Store(folder)) as store:
         yield Pipeline(store)
-        assert replay(FolderLogs(store)).difference is None
+        difference = replay(FolderLogs(store)).difference
+        assert difference is None, difference

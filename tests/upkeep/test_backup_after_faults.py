@@ -13,7 +13,7 @@ from stream_app.engine.log.framing import Kind, kind_of
 from stream_app.engine.log.records import Save
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import UnavailableError
-from stream_app.upkeep.backing_up import write_backup
+from stream_app.upkeep.backing_up import write_shards
 from stream_app.upkeep.backup_file import writing
 from stream_app.upkeep.capturing import Capture
 from tests.audit.test_faulty_runs import logs_of
@@ -84,7 +84,8 @@ def check_moment(earlier, cluster, is_cut, parts, folder):
     with writing(path) as writer:
         capture = Capture(PolicyTable(compacted(earlier.policies)), logs)
         shards = logs.extent.shards * (1 if logs.savepoint else parts)
-        contents = write_backup(writer, capture, lambda n: compacted(earlier.snapshots[n]), {}, shards)
+        contents = write_shards(writer, capture, lambda n: compacted(earlier.snapshots[n]), shards)
+        writer.finish(contents)
     expected = expected_of(cluster)
     with running(restore_folder(path, folder)) as pipeline:
         for days in (1, 2):

@@ -200,9 +200,10 @@ def test_inputs_go_on_from_the_backup_in_the_same_topics_and_in_a_mirror(kafka, 
         produce(kafka, f"{old}.outcomes", *before)
         produce(kafka, orders, ({"buyer": "ann", "total": 2}, None))
         eventually(lambda: revenue(worker) == 3)
-        worker.wait_status("quick", closed=1)
     with Target(kafka.address, topic_prefix=old).open() as deployment:
-        back_up(deployment, tmp_path / "backup")
+        contents = back_up(deployment, tmp_path / "backup")
+        unread = deployment.read_until_ms({}, 0)
+        assert unread < deployment.read_until_ms(contents.input_offsets, 0) <= contents.read_until_ms
     after = spending(10), wall_ms()
     produce(kafka, f"{old}.outcomes", after)
     produce(kafka, orders, ({"buyer": "ann", "total": 20}, None))

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from stream_app.engine.log.codec import unpack
 from stream_app.engine.log.records import Tallies, TopicStart
-from stream_app.engine.log.rows import CHECKPOINT_KEY, SOURCES_KEY, Checkpoint, ExperimentRow, Row
+from stream_app.engine.log.rows import CHECKPOINT_KEY, SOURCES_KEY, Checkpoint, ExperimentRow, Row, pack_row
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.model.published import Receipt
 
@@ -14,7 +15,7 @@ from stream_app.model.published import Receipt
 def rebased_rows(table: PolicyTable, starts: dict[str, TopicStart]) -> dict[str, Row]:
     """Those that learn goes on from, with the checkpoint last."""
     rows: dict[str, Row] = {
-        name: replace(row, position=0, counted_through={})
+        name: replace(_unpacked(name, row), position=0, counted_through={})
         for name, row in sorted(table.rows.items())
         if isinstance(row, ExperimentRow)
     }
@@ -23,6 +24,11 @@ def rebased_rows(table: PolicyTable, starts: dict[str, TopicStart]) -> dict[str,
     old = table.checkpoint
     checkpoint = Checkpoint(0, dict.fromkeys(rows, 0), {}, old.unmatched, old.next_close_ms)
     return rows | {CHECKPOINT_KEY: checkpoint}
+
+
+def _unpacked(name: str, row: ExperimentRow) -> ExperimentRow:
+    """As it is stored, and not as a table keeps it in memory."""
+    return unpack(pack_row(row), (ExperimentRow,), f"the row of {name!r}")
 
 
 def rebased_receipts(table: PolicyTable) -> list[Receipt]:

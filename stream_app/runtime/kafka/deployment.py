@@ -18,7 +18,7 @@ from stream_app.engine.writes import Partition
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 from stream_app.model.sources import Source
 from stream_app.runtime.deployment import Deployment, InputOffsets
-from stream_app.runtime.kafka import bookmarks, trimming
+from stream_app.runtime.kafka import bookmarks, inputs_read, trimming
 from stream_app.runtime.kafka.admin import REQUEST_TIMEOUT_MS, Admin
 from stream_app.runtime.kafka.pinning import check_pin, pin
 from stream_app.runtime.kafka.settings import KafkaSettings
@@ -129,11 +129,13 @@ class KafkaDeployment(Deployment):
     def input_offsets(self) -> InputOffsets:
         # The group's offsets expire, and then the bookmarks have them.
         commits = self.admin.committed() or bookmarks.commits_of(self._snapshot_records(0, None))
-        offsets: InputOffsets = {}
-        for (topic, number), (offset, topic_id) in commits.items():
-            if topic != self.settings.topics.shards:
-                offsets.setdefault(topic_id, {})[number] = offset
-        return offsets
+        inputs = {each: commit for each, commit in commits.items() if each[0] != self.settings.topics.shards}
+        return inputs_read.offsets_of(inputs, self.table().sources.starts)
+
+    def read_until_ms(self, offsets: InputOffsets, watermark_ms: int) -> int:
+        topics = self.settings.topics
+        inputs = [topics.exposures, topics.outcomes, *self.table().sources.starts]
+        return inputs_read.read_until_ms(self.admin, inputs, offsets, watermark_ms)
 
     def snapshot_keys(self, shard: int) -> list[bytes]:
         is_held = {key: bool(data) for key, data in self._snapshot_records(shard, None)}

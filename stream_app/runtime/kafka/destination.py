@@ -94,20 +94,13 @@ class KafkaDestination(Destination):
         return found
 
     def _start_of(self, name: str, facts: TopicFacts, origin: Origin) -> TopicStart:
-        """In a topic that the backup has not read, what came before its watermark is taken as counted."""
+        """A topic that the backup has not read may be a mirror, whose history must not count again."""
         partitions = [(name, number) for number in range(facts.partitions)]
-        known = [origin.input_offsets.get(facts.id, {})]
-        if (start := origin.sources.starts.get(name)) and start.topic_id == facts.id:
-            known.append(dict(enumerate(start.offsets)))
-        if not any(known):
-            found = self._admin.offsets_from(partitions, origin.watermark_ms)
+        if (read := origin.input_offsets.get(facts.id)) is None:
+            found = self._admin.offsets_from(partitions, origin.read_until_ms)
             return TopicStart(facts.id, [found[each] for each in partitions])
         retained = self._admin.offset_ranges(partitions)
-        offsets = [
-            max((each[number] for each in known if number in each), default=retained[name, number].start)
-            for _, number in partitions
-        ]
-        return TopicStart(facts.id, offsets)
+        return TopicStart(facts.id, [read.get(each[1], retained[each].start) for each in partitions])
 
     def _begin_log(self, log: Partition, record: bytes) -> None:
         if self._written.get(log):
