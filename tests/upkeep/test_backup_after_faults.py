@@ -9,8 +9,9 @@ from fractions import Fraction
 
 import pytest
 
+from stream_app.engine.log.codec import pack
 from stream_app.engine.log.framing import Kind, kind_of
-from stream_app.engine.log.records import Save
+from stream_app.engine.log.records import Epochs, Save
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import UnavailableError
 from stream_app.upkeep.backing_up import write_shards
@@ -46,7 +47,9 @@ def expected_of(cluster):
     cluster = copy.deepcopy(cluster)
     cluster.healthy = True
     next(step for step in workers.learn(cluster, random.Random(0)) if step == workers.IDLE)
-    cluster.shard_logs = [[r for r in log if kind_of(r) != Kind.BARRIER] for log in cluster.shard_logs]
+    nothing = pack(Epochs(0, 0, []))  # in place of barriers, which the oracle does not know
+    for log in cluster.shard_logs:
+        log[:] = [nothing if kind_of(record) == Kind.BARRIER else record for record in log]
     return expect(cluster)
 
 
