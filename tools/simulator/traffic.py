@@ -149,8 +149,17 @@ class Traffic:
             entry.state = "open"
         if not topic.stamped_by_broker and rng.random() < 0.15:
             entry.stamp_ms += rng.choice([-DAY_MS, -500, 500, DAY_MS])
+        elif name == "outcomes":
+            entry.by_http = rng.random() < 0.4
         entries.append(entry)
         return entry
+
+    def retry(self, outcome):
+        """Over HTTP."""
+        now_ms, entries = self.cluster.now_ms, self.cluster.inputs["outcomes"].partitions[0]
+        visible_ms = max(now_ms, entries[-1].visible_ms if entries else 0)
+        value, events = encode(outcome, self.rng), {"outcomes": [outcome]}
+        entries.append(Entry(value, events, now_ms, now_ms, visible_ms, by_http=True))
 
     def _unit(self):
         unit = self.rng.choice(self._units[-self.rng.choice([1, 4, 4, 12, 1000]) :])
