@@ -45,7 +45,7 @@ class Photographed(Marked):
 def expected_of(cluster):
     """By the oracle, once every logged command is in the shards."""
     cluster = copy.deepcopy(cluster)
-    cluster.healthy = True
+    cluster.healthy, cluster.decided_ms = True, {}  # a late decision's record may still be on its way
     next(step for step in workers.learn(cluster, random.Random(0)) if step == workers.IDLE)
     nothing = pack(Epochs(0, 0, []))  # in place of barriers, which the oracle does not know
     for log in cluster.shard_logs:

@@ -15,6 +15,7 @@ from stream_app.audit.replay import replay
 from stream_app.cli.options import Target
 from stream_app.errors import ArmstreamError
 from stream_app.runtime.clock import wall_ms
+from stream_app.runtime.embedded.deployment import EmbeddedDeployment
 from stream_app.runtime.kafka.deployment import KafkaDeployment
 from stream_app.upkeep.backing_up import back_up
 from stream_app.upkeep.backup_file import reading
@@ -22,6 +23,7 @@ from stream_app.upkeep.restoring import restore
 from tests.upkeep.backups import DAY_MS, back_up_folder, restore_folder, running
 from tests.upkeep.stored import stored_bytes
 from tests.upkeep.test_backup_file import future_of, interrupt
+from tools.support.rig import Rig, design
 from tools.support.shop import run_shop
 from tools.support.workers import Worker, armstream, eventually, new_prefix
 
@@ -212,7 +214,7 @@ def test_inputs_go_on_from_the_backup_in_the_same_topics_and_in_a_mirror(kafka, 
 
     shared = "--outcomes-topic", f"{old}.outcomes", "--decisions-topic", f"{old}.decisions"
     for target in ((*on(same), *shared), on(mirrored)):
-        restore_topics(tmp_path / "backup", Target(**fields_of(target)))
+        restore_to(tmp_path / "backup", Target(**fields_of(target)))
         with Worker(*target) as worker:
             assert books.visit(worker, ["ann"])[0]["reason"] == "sticky"
             books.visit(worker, ["bob"])
@@ -225,7 +227,19 @@ def test_inputs_go_on_from_the_backup_in_the_same_topics_and_in_a_mirror(kafka, 
         Target(kafka.address, topic_prefix=same).open()
 
 
-def restore_topics(path, target, **options):
+def test_the_time_until_a_restore_costs_no_unit_its_window(target, tmp_path):
+    rig = Rig(design(window="1h"))  # whose clock is far behind
+    rig.expose("ann")
+    rig.advance(at=1_000)
+    back_up(EmbeddedDeployment(rig.store), tmp_path / "backup")
+    restore_to(tmp_path / "backup", Target(**fields_of(target)))
+    with Worker(*target) as worker:
+        Books().spend(worker, ["ann"])
+        eventually(lambda: revenue(worker) == 3, what=lambda: worker.status("shop"))
+        assert worker.status("shop")["closed"] == 0
+
+
+def restore_to(path, target, **options):
     with reading(path) as backup, closing(target.destination(None)) as destination:
         restore(backup, destination, wall_ms(), **options)
 
@@ -247,14 +261,14 @@ def test_an_interrupted_restore_keeps_workers_out_until_it_is_run_again(kafka, t
         patched.setattr(KafkaDeployment, "write", write_all_but_the_checkpoint)
         for options in ({"progress": interrupt}, {}):
             with pytest.raises(KeyboardInterrupt):
-                restore_topics(tmp_path / "backup", target, **options)
+                restore_to(tmp_path / "backup", target, **options)
             with pytest.raises(ArmstreamError, match="has not finished"):
                 target.open(create=True)
     with pytest.raises(ArmstreamError, match="part of another backup"):
-        restore_topics(tmp_path / "other", target)
-    restore_topics(tmp_path / "backup", target)
+        restore_to(tmp_path / "other", target)
+    restore_to(tmp_path / "backup", target)
     with pytest.raises(ArmstreamError, match="hold a deployment"):
-        restore_topics(tmp_path / "backup", target)
+        restore_to(tmp_path / "backup", target)
     with target.open() as deployment:
         back_up(deployment, tmp_path / "again")
     assert future_of(restore_folder(tmp_path / "again", tmp_path / "new")) == future_of(shop)
@@ -266,6 +280,6 @@ def test_nothing_is_written_while_a_sources_topic_is_missing(kafka, tmp_path):
     succeed("experiment", "apply", tmp_path / "experiments.toml", "--data-dir", tmp_path / "data")
     back_up_folder(tmp_path / "data", tmp_path / "backup")
     with pytest.raises(ArmstreamError, match=f"topic {prefix}-orders does not exist"):
-        restore_topics(tmp_path / "backup", Target(kafka.address, topic_prefix=prefix))
+        restore_to(tmp_path / "backup", Target(kafka.address, topic_prefix=prefix))
     with closing(KafkaAdminClient(bootstrap_servers=kafka.address)) as admin:
         assert not [topic for topic in admin.list_topics() if topic.startswith(prefix)]

@@ -20,6 +20,7 @@ def rebase(state: ShardState, id_offset: int) -> None:
     state.outcomes.rows["place"] -= header.position << PLACE_BITS
     header.position, header.id_offset = 1, id_offset
     header.epoch_positions, header.erased_through = [0] * len(header.epoch_positions), 0
+    state.unconfirmed.replace(state.unconfirmed.rows[:0].copy())  # nobody is left to publish them
     header.partitions = {}  # the next watermark declares the new inputs
 
 
