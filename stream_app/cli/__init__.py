@@ -14,6 +14,7 @@ from stream_app.cli import (
     experiment,
     explain,
     export,
+    forget,
     plan,
     replay,
     report,
@@ -40,6 +41,7 @@ app.command()(plan.plan)
 app.command()(export.export)
 app.command()(replay.replay)
 app.command()(explain.explain)
+app.command()(forget.forget)
 app.command()(analyze.analyze)
 app.command()(dead_letters.dead_letters)
 app.command()(backup.backup)
