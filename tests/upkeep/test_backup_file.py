@@ -73,7 +73,7 @@ def test_it_holds_no_ids(backup):
 def test_commands_that_no_worker_has_obeyed_are_in_it(shop, tmp_path):
     (shard,), (key,) = locate([b"u7"], 2)
     with closing(Store(shop)) as store, store.transaction():
-        store.append_to_tally_log(pack(Forget(LATER_MS, {int(shard): [int(key)]})))
+        store.append_to_tally_log(pack(Forget(LATER_MS - 1, {int(shard): [int(key)]})))
         store.append_to_tally_log(pack(Change(LATER_MS, "checkout", "paused")))
     back_up_folder(shop, tmp_path / "backup")
     with running(restore_folder(tmp_path / "backup", tmp_path / "new")) as pipeline:
@@ -108,8 +108,8 @@ def test_export_and_explain_work_on_a_restored_folder(backup, tmp_path):
 def test_a_split_backup_has_the_same_future_and_goes_on_from_the_rewards_so_far(shop, tmp_path):
     now_ms, results = START_MS + 32_000, []
     with running(shop) as pipeline:
-        (shard,), (key,) = locate([b"u319"], 2)
-        pipeline.execute(Forget(now_ms, {int(shard): [int(key)]}))
+        shards, keys = locate([unit.encode() for unit in UNITS[-10:]], 2)
+        pipeline.execute(Forget(now_ms, {shard: keys[shards == shard].tolist() for shard in range(2)}))
     back_up_folder(shop, tmp_path / "backup", shards=6)
     for folder in (shop, restore_folder(tmp_path / "backup", tmp_path / "new")):
         with running(folder) as pipeline:

@@ -27,7 +27,7 @@ def rebase(state: ShardState, id_offset: int) -> None:
 def part_of(state: ShardState, number: int, parts: int, owns: Callable[[Rows], Mask]) -> ShardState:
     """As shard `number`, with the units whose keys it `owns`."""
     header, experiments = copy.deepcopy(state.header), state.experiments.rows.copy()
-    own_units, own_outcomes = owns(state.units.rows["key"]), owns(state.outcomes.rows["key"])
+    own_units, own_outcomes = (owns(_keys_of(state, each.rows)) for each in (state.units, state.outcomes))
     units, windows = state.units.rows.compress(own_units), state.windows.rows
     windows = windows.compress((windows["close_at"] != NEVER_MS) & own_units[windows["unit"]])
     windows["unit"] = (own_units.cumsum(dtype=np.uint32) - 1)[windows["unit"]]
@@ -47,6 +47,15 @@ def part_of(state: ShardState, number: int, parts: int, owns: Callable[[Rows], M
         "totals": _totals_of(state, units[windows["unit"]]),
     }
     return ShardState(header, tables)
+
+
+def _keys_of(state: ShardState, rows: Rows) -> Rows:
+    """While a forgotten unit's events may still come, its stand-in goes where they will."""
+    own = {stand_in: key for _, stand_ins in state.header.erasing for key, stand_in in stand_ins.items()}
+    keys: Rows = rows["key"].copy()
+    standing_in = np.isin(keys, np.array(list(own), np.uint64))
+    keys[standing_in] = [own[key] for key in keys[standing_in].tolist()]
+    return keys
 
 
 def _totals_of(state: ShardState, units: Rows) -> Rows:
