@@ -11,11 +11,18 @@ import msgspec
 
 from stream_app.audit.archive import ARCHIVE_VERSION
 from stream_app.audit.export import export
+from stream_app.engine import hashing
 from stream_app.engine.assign import snapshots
+from stream_app.engine.log.codec import pack
 from stream_app.engine.log.framing import ENVELOPE_VERSION
-from stream_app.runtime.embedded.store import STORE_VERSION
+from stream_app.engine.log.records import Forget, Save
+from stream_app.runtime.embedded.deployment import EmbeddedDeployment
+from stream_app.runtime.embedded.pipeline import Pipeline
+from stream_app.runtime.embedded.store import STORE_VERSION, Store
+from stream_app.upkeep.cutting import cut
 from tools.support.queries import status_totals
 from tools.support.shop import folder_logs, run_shop
+from tools.support.workers import armstream
 
 FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
 CURRENT = FIXTURES / f"records{ENVELOPE_VERSION}-store{STORE_VERSION}-archive{ARCHIVE_VERSION}"
@@ -29,8 +36,23 @@ def generate(folder):
     with folder_logs(folder / "data") as logs:
         report = export(logs, folder / "archive")
     assert report.ok, report.difference
+    _cut_and_back_up(folder)
     expected = {"digest": report.digest, "totals": list(status_totals(report.experiments).items())}
     (folder / "expected.json").write_bytes(msgspec.json.encode(expected) + b"\n")
+
+
+def _cut_and_back_up(folder):
+    """The same past, with a unit forgotten, in a folder that starts from a savepoint."""
+    shutil.copytree(folder / "data", folder / "cut")
+    with EmbeddedDeployment(Store(folder / "cut")) as deployment:
+        pipeline, (shard, key) = Pipeline(deployment.store), hashing.locate([b"u300"], 2)
+        at_ms = max(pipeline.watermarks_ms)
+        pipeline.execute(Forget(at_ms, {int(shard[0]): [int(key[0])]}))
+        position = deployment.append(pack(Save(at_ms, 86_400_000)))
+        pipeline.advance(at_ms + 1)
+        cut(deployment, position)
+    (folder / "cut" / "lock").unlink()
+    assert not armstream("backup", "--data-dir", folder / "cut", "--out", folder / "backup").returncode
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from stream_app.engine.assign import chunks, tables
 from stream_app.engine.assign.snapshots import DurableShard
 from stream_app.engine.log.framing import ENVELOPE_VERSION, MAGIC
+from stream_app.engine.log.savepoints import prefix_of
 from tools.support.lone_shard import LoneShard
 from tools.support.rig import GRACE, WINDOW, Rig, design
 
@@ -122,6 +123,15 @@ def test_outcomes_that_stay_are_not_written_again_when_others_among_them_go():
     recovered = DurableShard(0, {key: data for key, data in (stored | more).items() if data})
     for name in ("outcomes", "totals"):
         assert (recovered.shard.tables()[name].rows == shard.durable.shard.tables()[name].rows).all()
+
+
+def test_a_savepoint_serves_when_no_snapshot_is_newer_and_is_never_removed():
+    log, said = history()
+    saved = {prefix_of(7) + key: data for key, data in (stored_at(30) | {b"row:manifest:99": b"row"}).items()}
+    assert DurableShard(0, saved | stored_at(40)).position == 40
+    recovered = DurableShard(0, saved | stored_at(20))
+    assert (recovered.position, recovered.skipped, run(recovered, log)) == (30, [], said[30:])
+    assert not saved.keys() & parts_of(recovered.snapshot()).keys()
 
 
 def test_a_snapshot_that_was_never_stored_is_not_built_upon():

@@ -1,5 +1,6 @@
 """A shard's state as immutable chunks and a manifest. A snapshot only shortens recovery."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +11,13 @@ from stream_app.engine.assign.shard import Output, Shard
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.log.codec import decode, encode, pack, unpack
 from stream_app.engine.log.records import Barrier, Block, Rows, read_shard_record
+from stream_app.engine.log.savepoints import PART_PREFIX
 from stream_app.engine.log.snapshots import Manifest, ShardHeader, StoredTable
 from stream_app.engine.writes import Round, Writes
 from stream_app.errors import FormatError
 
 MANIFEST_PREFIX = b"manifest:"
+_MANIFEST_KEY = re.compile(rb"(|%s\d+/)(%s\d+)" % (PART_PREFIX, MANIFEST_PREFIX))
 PARTS_IN_A_ROUND = 16
 # Work is counted in rows. Replaying a record costs about as much as this many of them.
 RECORD_WORK = 200
@@ -109,8 +112,7 @@ def _new_pools() -> dict[str, Pool]:
 
 def _manifests(stored: Mapping[bytes, bytes]) -> list[tuple[bytes, bytes]]:
     """Each one's prefix and the rest of its key, the newest first."""
-    split = (key.partition(MANIFEST_PREFIX) for key in stored if CHUNK_PREFIX not in key)
-    found = [(prefix, name + position) for prefix, name, position in split if position.isdigit()]
+    found = [(match[1], match[2]) for match in map(_MANIFEST_KEY.fullmatch, stored) if match]
     return sorted(found, key=lambda each: (each[1], not each[0]), reverse=True)
 
 

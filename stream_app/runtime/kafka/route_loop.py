@@ -73,7 +73,7 @@ class RouteLoop(Loop):
         retained = await asyncio.to_thread(admin.offset_ranges, stage.owned(facts))
         finished = self.carrier.finished
         committed = await asyncio.to_thread(admin.committed) | finished
-        if any(offsets.start and each not in committed for each, offsets in retained.items()):
+        if any(offsets.stop and each not in committed for each, offsets in retained.items()):
             committed = await self._bookmarks.load() | committed
         if any(offsets.stop < committed.get(each, (0, ""))[0] for each, offsets in retained.items()):
             retained = await asyncio.to_thread(self._retained_by_a_new_client, list(retained))
