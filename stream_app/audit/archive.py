@@ -17,6 +17,7 @@ from stream_app.audit.selection import Selection
 from stream_app.audit.tables import SCHEMAS
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError, FormatError, NewerFormatError
+from stream_app.runtime.files import sync
 
 ARCHIVE_VERSION = 2
 FORMAT_NAME = "armstream-archive"
@@ -106,15 +107,7 @@ def seal(folder: Path, manifest: Manifest) -> None:
     lines = THREADS.map(lambda name: f"{_sha256(folder / name)}  {name}\n", manifest.files())
     (folder / CHECKSUMS).write_text("".join(lines))
     for name in [*manifest.files(), CHECKSUMS, *["logs"] * bool(manifest.logs()), "."]:
-        _sync(folder / name)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync(folder / name)
 
 
 class Archive(Logs):

@@ -12,7 +12,7 @@ SLOW_PRODUCER_WATERMARK_MS = 5_000
 # A shard reports at once for each block, until they come faster than busy watermarks by this many.
 REPORT_BURST = 4
 # A due window waits for at most this part of the shortest window that is running.
-CLOSING_PACE_RATIO = 16
+CLOSING_PACE_RATIO = 8
 # What a watermark or a command did is in the policy table about this much later.
 TABLE_LAG_MS = 1_000
 MIN_OUTAGE_MS = 3_000

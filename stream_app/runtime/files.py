@@ -1,4 +1,4 @@
-"""Gives a finished file its name."""
+"""Sees finished files onto the disk."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 
 def give_name(finished: Path, name: Path) -> None:
     """Durably, and never in place of another file: that is a FileExistsError."""
-    _sync(finished)
+    sync(finished)
     try:
         os.link(finished, name)
     except OSError:
@@ -14,10 +14,10 @@ def give_name(finished: Path, name: Path) -> None:
             raise FileExistsError(name) from None
         finished.rename(name)  # some file systems have no links
     finished.unlink(missing_ok=True)
-    _sync(name.parent)
+    sync(name.parent)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -34,7 +34,7 @@ LEAST_SHARE = 0.12
 
 @dataclass(frozen=True)
 class Budget:
-    bytes_a_second: float = 9_000
+    bytes_a_second: float = 8_000
     burst_bytes: int = 32_000
     # When no row has changed for so long, the waiting ones may draw on a reserve.
     quiet_ms: int = 3_000
