@@ -45,7 +45,7 @@ class _Watch:
         self.story = Story(
             experiment, unit, int(shard_of[0]), logs_start=savepoint.at_ms if savepoint else None
         )
-        self._forgotten = Forgotten.read(logs.read("tally"))
+        self._forgotten = Forgotten.read(logs.extent.savepoint, logs.read("tally"))
         self._coverage = self._forgotten.in_shard(self.story.shard)
         self._shard = InspectedShard(*first_state(logs, self.story.shard))
         self._experiment = self._serial = -1

@@ -72,7 +72,7 @@ def _writer(path: Path, table: str) -> pq.ParquetWriter:
 def _fill(
     folder: Path, logs: Logs, copying: Progress, replaying: Progress, selection: Selection | None
 ) -> Report:
-    exported_ms, forgotten = wall_ms(), Forgotten.read(logs.read("tally"))
+    exported_ms, forgotten = wall_ms(), Forgotten.read(logs.extent.savepoint, logs.read("tally"))
     blanked = BlankedLogs(logs, forgotten)
     if not selection:
         _copy(blanked, folder, copying)

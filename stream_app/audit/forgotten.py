@@ -15,6 +15,7 @@ from stream_app.audit.logs import Entry
 from stream_app.engine import hashing
 from stream_app.engine.log.framing import Kind, kind_of
 from stream_app.engine.log.records import NEVER_MS, Erasure, Forget, Rows, read_tally_record
+from stream_app.engine.log.savepoints import Savepoint
 from stream_app.model.events import Decision
 
 _UNIT_FIELD = re.compile(rb'"unit":"(?:[^"\\]|\\.)*"')
@@ -22,13 +23,15 @@ _decode_decision = msgspec.json.Decoder(Decision).decode
 
 
 class Forgotten:
-    def __init__(self) -> None:
-        self._commands: dict[int, Forget] = {}  # by position in the tally log
+    def __init__(self, savepoint: Savepoint | None = None) -> None:
+        self._commands: dict[int, Forget] = {}  # by position in the tally log; a savepoint's are negative
         self._at_ms: dict[int, int] = {}  # by key, of any shard: when it was last forgotten
+        for number, command in enumerate(savepoint.forgetting if savepoint else ()):
+            self.add(-1 - number, command)
 
     @classmethod
-    def read(cls, tally_log: Iterable[Entry]) -> "Forgotten":
-        forgotten = cls()
+    def read(cls, savepoint: Savepoint | None, tally_log: Iterable[Entry]) -> "Forgotten":
+        forgotten = cls(savepoint)
         for entry in tally_log:
             if kind_of(entry.data) == Kind.FORGET:
                 with suppress(Difference):  # a replay reports it
@@ -75,11 +78,14 @@ class Coverage:
     arrived when it was given. What comes after both is another unit's."""
 
     def __init__(self, erasures: Sequence[Erasure]) -> None:
-        self._ahead = {erasure.position: erasure for erasure in erasures}
+        self._ahead = {erasure.position: erasure for erasure in erasures if erasure.position >= 0}
         times_ms, counts = defaultdict[int, int](int), defaultdict[int, int](int)
         for erasure in erasures:
             for key in set(erasure.keys):
-                times_ms[key], counts[key] = max(times_ms[key], erasure.at_ms), counts[key] + 1
+                times_ms[key], counts[key] = (
+                    max(times_ms[key], erasure.at_ms),
+                    counts[key] + (erasure.position >= 0),
+                )
         keys = sorted(key for key in counts if 0 <= key < 2**64)
         self._keys = np.array(keys, np.uint64)
         self._at_ms = np.array([min(times_ms[key], NEVER_MS) for key in keys], np.int64)

@@ -27,7 +27,9 @@ class ForgottenLetters:
         first, partition = min([*asked, table.checkpoint.position + 1]), (self._topics.tallies, 0)
         kept = deployment.admin.offset_ranges([partition])[partition]
         records = deployment.read(partition, range(max(first, kept.start), kept.stop))
-        self._forgotten = Forgotten.read(Entry(record.offset, record.value or b"") for record in records)
+        self._forgotten = Forgotten.read(
+            table.savepoint, (Entry(each.offset, each.value or b"") for each in records)
+        )
 
     def __contains__(self, letter: Letter) -> bool:
         return bool(self._forgotten) and any(

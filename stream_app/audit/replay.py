@@ -72,7 +72,7 @@ class _Replay:
         self._logs, self._counts, self._digester = logs, counts, digester
         self._tallies, self._learning, self._tables = tallies, learning, tables
         self._meter = Meter(progress, logs.extent.records + len(logs.extent.tally_positions))
-        self._forgotten = Forgotten()
+        self._forgotten = Forgotten(logs.extent.savepoint)
         self._last_published: dict[str, bytes] = {}
 
     def as_published(self, name: str, recomputed: ExperimentRow) -> bytes:

@@ -35,6 +35,12 @@ def backup(
     with target.open() as deployment, showing_progress("Backing up") as progress:
         contents = back_up(deployment, out, shards, progress)
         _describe("Wrote", out, contents, shards or deployment.shards, as_json)
+    if count := sum(contents.unread.values()):
+        typer.echo(
+            f"It lacks {count:,} input records that no worker has read yet. They count after a restore only "
+            "if it reads the same topics, or mirrors; otherwise let a worker catch up, and back up again.",
+            err=True,
+        )
 
 
 @with_option_groups
@@ -62,6 +68,12 @@ def restore(
         ):
             restore_backup(found, destination, wall_ms(), progress)
     _describe("Restored", path, found.contents, found.shards, as_json)
+    if count := destination.left_behind:
+        typer.echo(
+            f"{count:,} records of the old inputs are not in the backup, and are not in the same topics now. "
+            "Unless a mirror has them, they are lost.",
+            err=True,
+        )
     if count := found.contents.unconfirmed_decisions:
         typer.echo(
             f"Up to {count:,} of its last decisions may never have been published. "
@@ -71,11 +83,15 @@ def restore(
 
 
 def _describe(verb: str, path: Path, contents: "Contents", shards: int, as_json: bool) -> None:
-    from stream_app.model.wording import date_and_time
+    from stream_app.model.wording import count, date_and_time
 
     if as_json:
         names = "taken_ms", "read_until_ms", "units", "unconfirmed_decisions"
-        print_json({"shards": shards} | {name: getattr(contents, name) for name in names})
+        print_json(
+            {"shards": shards}
+            | {name: getattr(contents, name) for name in names}
+            | {"unread": sum(contents.unread.values())}
+        )
     else:
-        held = f"{contents.units:,} unit{'s' * (contents.units != 1)} in {shards} shard{'s' * (shards != 1)}"
+        held = f"{count(contents.units, 'unit')} in {count(shards, 'shard')}"
         typer.echo(f"{verb} {path}: {held}, as of {date_and_time(contents.taken_ms)}")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stream_app.cli.figures import say_what_is_gone
 from stream_app.cli.options import AsJson, Target, with_option_groups
 from stream_app.cli.replay import conclude, live_logs, showing_progress, tune_process
 from stream_app.errors import ArmstreamError
@@ -49,6 +50,7 @@ def export(
     else:
         done = "Wrote nothing; an export with no filter keeps the logs as evidence"
     typer.echo(done, err=True)
+    say_what_is_gone(logs.extent, selection)
     conclude(report, as_json)
 
 

@@ -9,6 +9,8 @@ from stream_app.cli.options import Target
 from stream_app.cli.replay import refuse_two_targets
 
 if TYPE_CHECKING:
+    from stream_app.audit.logs import Extent
+    from stream_app.audit.selection import Selection
     from stream_app.engine.policy_table import PolicyTable
 
 
@@ -28,6 +30,18 @@ def table_and_time(target: Target, context: typer.Context, archive: Path | None)
             f"These figures are of the whole experiment, though the tables hold {manifest.selection}.",
             err=True,
         )
+        say_what_is_gone(manifest.extent, manifest.selection)
     if not manifest.digest:
         typer.echo("This archive's export found a difference, so these figures are unchecked.", err=True)
     return table, manifest.exported_ms or (archive / MANIFEST).stat().st_mtime_ns // 1_000_000
+
+
+def say_what_is_gone(extent: "Extent", selection: "Selection") -> None:
+    from stream_app.model.wording import date_and_time
+
+    if extent.savepoint and (selection.from_ms or 0) < extent.savepoint.at_ms:
+        typer.echo(
+            f"Events before {date_and_time(extent.savepoint.at_ms)} are gone, so the tables lack those "
+            "decisions and the windows that had closed by then. Their sums are not the experiment's totals.",
+            err=True,
+        )

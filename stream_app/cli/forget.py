@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, BinaryIO, cast
+from typing import Annotated, BinaryIO
 
 import typer
 
@@ -11,12 +11,6 @@ from stream_app.cli.experiment import execute
 from stream_app.cli.options import AsJson, Target, with_option_groups
 from stream_app.cli.output import print_json
 from stream_app.errors import ArmstreamError
-
-if TYPE_CHECKING:
-    from stream_app.engine.policy_table import PolicyTable
-    from stream_app.runtime.deployment import Deployment
-    from stream_app.runtime.embedded.deployment import EmbeddedDeployment
-    from stream_app.runtime.kafka.deployment import KafkaDeployment
 
 # Their hashes then fit the 1 MB that any broker takes in a record.
 MAX_UNITS = 100_000
@@ -41,14 +35,10 @@ def forget(
 
     ids = _ids(units or [], file)
     with target.open() as deployment:
-        command = Forget(wall_ms(), _keys(ids, _shards(target, deployment)))
+        command = Forget(wall_ms(), _keys(ids, deployment.shards))
         execute(deployment, command)
-        table = deployment.table()
-    retention_ms = table.retention.retention_ms
-    gone_by_ms, outside = (
-        command.at_ms + retention_ms if retention_ms else None,
-        _topics_outside(target, table),
-    )
+        retention_ms, outside = deployment.table().retention.retention_ms, deployment.topics_left_alone()
+    gone_by_ms = command.at_ms + retention_ms if retention_ms else None
     if as_json:
         print_json({"units": len(ids), "gone_by_ms": gone_by_ms, "topics_outside": outside})
     else:
@@ -68,12 +58,6 @@ def _ids(arguments: list[str], file: BinaryIO | None) -> set[bytes]:
     return ids
 
 
-def _shards(target: Target, deployment: "Deployment") -> int:
-    if target.broker:
-        return cast("KafkaDeployment", deployment).shard_log.partitions
-    return cast("EmbeddedDeployment", deployment).store.shards
-
-
 def _keys(ids: set[bytes], shards: int) -> dict[int, list[int]]:
     from stream_app.engine.hashing import locate
 
@@ -81,17 +65,6 @@ def _keys(ids: set[bytes], shards: int) -> dict[int, list[int]]:
     for shard, key in sorted(zip(*(column.tolist() for column in locate(ids, shards)), strict=True)):
         by_shard[shard].append(key)
     return dict(by_shard)
-
-
-def _topics_outside(target: Target, table: "PolicyTable") -> list[str]:
-    """Those that workers read, and that no retention of armstream's cuts."""
-    if not target.broker:
-        return []
-    from stream_app.runtime.kafka.trimming import own_inputs
-
-    settings = target.kafka()
-    inputs = {settings.topics.exposures, settings.topics.outcomes, *table.sources.by_topic()}
-    return sorted(inputs - set(own_inputs(settings)))
 
 
 def _lines(count: int, gone_by_ms: int | None, outside: list[str], target: Target) -> Iterator[str]:

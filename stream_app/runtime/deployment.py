@@ -58,12 +58,20 @@ class Deployment(ABC):
         """The time that `input_offsets` stand for, which is at least the watermark."""
         return watermark_ms
 
+    def await_inputs(self) -> dict[str, int]:
+        """Give running workers a while to log all that has arrived. Returns what is left, by topic id."""
+        return {}
+
+    def topics_left_alone(self) -> list[str]:
+        """Those with units' ids that no cut reaches."""
+        return []
+
     def removable_ends(self) -> dict[str, list[int]]:
         """By topic id and partition: how far a cut that is marked now will go in other topics."""
         return {}
 
-    def shorten_segments(self, most_ms: int) -> None:  # noqa: B027 - only a broker has any
-        """So that what is cut leaves the disk soon after."""
+    def fit_segments(self, old_ms: int, new_ms: int) -> None:  # noqa: B027 - only a broker has any
+        """To a change of retention, so that what is cut leaves the disk soon after."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -18,10 +18,13 @@ class Origin:
     sources: SourcesRow
     input_offsets: InputOffsets
     read_until_ms: int
+    unread: dict[str, int]  # by topic id: records that were waiting when the backup began
 
 
 class Destination(ABC):
     """From `begin` until `finish` has ended, only a restore can use it."""
+
+    left_behind = 0  # from `begin` on: the old inputs' records that the new deployment will never read
 
     @abstractmethod
     def begin(self, origin: Origin) -> dict[str, TopicStart]:

@@ -24,7 +24,7 @@ class Intake:
 
     def require_ready(self) -> None:
         if not self._backend.ready:
-            raise UnavailableError("the worker is starting, rebalancing or stopping; retry shortly")
+            raise UnavailableError("the worker is starting, rebalancing, stalled or stopping; retry shortly")
 
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes]:
         """Each exposure's decision, as JSON."""

@@ -117,7 +117,9 @@ def _paths() -> Json:
         "/": _operation("getReport", "The report page.", page, errors=(404, 503), refusal=page),
         "/openapi.json": _operation("getDescription", "This description.", _json({"type": "object"})),
         "/healthz": _probe("healthy", {200: "The process answers."}),
-        "/readyz": _probe("ready", {200: "It can decide.", 503: "It is starting, rebalancing or stopping."}),
+        "/readyz": _probe(
+            "ready", {200: "It can decide.", 503: "It is starting, rebalancing, stalled or stopping."}
+        ),
     }
     for path, operation in operations.items():
         for name in re.findall(r"{(\w+)}", path):

@@ -1,5 +1,6 @@
 """How often propensities may move. Each epoch is a cohort until its windows close, so this bounds memory."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,6 +60,16 @@ class Pace(Remembered):
         """From when the units and the time since the last epochs have paid for another."""
         return self.spent_ms - int((self.units / _EPOCH_COST_UNITS + _FREE_EPOCHS - 1) * _EPOCH_COST_MS)
 
+    @property
+    def next_move_ms(self) -> int:
+        """The next time at which the clock alone may allow a move."""
+        spaced_ms = 0 if self._has_few_cohorts else self.started_ms + math.ceil(self._spacing_ms)
+        return max(self.affordable_ms, spaced_ms)
+
+    @property
+    def _has_few_cohorts(self) -> bool:
+        return len(self._longest.cohorts) < min(_FEW_COHORTS, self._most_cohorts / 2)
+
     def start_epoch(self, number: int, now_ms: int) -> None:
         owed_ms = self.affordable_ms - now_ms + (_FREE_EPOCHS - 1) * _EPOCH_COST_MS
         self.spent_ms = now_ms + min(max(owed_ms, 0) + _EPOCH_COST_MS, _FREE_EPOCHS * _EPOCH_COST_MS)
@@ -72,7 +83,7 @@ class Pace(Remembered):
         cohorts = self._longest.cohorts
         if self.units and now_ms < self.affordable_ms:
             return False
-        if not self.units or len(cohorts) < min(_FEW_COHORTS, self._most_cohorts / 2):
+        if not self.units or self._has_few_cohorts:
             return True
         grown = self.units >= _GROWTH * cohorts.units.sum(axis=(0, -1)).mean()
         return len(cohorts) < self._most_cohorts and bool(

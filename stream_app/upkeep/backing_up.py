@@ -32,6 +32,7 @@ def back_up(
 
 def _attempt(deployment: Deployment, out: Path, shards: int | None, progress: Progress) -> Contents:
     with writing(out) as writer, closing(Spool(Entry)) as snapshots:
+        unread = deployment.await_inputs()
         # Copied first, since workers go on to replace them by ones from beyond the extent.
         for number in range(deployment.shards):
             for entry in entries_of_parts(deployment.live_snapshot(number)):
@@ -44,7 +45,7 @@ def _attempt(deployment: Deployment, out: Path, shards: int | None, progress: Pr
         input_offsets, table = deployment.input_offsets(), deployment.table()
         with logs_of(deployment) as logs:
             contents = write_shards(writer, Capture(table, logs), snapshot_of, shards)
-        contents.input_offsets = input_offsets
+        contents.input_offsets, contents.unread = input_offsets, unread
         contents.read_until_ms = deployment.read_until_ms(input_offsets, contents.read_until_ms)
         writer.finish(contents)
         return contents

@@ -39,6 +39,7 @@ class Contents(msgspec.Struct):
     next_id: int  # above the position in any decision's id
     units: int
     unconfirmed_decisions: int  # at most so many were drawn and not yet published
+    unread: dict[str, int] = {}  # by topic id: the inputs' records from before it began that it lacks
 
 
 class _Index(msgspec.Struct):

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stream_app.audit.logs import Progress, no_progress
+from stream_app.engine.assign.erasing import unfinished
 from stream_app.engine.assign.rebasing import rebase
 from stream_app.engine.assign.snapshots import parts_of, state_of
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.learn.rebasing import rebased_receipts, rebased_rows, rebased_tallies
 from stream_app.engine.log.codec import pack, unpack
-from stream_app.engine.log.records import Barrier, Save, Tallies
+from stream_app.engine.log.records import Barrier, Forget, Save, Tallies
 from stream_app.engine.log.rows import SAVEPOINT_KEY, ExperimentRow, Row, pack_row
 from stream_app.engine.log.savepoints import Savepoint, parts_of_rows, prefix_of
 from stream_app.engine.policy_table import PolicyTable
@@ -33,21 +34,34 @@ def restore(backup: BackupReader, into: Destination, now_ms: int, progress: Prog
     with _naming(backup):
         table, tallies = _readable_parts(backup)
     starts = into.begin(
-        Origin(backup.checksum, shards, table.sources, contents.input_offsets, contents.read_until_ms)
+        Origin(
+            backup.checksum,
+            shards,
+            table.sources,
+            contents.input_offsets,
+            contents.read_until_ms,
+            contents.unread,
+        )
     )
     id_offset = max(contents.next_id, (now_ms - IDS_SINCE_MS) * IDS_A_MILLISECOND)
     saved = rebased_rows(table, starts)
     saved_rows = {key: pack_row(row) for key, row in saved.items()}
+    forgetting: list[Forget] = []
     for number in range(shards):
         progress(number, shards)
-        parts = _rebased_parts(backup, number, id_offset) | (parts_of_rows(saved_rows) if number == 0 else {})
+        state = _state(backup, number)
+        rebase(state, id_offset)
+        forgetting += unfinished(state.header)
+        parts = parts_of(state) | (parts_of_rows(saved_rows) if number == 0 else {})
         into.put_shard(number, pack(Barrier(0)), {prefix_of(0) + key: data for key, data in parts.items()})
-        del parts
+        del state, parts
     # So a digest of the new logs also vouches for the backup that they began from.
     hashes = [hashlib.sha256(b"%s%d" % (backup.checksum, log)).digest() for log in range(shards + 1)]
     own = Receipt(0, now_ms, "restore", f"restore the backup of {date_and_time(contents.taken_ms)}", None)
     others: dict[str, Row] = {
-        SAVEPOINT_KEY: Savepoint(0, contents.taken_ms, [0] * shards, hashes, id_offset),
+        SAVEPOINT_KEY: Savepoint(
+            0, contents.taken_ms, [0] * shards, hashes, id_offset, forgetting=forgetting
+        ),
         **{f"{RECEIPT_PREFIX}{each.position}": each for each in [*rebased_receipts(table), own]},
         **{
             POLICY_PREFIX + k: row.live_policy() for k, row in saved.items() if isinstance(row, ExperimentRow)
@@ -74,12 +88,6 @@ def _readable_parts(backup: BackupReader) -> tuple[PolicyTable, list[Tallies]]:
 
 def _state(backup: BackupReader, number: int) -> ShardState:
     return ShardState(*state_of(number, backup.parts(number)))
-
-
-def _rebased_parts(backup: BackupReader, number: int, id_offset: int) -> dict[bytes, bytes]:
-    state = _state(backup, number)
-    rebase(state, id_offset)
-    return parts_of(state)
 
 
 @contextmanager

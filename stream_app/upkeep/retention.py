@@ -13,6 +13,7 @@ from stream_app.engine.log.records import Save
 from stream_app.engine.log.rows import RetentionRow
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import UNIT_MS, parse_duration_ms
+from stream_app.model.wording import rough_duration
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.deployment import Deployment
 from stream_app.service.backend import Backend
@@ -22,8 +23,6 @@ log = logging.getLogger(__name__)
 # So the oldest record is six to seven eighths of the retention old, and a cut has the last eighth to run in.
 SAVES_IN_A_RETENTION = 8
 SAVES_BEFORE_A_CUT = 6
-# Kafka frees whole segments, so they must be short beside that eighth.
-SEGMENTS_IN_A_RETENTION = 16
 MAX_DAYS = 36_500
 POLL_S = 0.25
 LONGEST_RETRY_PAUSE_S = 60.0
@@ -76,9 +75,13 @@ class Keeper:
         """`open_` is sent to another process."""
         self._retention, self._worker, self._open = retention, worker, open_
         self._saved_at = self._cut_at = -1  # positions of the tally log
-        self._has_tuned = not retention.duration_ms
+        self._has_fitted_segments = False
 
     async def run(self) -> None:
+        if duration_ms := self._retention.duration_ms:
+            # "6m" may have been meant as months.
+            level = logging.WARNING if duration_ms < UNIT_MS["d"] else logging.INFO
+            log.log(level, "events are deleted before they are %s old", rough_duration(duration_ms))
         await asyncio.gather(self._repeat(self._save, "mark"), self._repeat(self._cut, "cut"))
 
     async def _repeat(self, step: Callable[[], Awaitable[None]], verb: str) -> None:
@@ -90,7 +93,7 @@ class Keeper:
             try:
                 if worker.learns and worker.ready:
                     await step()
-            except ArmstreamError as error:
+            except (ArmstreamError, OSError) as error:
                 log.error("cannot %s the logs for --retention, and will try again: %s", verb, error)
                 await asyncio.sleep(self._retention.retry_pause_s)
 
@@ -102,9 +105,10 @@ class Keeper:
     def _append_save(self) -> int:
         duration_ms = self._retention.duration_ms
         with self._open() as deployment:
-            if not self._has_tuned:
-                deployment.shorten_segments(duration_ms // SEGMENTS_IN_A_RETENTION)
-                self._has_tuned = True
+            old_ms = self._worker.table.retention.retention_ms
+            if not self._has_fitted_segments or old_ms != duration_ms:
+                deployment.fit_segments(old_ms, duration_ms)
+                self._has_fitted_segments = True
             ends = deployment.removable_ends()
             return deployment.append(pack(Save(wall_ms(), duration_ms, ends)))
 

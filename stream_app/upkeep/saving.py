@@ -6,6 +6,7 @@ from stream_app.audit.digest import LogHash
 from stream_app.audit.findings import unbroken
 from stream_app.audit.logs import Logs
 from stream_app.audit.starting import first_rows, first_state
+from stream_app.engine.assign.erasing import unfinished
 from stream_app.engine.assign.shard import Shard
 from stream_app.engine.assign.snapshots import parts_of
 from stream_app.engine.learn.learning import Learn
@@ -60,6 +61,7 @@ def _save_shard(logs: Logs, number: int, savepoint: Savepoint, keep: Keep) -> se
             keep(number, parts_of(shard))
             savepoint.barriers.append(entry.position)
             savepoint.hashes.append(running.digest())
+            savepoint.forgetting += unfinished(shard.header)
             savepoint.id_offset = shard.header.id_offset
             return inherited
     raise UnavailableError(f"shard {number} has not come that far in its log")

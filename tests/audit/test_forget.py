@@ -22,15 +22,20 @@ from stream_app.audit.replay import replay
 from stream_app.cli import forget as command
 from stream_app.cli.unit_lists import units_in
 from stream_app.engine.log.codec import pack
-from stream_app.engine.log.records import Exposures, Forget, Outcomes
+from stream_app.engine.log.records import Apply, Exposures, Forget, Outcomes, Save
 from stream_app.errors import ArmstreamError
-from stream_app.runtime.embedded.store import FILE_NAME
+from stream_app.runtime.embedded.deployment import EmbeddedDeployment
+from stream_app.runtime.embedded.pipeline import Pipeline
+from stream_app.runtime.embedded.store import FILE_NAME, Store
+from stream_app.upkeep.cutting import cut
 from tests.audit.archived import files_with, rows_of
 from tests.audit.forgery import Copy, adding
 from tests.audit.test_erasing import key_of
+from tests.upkeep.backups import back_up_folder, restore_folder, running
 from tools.fixtures import FIXTURES
 from tools.support.queries import status_totals, table_totals
-from tools.support.rig import T0, Rig, total
+from tools.support.rig import T0, Rig, design, total
+from tools.support.shop import events
 
 ANN, ORDER = 'ann-"é"@example.com', "order-of-hers"
 
@@ -139,6 +144,29 @@ def test_a_backlog_from_before_the_command_counts_for_the_unit_as_it_was(tmp_pat
     assert [tuple(row.values()) for row in outcomes] == [
         (None, arm, fate) for fate in ("counted", "repeated_id", "counted")
     ]
+
+
+@pytest.mark.parametrize("how", ["cut", "restore"])
+def test_a_backlog_stays_forgotten_when_the_command_itself_has_gone(tmp_path, how):
+    folder = tmp_path / "data"
+    with EmbeddedDeployment(Store(folder, create=True)) as deployment:
+        pipeline = Pipeline(deployment.store)
+        pipeline.execute(Apply(T0, [design()]))
+        pipeline.execute(forgetting(100))
+        position = deployment.append(pack(Save(T0, 1)))
+        pipeline.catch_up()
+        if how == "cut":
+            cut(deployment, position)
+    if how == "restore":
+        back_up_folder(folder, tmp_path / "backup")
+        folder = restore_folder(tmp_path / "backup", tmp_path / "restored")
+    with running(folder) as pipeline:
+        pipeline.assign(events({"experiment": "shop", "unit": ANN}), T0 + 50)
+        pipeline.record(events({"unit": ANN, "metric": "purchase", "id": ORDER}), T0 + 60)
+        pipeline.advance(T0 + 200)
+        assert_a_stranger(FolderLogs(pipeline.store))
+        assert export(FolderLogs(pipeline.store), tmp_path / "out").ok
+    assert (replay_archive(tmp_path / "out").ok, leaks(tmp_path / "out")) == (True, [])
 
 
 def test_a_blank_that_no_command_accounts_for_is_a_difference(rig):

@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 
 from stream_app.engine.assign import joins
+from stream_app.engine.learn import experiment
 from stream_app.engine.log.records import InputTopic, Watermark
 from tools.support.lone_shard import LoneShard
 from tools.support.rig import T0, Rig, design, total
@@ -104,3 +105,17 @@ def test_thin_traffic_starts_an_epoch_about_every_ten_seconds_and_the_last_move_
     rig.advance(140_000)
     row = rig.pipeline.table.experiments["shop"]
     assert row.propensities() == pytest.approx(row.learner().allocate().propensities, rel=0.011)
+
+
+def test_learn_counts_a_backlog_with_no_tick_a_part_at_a_time(monkeypatch):
+    monkeypatch.setattr(experiment, "MOST_UNCOUNTED", 8)
+    shard, running = LoneShard(), experiment.RunningExperiment.create(design(), T0)
+    running.settle(0, T0)
+    for turn in range(100):
+        shard.expose([turn], 1_000 * turn)
+        shard.record(turn, "purchase", 1_000 * turn)
+        for record in shard.advance(1_000 * turn if turn < 99 else DAY):
+            running.count(record.tallies, record.sightings)
+    assert sum(running.row.units) == 96
+    running.settle(1, T0 + DAY)
+    assert sum(running.row.closed) == running.row.total(0, 0) + running.row.total(0, 1) == 100

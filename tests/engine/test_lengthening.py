@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from stream_app.engine.assign.stage import AssignStage
 from stream_app.engine.assign.trace import TracedShard
 from stream_app.engine.log import cells
-from stream_app.engine.log.records import DIRECT_INPUT, Delayed, Outage, read_shard_record
+from stream_app.engine.log.records import Delayed, Outage, read_shard_record
 from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.route.blocks import Origins, outcome_columns, split_into_blocks
 from stream_app.engine.route.decoding import decode_outcomes
@@ -130,14 +130,25 @@ def test_a_total_outlives_its_windows_first_close(shard):
     assert purchases(shard, LAG + 20, by_http=True) == 1
 
 
-@pytest.mark.parametrize(("ts", "counted"), [("", 1), (f',"ts":{T0 - 600_000}', 0)])
-def test_an_outcome_with_no_ts_gets_the_arrival_that_its_shard_gives_it(shard, ts, counted):
+@pytest.mark.parametrize(
+    ("topic", "ts", "counted"),
+    [("clock", "", 1), ("clock", f',"ts":{T0 - 600_000}', 0), ("new source", "", 0)],
+)
+def test_an_outcome_with_no_ts_is_no_earlier_than_its_own_inputs_mark(shard, topic, ts, counted):
     """As after a restart, when route has no mark to hold a slow producer's stamp to."""
     shard.advance(5)
     origins = Origins.direct(1, T0 - 600_000)
     origins.exact = False
     decoded = decode_outcomes([f'{{"unit":1,"metric":"purchase"{ts}}}'.encode()])
-    shard.take(split_into_blocks([outcome_columns(decoded, origins, 1)], [DIRECT_INPUT])[0].block)
+    shard.take(split_into_blocks([outcome_columns(decoded, origins, 1)], [(topic, 0)])[0].block)
+    shard.advance()
+    assert shard.closed_total(0) == counted
+
+
+@pytest.mark.parametrize(("slow_ms", "counted"), [(3_000, 1), (11_000, 0)])
+def test_a_slow_producers_stamp_may_follow_a_late_decision(shard, slow_ms, counted):
+    shard.take(delayed())
+    shard.record_all([{"unit": 1, "metric": "purchase"}], LAG + 500 - slow_ms, exact=False)
     shard.advance()
     assert shard.closed_total(0) == counted
 

@@ -38,7 +38,7 @@ def test_thick_traffic_is_reported_by_four_watermarks_a_second():
     assert 235 <= len(watermarks) <= 240
 
 
-@pytest.mark.parametrize(("window", "watermarks"), [("2s", 60), ("80s", 12), ("7d", 2)])
+@pytest.mark.parametrize(("window", "watermarks"), [("2s", 60), ("80s", 6), ("7d", 2)])
 def test_a_shard_with_a_due_window_gets_them_at_a_pace_that_follows_the_window(window, watermarks):
     table = Rig(design(window=window)).pipeline.table
     table.checkpoint.next_close_ms[0] = T0

@@ -133,6 +133,16 @@ def test_time_waits_while_the_workers_shards_load_and_that_is_an_outage():
     assert (outage, watermark.published) == (Outage(T0, T0 + 9_000), 17)
 
 
+def test_a_worker_that_is_not_serving_gives_no_sign_of_life_and_then_logs_an_outage():
+    routing = Routing()
+    routing.idle(T0)
+    for ms in range(1_000, 9_000, 1_000):
+        fetches = fetch("outcomes", [{"unit": 1, "metric": "m"}])
+        (block,) = carried_out(routing.stage.step(fetches, routing.survey(T0 + ms), T0 + ms, serving=False))
+        assert not block.reports
+    assert routing.idle(T0 + 9_000)[0] == Outage(T0, T0 + 9_000)
+
+
 @pytest.mark.parametrize(("slow_ms", "watermarks"), [(3_000, 0), (600_000, 4)])
 def test_marks_are_kept_fresh_once_a_producers_clock_is_seen_to_be_very_slow(slow_ms, watermarks):
     routing = Routing()

@@ -7,6 +7,7 @@ import pytest
 
 from stream_app.runtime.clock import wall_ms
 from tests.kafka.test_worker import Cluster, exposure
+from tools.kafka.local import LocalKafka
 from tools.support.workers import Worker, armstream, eventually
 
 WINDOW_S, DOWN_S = 8, 12
@@ -86,6 +87,22 @@ def test_outcomes_that_are_retried_after_an_outage_count(request, tmp_path, runt
             retry(worker)
     replay = armstream("replay", *target)
     assert replay.returncode == 0, replay.stdout + replay.stderr
+
+
+def test_outcomes_that_a_quiet_worker_refused_while_kafka_was_down_count(tmp_path):
+    (tmp_path / "shop.toml").write_text(CONFIG)
+    with (
+        LocalKafka() as own,
+        Worker("--broker", own.address, "--config", tmp_path / "shop.toml", "--shards", 2) as worker,
+    ):
+        assert worker.request("/v1/assign", list(map(exposure, range(100))))[0] == 200
+        worker.wait_status("shop", units=100)
+        time.sleep(1.5)  # until its decisions are confirmed
+        own.kill()
+        time.sleep(DOWN_S)
+        own.start()
+        eventually(lambda: worker.request("/v1/outcomes", purchases(range(100), id=1))[0] == 202)
+        assert conversions(worker, 100) == 100
 
 
 def test_an_outcome_with_no_ts_gets_its_arrival_whatever_its_producers_clock_says(cluster):

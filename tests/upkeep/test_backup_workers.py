@@ -5,7 +5,7 @@ import json
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer
@@ -14,6 +14,7 @@ from stream_app.audit.opening import logs_of
 from stream_app.audit.replay import replay
 from stream_app.cli.options import Target
 from stream_app.errors import ArmstreamError
+from stream_app.notebook import Experiment
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.embedded.deployment import EmbeddedDeployment
 from stream_app.runtime.kafka.deployment import KafkaDeployment
@@ -283,3 +284,37 @@ def test_nothing_is_written_while_a_sources_topic_is_missing(kafka, tmp_path):
         restore_to(tmp_path / "backup", Target(kafka.address, topic_prefix=prefix))
     with closing(KafkaAdminClient(bootstrap_servers=kafka.address)) as admin:
         assert not [topic for topic in admin.list_topics() if topic.startswith(prefix)]
+
+
+def test_a_backup_has_every_acknowledged_outcome_and_counts_the_records_that_it_lacks(
+    kafka, config, orders, tmp_path
+):
+    target, acknowledged = ["--broker", kafka.address, "--topic-prefix", new_prefix()], []
+
+    def buy_until_refused(unit):
+        with suppress(OSError):
+            while (
+                worker.request("/v1/outcomes", {"unit": unit, "metric": "revenue", "value": 0.01})[0] == 202
+            ):
+                acknowledged.append(unit)
+
+    with ThreadPoolExecutor(4) as pool, Worker(*target, *config) as worker:
+        worker.request("/v1/assign", [{"experiment": "shop", "unit": unit} for unit in range(4)])
+        pool.map(buy_until_refused, range(4))
+        eventually(lambda: len(acknowledged) > 300)
+    produce(kafka, orders, *[({"buyer": 1, "total": 5}, None)] * 3)
+    assert "It lacks 3 input records" in armstream("backup", *target, "--out", tmp_path / "backup").stderr
+    assert (
+        "3 records of the old inputs"
+        in armstream("restore", tmp_path / "backup", "--data-dir", tmp_path / "data").stderr
+    )
+    with Worker("--data-dir", tmp_path / "data") as worker:
+        eventually(lambda: revenue(worker) > len(acknowledged) / 100 - 0.005)
+
+
+def test_a_backup_whose_clock_is_ahead_is_not_restored_to_kafka(kafka, tmp_path):
+    with Experiment("shop", ["a", "b"], ["purchase"], "5s", data_dir=tmp_path / "data") as experiment:
+        experiment.skip("1d")
+    back_up_folder(tmp_path / "data", tmp_path / "backup")
+    with pytest.raises(ArmstreamError, match="no window would close until then"):
+        restore_to(tmp_path / "backup", Target(kafka.address, topic_prefix=new_prefix()))

@@ -2,13 +2,17 @@
 
 import itertools
 import json
+import shutil
 
 import pytest
 from kafka import KafkaProducer
 
+from stream_app.cli.options import Target
 from tests.upkeep.stored import places_of
+from tools.fixtures import CURRENT
 from tools.support.workers import Worker, armstream, eventually, new_prefix
 
+HOUR_MS = 3_600_000
 CONFIG = """
 [experiments.shop]
 arms = ["control", "green"]
@@ -51,6 +55,7 @@ def test_ids_go_while_arms_windows_and_the_audit_stay(target, start):
         assert places_of("early-7", target)
         eventually(lambda: visit(worker, [f"later-{next(numbers)}"]) and not places_of("early-", target))
         assert replayed(target)["savepoint"]
+        assert "WARNING events are deleted before they are 6s old" in worker.log()
         worker.kill()
     with start(*target) as worker:
         again = visit(worker, early)
@@ -80,6 +85,31 @@ def test_dead_letters_follow_it_and_an_input_of_your_own_does_not(kafka, start):
         producer.close()
         eventually(lambda: f"{prefix}.dead-letters" in places_of("ann@", target))
         eventually(lambda: places_of("ann@", target) == [f"{prefix}.ours"])
+
+
+def test_segments_follow_the_retention_and_a_topic_that_was_left_is_named(kafka):
+    prefix = new_prefix()
+    Target(kafka.address, topic_prefix=prefix).open(create=True, shards=1).close()
+    moved = Target(kafka.address, topic_prefix=prefix, outcomes_topic=f"{prefix}.new")
+    with moved.open(create=True) as deployment:
+        topics = [f"{prefix}.shards", f"{prefix}.new"]
+        for old_h, new_h, segment_h in [(0, 16, 1), (16, 32, 2), (32, 0, 168)]:
+            deployment.fit_segments(old_h * HOUR_MS, new_h * HOUR_MS)
+            wanted = [segment_h * HOUR_MS, 168 * HOUR_MS]
+            eventually(
+                lambda wanted=wanted: (
+                    [int(deployment.admin.configs([t])[t]["segment.ms"]) for t in topics] == wanted
+                ),
+                20,
+            )
+        assert deployment.topics_left_alone() == [f"{prefix}.new", f"{prefix}.outcomes"]
+
+
+def test_an_export_says_which_events_are_gone(tmp_path):
+    folder = shutil.copytree(CURRENT / "cut", tmp_path / "data")
+    for start_day, is_said in (("2025-12-01", True), ("2026-02-01", False)):
+        done = armstream("export", "--data-dir", folder, "--out", tmp_path / start_day, "--from", start_day)
+        assert (done.returncode, "are gone" in done.stderr) == (0, is_said)
 
 
 @pytest.mark.parametrize("typed", ["30", "0s", "a month", ""])

@@ -140,7 +140,9 @@ class _ShardReading:
                 self.heard = max(self.heard, arrival * record.reports)
                 exact = entry is None or self.cluster.topics[record.inputs[0][0]].stamped_by_broker
                 unit = str(event["unit"])
-                ts = event.get("ts", int(record.rows["arrival"][index]) if exact else arrival)
+                row = record.rows[index]
+                own_mark = 0 if exact else self.marks[tuple(record.inputs[row["input"]])]
+                ts = event.get("ts", max(int(row["arrival"]), own_mark))
                 demand(shard_of(unit, len(self.cluster.shard_logs)) == self.shard, "wrong shard", unit)
                 if isinstance(record, Exposures):
                     self._decide(position, index, event["experiment"], unit, ts, arrival)

@@ -109,9 +109,8 @@ class Window:
             self.retried = max(self.delay, self.retried) + lost
 
     def _delay_for(self, sent):
-        return (
-            self.delay if sent.arrival >= self.decided_from - (0 if sent.exact else ESTIMATE_SLACK_MS) else 0
-        )
+        slack = 0 if sent.exact else max(ESTIMATE_SLACK_MS, self.enrolment.config.skew_ms)
+        return self.delay if sent.arrival >= self.decided_from - slack else 0
 
     def _allowances(self, sent):
         """For its `ts`, and for its arrival."""

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from stream_app.engine.assign.sightings import total_key
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import KeyedTable
-from stream_app.engine.log.records import Block, Erasure, Rows
+from stream_app.engine.log.records import Block, Erasure, Forget, Rows
 from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.model.config import MAX_METRICS
 
@@ -58,6 +58,10 @@ def finish_erasures(state: ShardState) -> None:
         held, ids = _rows_of(state.outcomes, done[1].values()), state.outcomes.rows["id"]
         # Only which ids are equal matters, their order, and that 0 is none.
         ids[held] = np.unique(np.append(ids[held], np.uint64(0)), return_inverse=True)[1][:-1]
+
+
+def unfinished(header: ShardHeader) -> list[Forget]:
+    return [Forget(at_ms, {header.shard: list(stand_ins)}) for at_ms, stand_ins in header.erasing]
 
 
 def _rename(table: KeyedTable, stand_ins: dict[int, int]) -> bool:

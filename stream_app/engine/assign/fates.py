@@ -8,6 +8,7 @@ from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import TIMED_BY_WORKER, UNDATED, Rows
 
 # A slow producer's arrival is put at the time when its input was last found empty, up to two fetches early.
+# In a backlog its stamp is believed, which is as skewed as its clock.
 ESTIMATE_SLACK_MS = 2_000
 
 
@@ -41,7 +42,7 @@ def decided_from(window: Rows, window_ms: int) -> int:
 @compiled
 def delay_for(outcome: Rows, window: Rows, window_ms: int) -> int:
     """In seconds. A late decision is no excuse for an outcome that was here before it."""
-    slack_ms = 0 if outcome["exact_arrival"] else ESTIMATE_SLACK_MS
+    slack_ms = 0 if outcome["exact_arrival"] else max(ESTIMATE_SLACK_MS, np.int64(window["skew"]))
     follows = outcome["arrival"] + slack_ms >= decided_from(window, window_ms)
     return int(np.int64(window["delay_s"])) if follows else 0
 

@@ -26,15 +26,18 @@ def admit(header: ShardHeader, block: Exposures | Outcomes) -> Integers:
     return _admit(block.rows, slots, _progress(header), NEXT_EXPOSURE, earliest_ms)
 
 
-def dated(block: B, arrivals: Integers) -> B:
+def dated(header: ShardHeader, block: B) -> B:
     """With its arrival as the `ts` of each row that had none.
 
-    route has done so too, but after a restart only the shard knows how early a producer's stamp can be.
+    route has done so too, but after a restart only the shard knows how early a producer's stamp can be. Other
+    inputs' marks say nothing of that: a new source's records may be years old.
     """
     if not block.packed_flags or (isinstance(block, Outcomes) and block.exact_arrivals):
         return block
     rows = block.rows.copy()
-    rows["ts"] = np.where((block.flags & UNDATED != 0) & (arrivals != REPEAT), arrivals, rows["ts"])
+    slots = [_slot(header, each) for each in block.inputs]
+    arrivals = np.maximum(rows["arrival"], _progress(header)[slots, MARK_MS][rows["input"]])
+    rows["ts"] = np.where(block.flags & UNDATED, arrivals, rows["ts"])
     return msgspec.structs.replace(block, packed_rows=rows.tobytes())
 
 

@@ -102,9 +102,9 @@ class Shard(ShardState):
     def _take_block(self, position: int, block: Exposures | Outcomes, silent: bool) -> Output:
         output, arrivals = Output(), inputs.admit(self.header, block)
         if isinstance(block, Exposures):
-            output.decisions = self._enrol(position, inputs.dated(block, arrivals), arrivals, silent)
+            output.decisions = self._enrol(position, inputs.dated(self.header, block), arrivals, silent)
         else:
-            self._hold(position, inputs.dated(block, arrivals), arrivals)
+            self._hold(position, inputs.dated(self.header, block), arrivals)
         if block.reports:
             self.header.heard_ms = int(arrivals.max(initial=self.header.heard_ms))
             entered, sighted = self._report_entered(), sightings.sight(self)

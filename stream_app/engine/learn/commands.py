@@ -9,6 +9,7 @@ from stream_app.engine.log.records import Apply, Change, Command, Forget, Remove
 from stream_app.engine.log.rows import ExperimentRow, SourcesRow
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError
+from stream_app.model import wording
 from stream_app.model.config import MAX_EXPERIMENTS, ExperimentConfig, frozen_field_changed, suggestion
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.sources import MAX_SOURCES
@@ -69,8 +70,7 @@ def summary(command: Command) -> str:
         case Upgrade():
             return f"move running experiments to rules {command.rules}"
         case Forget():
-            count = sum(map(len, command.keys.values()))
-            return f"forget {count:,} unit{'s' * (count != 1)}"
+            return f"forget {wording.count(sum(map(len, command.keys.values())), 'unit')}"
         case _:
             assert isinstance(command, RemoveSource)
             return f"remove source {command.source}"

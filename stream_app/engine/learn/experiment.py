@@ -18,6 +18,9 @@ from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.learner import Allocation
 
+# After a stall the log has no tick for all of its backlog, which is then counted this many records at a time.
+MOST_UNCOUNTED = 1_024
+
 
 class RunningExperiment:
     def __init__(self, row: ExperimentRow) -> None:
@@ -126,6 +129,10 @@ class RunningExperiment:
             if tally.arms != self._arms or tally.metrics not in self._shapes:
                 raise FormatError(f"a tally of {tally.experiment!r} is of other arms or metrics than it has")
         self._uncounted.append((tallies, sightings))
+        if len(self._uncounted) >= MOST_UNCOUNTED:
+            rules = self._rules
+            if isinstance(rules, CurrentRules):
+                rules.settle(rules.learner.now_ms)
 
     def settle(self, position: int, at_ms: int) -> Epoch | None:
         """Bring the row up to this record of the tally log. Returns the epoch that then starts, if any."""
@@ -151,8 +158,8 @@ class RunningExperiment:
         is_due, may_move = False, True
         if isinstance(learner, CalendarLearner):
             is_due, may_move = learner.needs_epoch, learner.pace.may_move(learner.now_ms)
-            if not may_move and learner.now_ms < learner.pace.affordable_ms and row.state not in FINAL_STATES:
-                row.wake_ms = min(row.wake_ms, learner.pace.affordable_ms)
+            if not may_move and learner.now_ms < learner.pace.next_move_ms and row.state not in FINAL_STATES:
+                row.wake_ms = min(row.wake_ms, learner.pace.next_move_ms)
             claims = int(learner.race.winner), bool(learner.race.withdrawn >= 0)
             if not (is_due or may_move or self._commanded) and claims == (row.winner, row.winner_beaten):
                 return False

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from stream_app.engine.log.codec import Record
 from stream_app.engine.log.framing import Kind
+from stream_app.engine.log.records import Forget
 
 PART_PREFIX = b"savepoint/"
 _ROW_PREFIX = b"row:"
@@ -23,6 +24,8 @@ class Savepoint(Record, array_like=False):
     id_offset: int = 0  # as in the shards' headers
     inherited: list[str] = []  # experiments that an older algorithm has run
     ends: dict[str, list[int]] = {}  # its `Save`'s
+    # Commands from before it whose units' events may still come after it.
+    forgetting: list[Forget] = []
 
 
 def prefix_of(position: int) -> bytes:

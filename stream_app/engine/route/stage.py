@@ -117,7 +117,7 @@ class RouteStage:
         return {partition: progress.position for partition, progress in by_time}
 
     def watermark_is_due(self, now_ms: int) -> bool:
-        return bool(self._pacer.due(now_ms, self._table, REPLICATION_MARGIN_MS)) and self._takes_requests()
+        return bool(self._pacer.due(now_ms, self._table, REPLICATION_MARGIN_MS)) and self._has_loaded()
 
     def needs_survey(self, fetches: Iterable[Fetch], now_ms: int, *, after_failure: bool = False) -> bool:
         """Fetches go by a topic's name, so records may be those of a topic that replaced it."""
@@ -127,8 +127,13 @@ class RouteStage:
         in_doubt = after_failure or age_ms > pacing.BUSY_WATERMARK_MS
         return self.watermark_is_due(now_ms) or (in_doubt and any(fetch.reads for fetch in fetches))
 
-    def step(self, fetches: list[Fetch], survey: Survey | None, now_ms: int) -> Writes | None:
-        """None asks for the same fetches again, with a survey whose `changelog_end` the table has reached."""
+    def step(
+        self, fetches: list[Fetch], survey: Survey | None, now_ms: int, *, serving: bool = True
+    ) -> Writes | None:
+        """None asks for the same fetches again, with a survey whose `changelog_end` the table has reached.
+
+        While the worker is not `serving`, it is in an outage, and time waits.
+        """
         if self._table.sources.starts != self._starts:
             raise InputsChangedError("a source was added or removed")
         table_is_complete = False
@@ -156,11 +161,18 @@ class RouteStage:
             self._surveyed_at_ms = survey.at_ms
             for partition in survey.log_ends.keys() & self._inputs.keys():
                 self._inputs[partition].advance(survey.log_ends[partition], survey.at_ms)
-        self._pacer.note_unreported(ask_for_reports(routed.blocks, self._pacer, now_ms))
+        serving = serving and self._has_loaded()
+        # A report, like a watermark, tells a shard that some worker was serving.
+        silent = (
+            ask_for_reports(routed.blocks, self._pacer, now_ms)
+            if serving
+            else [b.shard for b in routed.blocks]
+        )
+        self._pacer.note_unreported(silent)
         records = packed_by_shard(routed.blocks)
         # Dead letters go first: once a later row is in a shard, a retry of theirs is dropped as a repeat.
         writes = Writes([Round(dead_letters=routed.dead_letters), Round(shard_records=records)], commits)
-        if self._takes_requests():
+        if serving:
             if outage := self._pacer.outage(now_ms):
                 writes.rounds.insert(1, to_shards(range(self._shards), outage))
             writes.on_acknowledged = partial(self._pacer.note_attendance, now_ms)
@@ -168,8 +180,7 @@ class RouteStage:
                 records[shard].append(pack(watermark))
         return writes
 
-    def _takes_requests(self) -> bool:
-        """A worker whose shards are loading is not ready, so it is still in its outage, and time waits."""
+    def _has_loaded(self) -> bool:
         return all(self._published(shard) is not None for shard in self._share.shards)
 
     def _watermarks(self, now_ms: int) -> dict[int, Watermark]:

@@ -18,7 +18,7 @@ class FolderDestination(Destination):
         self._folder, self._held = folder, ExitStack()
 
     def begin(self, origin: Origin) -> dict[str, TopicStart]:
-        folder = self._folder
+        folder, self.left_behind = self._folder, sum(origin.unread.values())
         try:
             self._refuse_if_occupied()
             folder.mkdir(parents=True, exist_ok=True)

@@ -200,7 +200,9 @@ class Admin:
         return self._retrying("read topic settings from", ask)
 
     def alter(self, topic: str, configs: Configs) -> None:
-        resource = ConfigResource("topic", topic, {key: str(value) for key, value in configs.items()})
+        """None gives a setting back to the broker's default."""
+        changes = {key: ("DELETE", None) if value is None else str(value) for key, value in configs.items()}
+        resource = ConfigResource("topic", topic, changes)
         action = f"set {', '.join(configs)} of topic {topic} on"
         answer = self._retrying(
             action, lambda: self._client.alter_configs([resource], raise_on_unknown=False)

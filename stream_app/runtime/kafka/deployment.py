@@ -1,6 +1,8 @@
 """A deployment on Kafka, seen from outside its workers."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import astuple
@@ -17,7 +19,7 @@ from stream_app.engine.route.reading import TopicFacts
 from stream_app.engine.writes import Partition
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
 from stream_app.model.sources import Source
-from stream_app.runtime.deployment import Deployment, InputOffsets
+from stream_app.runtime.deployment import POLL_S, Deployment, InputOffsets
 from stream_app.runtime.kafka import bookmarks, inputs_read, trimming
 from stream_app.runtime.kafka.admin import REQUEST_TIMEOUT_MS, Admin
 from stream_app.runtime.kafka.pinning import check_pin, pin
@@ -28,6 +30,7 @@ from stream_app.runtime.kafka.wire.connection import MissingOffsetError, connect
 from stream_app.runtime.kafka.wire.records import KafkaRecord, Message
 
 STALL_TIMEOUT_S = 30
+INPUTS_TIMEOUT_S = 10
 # In the first partition of the snapshots topic, while a restore is under way: its backup's checksum.
 RESTORE_KEY = b"restore"
 OLDER_WORKERS = (
@@ -133,9 +136,23 @@ class KafkaDeployment(Deployment):
         return inputs_read.offsets_of(inputs, self.table().sources.starts)
 
     def read_until_ms(self, offsets: InputOffsets, watermark_ms: int) -> int:
-        topics = self.settings.topics
-        inputs = [topics.exposures, topics.outcomes, *self.table().sources.starts]
-        return inputs_read.read_until_ms(self.admin, inputs, offsets, watermark_ms)
+        return inputs_read.read_until_ms(self.admin, self._inputs(), offsets, watermark_ms)
+
+    def await_inputs(self) -> dict[str, int]:
+        facts = self.admin.describe(self._inputs(), or_forbidden=True)
+        waiting = self.admin.offset_ranges((name, n) for name in facts for n in range(facts[name].partitions))
+        deadline_s = time.monotonic() + (INPUTS_TIMEOUT_S if self.admin.members() else 0)
+        while True:
+            read, unread = self.input_offsets(), Counter[str]()
+            for (name, number), offsets in waiting.items():
+                start = max(read.get(facts[name].id, {}).get(number, 0), offsets.start)
+                unread[facts[name].id] += len(range(start, offsets.stop))
+            if not unread.total() or time.monotonic() >= deadline_s:
+                return dict(+unread)
+            time.sleep(POLL_S)
+
+    def _inputs(self) -> list[str]:
+        return [self.settings.topics.exposures, self.settings.topics.outcomes, *self.table().sources.starts]
 
     def snapshot_keys(self, shard: int) -> list[bytes]:
         is_held = {key: bool(data) for key, data in self._snapshot_records(shard, None)}
@@ -212,11 +229,14 @@ class KafkaDeployment(Deployment):
     def put_snapshot_parts(self, shard: int, parts: Mapping[bytes, bytes | None]) -> None:
         self.write((self.settings.topics.snapshots, shard), [(*part, []) for part in parts.items()])
 
+    def topics_left_alone(self) -> list[str]:
+        return trimming.left_alone(self.admin, self.table().sources.by_topic())
+
     def removable_ends(self) -> dict[str, list[int]]:
         return trimming.removable_ends(self.admin)
 
-    def shorten_segments(self, most_ms: int) -> None:
-        trimming.shorten_segments(self.admin, most_ms)
+    def fit_segments(self, old_ms: int, new_ms: int) -> None:
+        trimming.fit_segments(self.admin, old_ms, new_ms)
 
     def remove_before(self, savepoint: Savepoint) -> None:
         trimming.remove_before(self.admin, savepoint)

@@ -8,6 +8,8 @@ from stream_app.engine.log.rows import CHECKPOINT_KEY
 from stream_app.engine.route.reading import TopicFacts
 from stream_app.engine.writes import Partition
 from stream_app.errors import ArmstreamError
+from stream_app.model.wording import date_and_time
+from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.destination import Destination, Origin
 from stream_app.runtime.kafka import bookmarks
 from stream_app.runtime.kafka.deployment import RESTORE_KEY, KafkaDeployment
@@ -15,6 +17,7 @@ from stream_app.runtime.kafka.pinning import pin
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.topics import create_missing_topics, create_snapshots_topic
 
+MOST_AHEAD_MS = 60_000
 _ELSEWHERE = "restore under a new --topic-prefix"
 
 
@@ -26,7 +29,13 @@ class KafkaDestination(Destination):
 
     def begin(self, origin: Origin) -> dict[str, TopicStart]:
         admin, topics, deployment = self._admin, self._topics, self._deployment
+        if origin.read_until_ms > wall_ms() + MOST_AHEAD_MS:
+            raise ArmstreamError(
+                f"the backup's clock is at {date_and_time(origin.read_until_ms)}, as after a skip in a "
+                "notebook; on Kafka no window would close until then, so restore it to a data folder"
+            )
         self._refuse_unless_free(origin)
+        self.left_behind = sum(origin.unread.values())
         inputs = self._source_topics(origin)
         create_snapshots_topic(admin, origin.shards, self._replicas)
         deployment.put_snapshot_parts(0, {RESTORE_KEY: origin.checksum})
@@ -100,7 +109,12 @@ class KafkaDestination(Destination):
             found = self._admin.offsets_from(partitions, origin.read_until_ms)
             return TopicStart(facts.id, [found[each] for each in partitions])
         retained = self._admin.offset_ranges(partitions)
-        return TopicStart(facts.id, [read.get(each[1], retained[each].start) for each in partitions])
+        offsets = [read.get(each[1], retained[each].start) for each in partitions]
+        expired = sum(
+            len(range(at, retained[each].start)) for each, at in zip(partitions, offsets, strict=True)
+        )
+        self.left_behind += expired - origin.unread.get(facts.id, 0)
+        return TopicStart(facts.id, offsets)
 
     def _begin_log(self, log: Partition, record: bytes) -> None:
         if self._written.get(log):

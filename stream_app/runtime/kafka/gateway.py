@@ -3,10 +3,11 @@
 import asyncio
 import itertools
 import secrets
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from stream_app.engine.pacing import Pacer
+from stream_app.engine.pacing import MIN_OUTAGE_MS, Pacer
 from stream_app.engine.route.blocks import Origins, exposure_columns
 from stream_app.engine.route.decoding import decode_exposures
 from stream_app.engine.route.direct import BLOCK_NUMBER_BYTES, Request
@@ -28,7 +29,12 @@ class Gateway(Loop):
         self._pacer = pacer
         self._worker_id = secrets.token_bytes(8)
         self._numbers = itertools.count()
+        self._failing_until_s = 0.0
         self._waiting: dict[bytes, tuple[Request, asyncio.Event]] = {}
+
+    @property
+    def takes_events(self) -> bool:
+        return self.ready and time.monotonic() >= self._failing_until_s
 
     async def run(self) -> None:
         topics, partition = self.topics, (self.topics.replies, 0)
@@ -84,7 +90,9 @@ class Gateway(Loop):
         try:
             async with asyncio.timeout(WRITE_TIMEOUT_S):
                 yield self._connection
+            self._failing_until_s = 0.0
         except (UnavailableError, TimeoutError) as error:
+            self._failing_until_s = time.monotonic() + MIN_OUTAGE_MS / 1_000
             raise UnavailableError(
                 f"Kafka did not acknowledge the events ({str(error) or 'no answer'}); "
                 "a retry is safe for exposures, and for outcomes that have an id"

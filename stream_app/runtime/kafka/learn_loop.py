@@ -20,7 +20,7 @@ from stream_app.runtime.kafka.wire.connection import BULK_BYTES, Connection, con
 
 IDLE_WAIT_MS = 2_000
 HOLDING_WAIT_MS = 500
-# Longer than a change of leader takes, since decisions do not wait for learn.
+# Longer than a change of leader takes, since until then decisions do not wait for learn.
 STALL_S = 30.0
 FLUSH_TIMEOUT_S = 2.0
 # One fetch may hold minutes of ticks, as after a crash. Decisions get their turn between slices of it.

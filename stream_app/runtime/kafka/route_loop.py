@@ -5,7 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from stream_app.engine import pacing
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 FETCH_BYTES = 3 * 1024 * 1024
 PARTITION_BYTES = 768 * 1024
 IDLE_WAIT_MS = 500
+DRAIN_TIMEOUT_S = 3.0
 # Under a steady trickle, fetching no more often than this makes batches worth their fixed cost.
 MIN_FETCH_INTERVAL_S = 0.004
 
@@ -42,13 +43,15 @@ class RouteLoop(Loop):
         bookmarks: Bookmarks,
         pacer: pacing.Pacer,
         published: Callable[[int], int | None],
+        is_serving: Callable[[], bool],
     ) -> None:
         super().__init__(context)
         self.share = Share([], [])
         self.start_position = 0  # routing waits for this record of the tally log, and so for earlier commands
         self._policies, self._bookmarks = policies, bookmarks
-        self._pacer, self._published = pacer, published
+        self._pacer, self._published, self._is_serving = pacer, published, is_serving
         self._failures_surveyed = self._letter_bytes = 0
+        self._emptied_at_s: dict[Partition, float] = {}
 
     async def run(self) -> None:
         await self._policies.reach_command(self.start_position)
@@ -95,13 +98,24 @@ class RouteLoop(Loop):
                 await self._step(connection, pacing.BUSY_WATERMARK_MS if is_busy else IDLE_WAIT_MS)
                 await asyncio.sleep(started_s + MIN_FETCH_INTERVAL_S - time.monotonic())
 
+    async def drain(self, arrived_by_s: float) -> None:
+        """Wait a little until its outcomes from before this time are logged, and so in any later backup."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_TIMEOUT_S):
+                while self.ready and any(
+                    self._emptied_at_s.get(each, 0) < arrived_by_s
+                    for each in self.stage.positions()
+                    if each[0] == self.topics.outcomes
+                ):
+                    await asyncio.sleep(MIN_FETCH_INTERVAL_S)
+
     def _retained_by_a_new_client(self, partitions: list[Partition]) -> dict[Partition, range]:
         """The old one may still believe a broker that is cut off from its cluster."""
         with closing(Admin(self.context.settings)) as admin:
             return admin.offset_ranges(partitions)
 
     async def _step(self, connection: Connection, wait_ms: int) -> None:
-        stage, now_ms = self.stage, self.carrier.clock.now_ms
+        stage, now_ms, failures = self.stage, self.carrier.clock.now_ms, connection.failures
         try:
             fetched = await connection.fetch(stage.positions(), wait_ms, FETCH_BYTES, PARTITION_BYTES)
         except MissingOffsetError as error:
@@ -111,7 +125,8 @@ class RouteLoop(Loop):
             fetches, now_ms(), after_failure=connection.failures != self._failures_surveyed
         ):
             survey = await self._survey(connection)
-        while (writes := stage.step(fetches, survey, now_ms())) is None:
+        serving = connection.failures == failures and self._is_serving()
+        while (writes := stage.step(fetches, survey, now_ms(), serving=serving)) is None:
             survey = await self._survey(connection)
             await self._policies.catch_up()
         async with self.busy:
@@ -120,6 +135,8 @@ class RouteLoop(Loop):
         stage.counts.clear()
         for part in fetched:
             self.context.health.lag[part.partition] = max(0, part.end_offset - part.opened.next_offset)
+            if part.opened.next_offset >= part.end_offset:
+                self._emptied_at_s[part.partition] = part.asked_at_s
 
     def _by_topic(self, fetched: list[Fetched]) -> list[Fetch]:
         reads: dict[str, tuple[list[Read], list[Read]]] = defaultdict(lambda: ([], []))

@@ -1,15 +1,19 @@
 """Which records of which topics a retention removes."""
 
 import logging
+from collections.abc import Iterable
 
 from stream_app.engine.log.savepoints import Savepoint
 from stream_app.engine.writes import Partition
 from stream_app.errors import UnavailableError
 from stream_app.runtime.kafka.admin import Admin
+from stream_app.runtime.kafka.pinning import NAMED_BY_USERS
 from stream_app.runtime.kafka.settings import KafkaSettings, Topics
 
 log = logging.getLogger(__name__)
 
+# Kafka frees whole segments, so they must be short beside the time between cuts.
+SEGMENTS_IN_A_RETENTION = 16
 # A broker looks for segments to delete every five minutes, and keeps the files of each open until then.
 SHORTEST_SEGMENT_MS = 10_000
 
@@ -18,6 +22,14 @@ def own_inputs(settings: KafkaSettings) -> list[str]:
     """An input with another name is the user's, and may have other readers."""
     usual, topics = Topics.named(settings.group), settings.topics
     return [name for name in (topics.exposures, topics.outcomes) if name in (usual.exposures, usual.outcomes)]
+
+
+def left_alone(admin: Admin, sources: Iterable[str]) -> list[str]:
+    """Topics with units' ids that no cut reaches: the user's, and those left behind by a change of topics."""
+    settings, usual = admin.settings, Topics.named(admin.settings.group)
+    former = admin.describe(getattr(usual, role) for role in NAMED_BY_USERS)
+    having_ids = {settings.topics.exposures, settings.topics.outcomes, *sources, *former}
+    return sorted(having_ids - {*own_inputs(settings), *_outputs(settings)})
 
 
 def removable_ends(admin: Admin) -> dict[str, list[int]]:
@@ -44,13 +56,16 @@ def remove_before(admin: Admin, savepoint: Savepoint) -> None:
     admin.remove_records({each: start for each, start in starts.items() if start > retained[each].start})
 
 
-def shorten_segments(admin: Admin, most_ms: int) -> None:
-    settings, topics, most_ms = admin.settings, admin.settings.topics, max(most_ms, SHORTEST_SEGMENT_MS)
-    present = admin.describe([topics.shards, topics.tallies, *own_inputs(settings), *_outputs(settings)])
-    for name, found in admin.configs(present).items():
-        if int(found.get("segment.ms") or 0) > most_ms:
+def fit_segments(admin: Admin, old_ms: int, new_ms: int) -> None:
+    """It lowers a topic's setting, and raises or removes only one that it made for the old retention."""
+    settings, topics = admin.settings, admin.settings.topics
+    made, wanted = (ms and max(ms // SEGMENTS_IN_A_RETENTION, SHORTEST_SEGMENT_MS) for ms in (old_ms, new_ms))
+    cut = [topics.shards, topics.tallies, topics.decisions, topics.dead_letters, *own_inputs(settings)]
+    for name, found in admin.configs(admin.describe(cut)).items():
+        now = int(found.get("segment.ms") or 0)
+        if now != wanted and (0 < wanted < now or 0 < made == now):
             try:
-                admin.alter(name, {"segment.ms": most_ms})
+                admin.alter(name, {"segment.ms": wanted or None})
             except UnavailableError as error:
                 log.warning("%s; what is cut stays in the brokers' files until its segment ends", error)
 

@@ -57,15 +57,22 @@ class KafkaWorker:
             AssignLoop(context),
         )
         self._bookmarks, self._learn = Bookmarks(context), LearnLoop(context, self._policies)
-        self._route = RouteLoop(context, self._policies, self._bookmarks, pacer, self._assign.published)
+        self._route = RouteLoop(
+            context, self._policies, self._bookmarks, pacer, self._assign.published, self._is_serving
+        )
         carrier.hand_over, carrier.deliver = self._assign.hand_over, self._deliver
         self._stopping = self._is_assigned = False
+        self._recorded_at_s = 0.0
         self._committed: dict[Partition, Commit] = {}
         self._committing: asyncio.Task[None] | None = None
 
     @property
     def ready(self) -> bool:
         return self._hindrance() is None
+
+    def _is_serving(self) -> bool:
+        """As far as route cannot tell for itself."""
+        return self._gateway.takes_events and not self._learn.is_stalled
 
     def _hindrance(self) -> str | None:
         if not self._gateway.ready:
@@ -91,6 +98,7 @@ class KafkaWorker:
 
     async def record(self, outcomes: Sequence[bytes]) -> None:
         await self._gateway.record(outcomes)
+        self._recorded_at_s = time.monotonic()
 
     async def run(self, stopping: asyncio.Event) -> None:
         self._policies.start()
@@ -105,6 +113,7 @@ class KafkaWorker:
                 self._say_why_unready(),
                 asyncio.wait_for(asyncio.shield(work), None),
             )
+            await self._route.drain(self._recorded_at_s)
         finally:
             self._stopping = True
             await self.on_revoked()
