@@ -3,16 +3,21 @@
 import asyncio
 import struct
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from unittest.mock import Mock
 
 import pytest
+from aiokafka import AIOKafkaConsumer
 from aiokafka.protocol.admin import ApiVersionResponse_v0
 from aiokafka.protocol.fetch import FetchResponse_v5
 from aiokafka.protocol.metadata import MetadataResponse_v1
 from aiokafka.protocol.offset import OffsetResponse_v2
 from aiokafka.protocol.produce import ProduceResponse_v3
 
+from stream_app.errors import UnavailableError
+from stream_app.runtime.kafka import loop
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire import connection as wire
+from stream_app.runtime.kafka.wire import probe
 from stream_app.runtime.kafka.wire.batches import batches_of_values
 
 PRODUCE, FETCH, OFFSETS, METADATA, VERSIONS = 0, 1, 2, 3, 18
@@ -25,12 +30,14 @@ class Broker:
 
     def __init__(self, number):
         self.number, self.end, self.codes, self.throttle_ms = number, 10, [], 0
-        self.members, self.leader = [], None
+        self.members, self.leader, self.is_silent = [], None, False
 
     async def serve(self, reader, writer):
         with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
             while True:
                 request = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
+                if self.is_silent:
+                    await asyncio.Future()
                 key, _, correlation, name_size = struct.unpack_from(">hhih", request)
                 answer = self.answer(key, request[10 + name_size :])
                 body = answer.encode()
@@ -87,6 +94,14 @@ async def fetch_from(connection, offset):
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
     monkeypatch.setattr(wire, "RETRY_PAUSE_S", 0)
+    monkeypatch.setattr(wire, "METADATA_PAUSE_S", 0)
+
+
+@pytest.fixture
+def endless_patience(monkeypatch):
+    """So that a wait for a silent broker fails the test, and not just slows it."""
+    monkeypatch.setattr(wire, "REQUEST_TIMEOUT_MS", 3_600_000)
+    monkeypatch.setattr(wire, "METADATA_AGE_MS", 50)
 
 
 def test_a_new_connection_never_believes_a_broker_that_is_cut_off():
@@ -97,6 +112,109 @@ def test_a_new_connection_never_believes_a_broker_that_is_cut_off():
                 return await connection.ends([PARTITION])
 
     assert [asyncio.run(ends()) for _ in range(20)] == [{PARTITION: 20}] * 20
+
+
+def test_an_open_connection_never_believes_the_ends_of_a_broker_that_is_cut_off():
+    async def ends():
+        async with cluster() as (brokers, settings), wire.connect(settings, ["log"]) as connection:
+            cut_off_the_first(brokers)
+            while not (found := await connection.ends([PARTITION])):
+                pass
+            return found
+
+    assert [asyncio.run(ends()) for _ in range(20)] == [{PARTITION: 20}] * 20
+
+
+def test_a_leader_gives_no_ends_while_no_other_broker_vouches_for_it(monkeypatch):
+    monkeypatch.setattr(probe, "WITNESS_TIMEOUT_S", 0.05)
+
+    async def run():
+        async with cluster() as (brokers, settings), wire.connect(settings, ["log"]) as connection:
+            brokers[1].is_silent = brokers[2].is_silent = True
+            return await connection.ends([PARTITION])
+
+    assert asyncio.run(run()) == {}
+
+
+def test_a_silent_follower_holds_nothing_up(endless_patience):
+    async def run():
+        async with cluster() as (brokers, settings):
+            brokers[2].is_silent = True
+            async with wire.connect(settings, ["log"]) as connection:
+                return [await connection.ends([PARTITION]) for _ in range(20)]
+
+    assert asyncio.run(run()) == [{PARTITION: 10}] * 20
+
+
+@pytest.mark.parametrize("was_connected", [True, False])
+def test_requests_leave_a_silent_leader_once_it_is_replaced(endless_patience, was_connected):
+    async def run():
+        async with cluster() as (brokers, settings), wire.connect(settings, ["log"]) as connection:
+
+            def write_and_fetch():
+                batches = {PARTITION: batches_of_values([b"x"])}
+                return asyncio.gather(connection.write(batches), fetch_from(connection, 0))
+
+            if was_connected:
+                await write_and_fetch()
+            brokers[0].is_silent = True
+            waiting = write_and_fetch()
+            cut_off_the_first(brokers)
+            written, fetched = await waiting
+            return written[PARTITION][0].offset, fetched.end_offset
+
+    assert asyncio.run(run()) == (20, 20)
+
+
+def test_a_consumer_such_as_fausts_leaves_a_silent_broker_too():
+    async def run():
+        async with cluster() as (brokers, settings):
+            consumer = AIOKafkaConsumer(
+                bootstrap_servers=list(settings.brokers), request_timeout_ms=3_600_000, metadata_max_age_ms=50
+            )
+            async with consumer:
+                brokers[0].is_silent = True
+                cut_off_the_first(brokers)
+                return await consumer._client.ready(brokers[0].number)
+
+    assert asyncio.run(run()) is False
+
+
+def test_a_connection_closes_though_a_silent_broker_left_a_write_unread(monkeypatch):
+    monkeypatch.setattr(wire, "REQUEST_TIMEOUT_MS", 1_000)
+    more_than_sockets_hold = bytes(64 << 20)
+
+    async def run():
+        async with cluster() as (brokers, settings), wire.connect(settings, ["log"]) as connection:
+            await connection.ends([PARTITION])
+            brokers[0].is_silent = True
+            await connection.write({PARTITION: [more_than_sockets_hold]}, retry=False)
+
+    with pytest.raises(UnavailableError, match="RequestTimedOut"):
+        asyncio.run(run())
+
+
+def test_a_loop_stops_though_it_swallows_a_cancellation(monkeypatch):
+    monkeypatch.setattr(loop, "RESTART_PAUSE_S", 0.01)
+
+    class Stubborn(loop.Loop):
+        cancellations = 0
+
+        async def run(self):
+            for _ in range(2):
+                with suppress(asyncio.CancelledError):
+                    await asyncio.Future()
+                self.cancellations += 1
+            raise asyncio.CancelledError
+
+    async def run():
+        stubborn = Stubborn(Mock())
+        stubborn.start()
+        await asyncio.sleep(0)
+        await asyncio.wait_for(stubborn.stop(), 30)
+        return stubborn.cancellations
+
+    assert asyncio.run(run()) == 2
 
 
 def test_an_offset_is_missing_only_if_a_broker_of_the_cluster_says_so():

@@ -55,8 +55,9 @@ class Loop(ABC):
         with suppress(TimeoutError):
             async with asyncio.timeout(FINISH_TIMEOUT_S), self.busy:
                 task.cancel()
-        task.cancel()
-        await asyncio.wait([task])
+        while not task.done():  # aiokafka swallows a cancellation that comes while it closes a client
+            task.cancel()
+            await asyncio.wait([task], timeout=RESTART_PAUSE_S)
 
     async def _keep_running(self) -> None:
         while True:

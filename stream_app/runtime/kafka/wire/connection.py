@@ -9,8 +9,8 @@ import logging
 import struct
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Container, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -18,6 +18,7 @@ from operator import itemgetter
 from typing import Any
 
 import aiokafka.client
+import aiokafka.consumer.consumer
 from aiokafka import AIOKafkaClient, TopicPartition
 from aiokafka.client import ConnectionGroup
 from aiokafka.errors import (
@@ -36,13 +37,15 @@ from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire.batches import Opened, open_batches, record_count
 from stream_app.runtime.kafka.wire.login import client_options
-from stream_app.runtime.kafka.wire.probe import address, disowning, find_brokers
+from stream_app.runtime.kafka.wire.probe import ask_witnesses, find_brokers
 
 log = logging.getLogger(__name__)
 
 REQUEST_TIMEOUT_MS = 15_000
 # A leader that goes silent gives no error that would prompt a look for the new one.
 METADATA_AGE_MS = 5_000
+# Each connection that fails asks for metadata, and asking connects again.
+METADATA_PAUSE_S = 0.1
 RETRY_PAUSE_S = 0.25
 LONG_WAIT_MS = 5_000
 BULK_BYTES = 4 * 1024 * 1024
@@ -93,21 +96,63 @@ class Acknowledged:
 
 
 class _Client(AIOKafkaClient):  # type: ignore[misc]
+    """aiokafka's believes any one broker, and waits out a whole timeout for each request to a silent one."""
+
+    # With one lock for all, each connection would queue behind the attempts to reach a silent broker.
+    _get_conn_lock = nullcontext()
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._connecting: dict[tuple[int, Any], asyncio.Task[Any]] = {}  # by broker and socket
+        self._next_update_s = 0.0
+
     async def _get_conn(self, node_id: int, **options: Any) -> Any:
-        """A write to a transport that was just reset raises RuntimeError under uvloop. aiokafka does not
-        expect that, and its metadata task would die of it unnoticed."""
-        connection = await super()._get_conn(node_id, **options)
-        if connection and connection._writer and connection._writer.transport.is_closing():
+        key = node_id, options.get("group", ConnectionGroup.DEFAULT)
+        if key not in self._conns or not self._conns[key].connected():
+            if key not in self._connecting or self._connecting[key].done():
+                self._connecting[key] = asyncio.create_task(super()._get_conn(node_id, **options))
+            await asyncio.wait([self._connecting[key]])
+        connection = self._conns.get(key)
+        if connection is None or not connection.connected():
+            return None
+        # Under uvloop a write just after a reset raises RuntimeError, which aiokafka does not expect.
+        if connection._writer.transport.is_closing():
             connection.close()
             return None
         return connection
 
+    async def _metadata_update(self, cluster_metadata: Any, topics: Any) -> bool:
+        known = {each.nodeId for each in self.cluster.brokers()}
+        if not known:
+            return bool(await super()._metadata_update(cluster_metadata, topics))
+        await asyncio.sleep(self._next_update_s - time.monotonic())
+        self._next_update_s = time.monotonic() + METADATA_PAUSE_S
+        metadata = (await ask_witnesses(self, list(topics) if topics else None)).believed()
+        if metadata is None:
+            return False
+        cluster_metadata.update_metadata(metadata)
+        _hang_up(self, known - {each.nodeId for each in self.cluster.brokers()})
+        return True
+
     async def close(self) -> None:
-        # Closing TLS politely waits for the broker, which says nothing until a long poll is over.
-        for connection in self._conns.values():
-            if connection._writer:
-                connection._writer.transport.abort()
+        _hang_up(self, {broker for broker, _ in self._conns.keys() | self._connecting.keys()})
+        self._conns.clear()  # one that timed out would be waited for until its broker reads again
         await super().close()
+
+
+def _hang_up(client: _Client, brokers: Container[int]) -> None:
+    """Whatever waits for these brokers fails at once."""
+    for (broker, _), attempt in client._connecting.items():
+        if broker in brokers:
+            attempt.cancel()
+    for (broker, _), connection in client._conns.items():
+        if broker in brokers and connection._writer:
+            connection._writer.transport.abort()  # closing TLS politely waits for the broker
+            connection.close()
+
+
+# Faust's consumer needs it too, or its heartbeats stay with a silent coordinator until its session is over.
+aiokafka.consumer.consumer.AIOKafkaClient = _Client
 
 
 class _ProduceRequest:
@@ -135,7 +180,7 @@ async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterat
         request_timeout_ms=REQUEST_TIMEOUT_MS,
         metadata_max_age_ms=METADATA_AGE_MS,
     )
-    connection = Connection(client, settings)
+    connection = Connection(client)
     try:
         await client.bootstrap()
         await client.set_topics(list(topics))
@@ -148,8 +193,8 @@ async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterat
 
 
 class Connection:
-    def __init__(self, client: AIOKafkaClient, settings: KafkaSettings) -> None:
-        self._client, self._settings = client, settings
+    def __init__(self, client: AIOKafkaClient) -> None:
+        self._client = client
         self._muted_until_s: dict[tuple[int, Any], float] = {}  # by broker and socket
         self.failures = 0
         self._quiet_until_s = 0.0
@@ -218,7 +263,7 @@ class Connection:
                 for number, code, end_offset, _, _, aborted, *_, data in answers:
                     partition = topic, number
                     if code == OffsetOutOfRangeError.errno:
-                        if await self._is_in_the_cluster(leader):
+                        if leader in await self._members():
                             raise MissingOffsetError(partition, some[partition])
                         failures.append(_PassingError(f"broker {leader} is cut off from its cluster"))
                     elif code:
@@ -233,13 +278,20 @@ class Connection:
     async def ends(self, partitions: Iterable[Partition], *, readable: bool = False) -> dict[Partition, int]:
         """Where each leader's log ends. Unless `readable`, that counts records that wait for a slow replica.
 
-        A partition whose leader does not answer is left out.
+        A partition is left out if its leader does not answer, or may have been replaced without knowing it.
         """
         by_leader = self._by_leader(dict.fromkeys(sorted(partitions)))
         # Any replica answers for its own log's end, but only a leader answers a consumer.
         askers = [CONSUMER] if readable else [CONSUMER, ANY_REPLICA]
-        answers = await asyncio.gather(*(self._ends(by_leader, asker) for asker in askers))
-        ends = {partition: end for partition, end in answers[-1].items() if partition in answers[0]}
+        members, answers = await asyncio.gather(
+            self._members(), asyncio.gather(*(self._ends(by_leader, asker) for asker in askers))
+        )
+        ends = {
+            partition: answers[-1][partition]
+            for leader in members & by_leader.keys()
+            for partition in by_leader[leader]
+            if all(partition in answer for answer in answers)
+        }
         if len(ends) < sum(map(len, by_leader.values())):
             self._client.force_metadata_update()
         return ends
@@ -314,9 +366,12 @@ class Connection:
             )
         return response
 
-    async def _is_in_the_cluster(self, leader: int) -> bool:
-        brokers = {each.nodeId: address(each.host, each.port) for each in self._client.cluster.brokers()}
-        return leader in brokers and not await disowning(self._settings, brokers[leader], [*brokers.values()])
+    async def _members(self) -> set[int]:
+        """The brokers that are in the cluster now, by the word of others."""
+        known = {each.nodeId for each in self._client.cluster.brokers()}
+        if len(known) == 1:
+            return known
+        return set(filter((await ask_witnesses(self._client, [])).vouches_for, known))
 
     async def _recover(self, failures: list[KafkaError], retry: bool) -> None:
         self.failures += 1

@@ -1,4 +1,8 @@
-"""Finds a broker that lets us in, or says why none does."""
+"""Finds a broker that lets us in and can be believed, or says why there is none.
+
+A broker that is cut from the controller goes on answering as the leader that it was, with logs that have
+stopped. The controller takes it off the list that all the others give, as it does one that is silent.
+"""
 
 import asyncio
 import errno
@@ -7,9 +11,11 @@ import random
 import socket
 import ssl
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from aiokafka import errors
+from aiokafka import AIOKafkaClient, errors
 from aiokafka.conn import create_conn, get_ip_port_afi
 from aiokafka.protocol.metadata import MetadataRequest
 
@@ -20,11 +26,60 @@ from stream_app.runtime.kafka.wire.login import NoTokenError, client_options
 CONNECT_TIMEOUT_MS = 6_000
 WITNESSES = 2
 WITNESS_TIMEOUT_S = 2.0
+# A socket of its own: a broker answers in order, and a write can wait long for a lost replica.
+METADATA_SOCKET = "metadata"
 
 
 class Answer(NamedTuple):
     sender: str
     brokers: list[str]
+
+
+@dataclass
+class Testimony:
+    metadata: dict[int, Any] = field(default_factory=dict)  # by the broker that gave it
+
+    def believed(self) -> Any | None:
+        """The metadata of a broker that no other leaves out."""
+        return next((each for broker, each in self.metadata.items() if all(self._votes(broker))), None)
+
+    def vouches_for(self, broker: int) -> bool:
+        votes = self._votes(broker)
+        return bool(votes) and all(votes)
+
+    def _votes(self, broker: int) -> list[bool]:
+        return [
+            any(number == broker for number, *_ in each.brokers)
+            for witness, each in self.metadata.items()
+            if witness != broker
+        ]
+
+
+async def ask_witnesses(client: AIOKafkaClient, topics: list[str] | None) -> Testimony:
+    """One more than needed is asked, so that a silent one holds nothing up."""
+    testimony, loop = Testimony(), asyncio.get_running_loop()
+    request = MetadataRequest(topics, allow_auto_topic_creation=False)
+
+    async def ask(broker: int) -> None:
+        with suppress(errors.KafkaError):
+            if (metadata := await client.send(broker, request, group=METADATA_SOCKET)).brokers:
+                testimony.metadata[broker] = metadata
+
+    known = [each.nodeId for each in client.cluster.brokers()]
+    asking = [asyncio.create_task(ask(each)) for each in random.sample(known, min(len(known), WITNESSES + 1))]
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as patience:
+                for answered in asyncio.as_completed(asking):
+                    await answered
+                    if len(testimony.metadata) >= WITNESSES:
+                        break
+                    if testimony.metadata:
+                        patience.reschedule(loop.time() + WITNESS_TIMEOUT_S)
+    finally:
+        for task in asking:
+            task.cancel()
+    return testimony
 
 
 def address(host: str, port: int) -> str:
@@ -48,16 +103,12 @@ async def find_brokers(settings: KafkaSettings, known: Sequence[str] = ()) -> li
         raise UnavailableError(
             f"Kafka at {given} sends clients on to {','.join(advertised)} (its advertised.listeners): {error}"
         ) from None
-    answered, advertised = await disowning(settings, answered, advertised) or (answered, advertised)
+    answered, advertised = await _disowning(settings, answered, advertised) or (answered, advertised)
     return list(dict.fromkeys([answered, *advertised]))
 
 
-async def disowning(settings: KafkaSettings, broker: str, brokers: Sequence[str]) -> Answer | None:
-    """The answer of another of `brokers`, if it leaves this one out.
-
-    A broker that is cut from the controller goes on answering as the leader that it was, with logs that
-    have stopped. The controller takes it off the list that all the others give.
-    """
+async def _disowning(settings: KafkaSettings, broker: str, brokers: Sequence[str]) -> Answer | None:
+    """The answer of another of `brokers`, if it leaves this one out."""
     others = [each for each in brokers if each != broker]
     asked = random.sample(others, min(len(others), WITNESSES))
     try:
