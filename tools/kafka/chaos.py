@@ -1,188 +1,145 @@
-"""Abuses workers and their broker under load, then has the verifier recount everything.
+"""Abuses two workers and three brokers under load, then has the verifier recount everything.
 
-python -m tools.kafka.chaos --faults 50 --events 5000000
+python -m tools.kafka.chaos
+python -m tools.kafka.chaos --faults 30 freeze_a_broker
 """
 
 import argparse
 import json
+import logging
 import random
-import signal
+import statistics
 import tempfile
 import time
-from collections import Counter
-from pathlib import Path
+from collections import defaultdict
+from contextlib import ExitStack
 
-from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource, OffsetSpec
 
-from tools.kafka.local import LocalKafka
-from tools.kafka.traffic import CAP_CENTS, CONFIG, EXPERIMENTS, GRACE_MS, SOURCE, WINDOW_MS, Traffic
-from tools.kafka.verifier import Recount, read_all
-from tools.support.workers import Worker, armstream, eventually, new_prefix
+from tools.kafka.cluster import Cluster
+from tools.kafka.faults import NAMES, Faults
+from tools.kafka.fleet import STAMPED, Fleet
+from tools.kafka.follower import Follower
+from tools.kafka.traffic import CAP_CENTS, EXPERIMENTS, GRACE_MS, TOPICS, WINDOW_MS, Traffic, now_ms
+from tools.kafka.verifier import Recount, Rules
+from tools.support.workers import armstream, eventually
 
-SESSION_TIMEOUT_S = 6
-MANY_WINDOWS_S = 3 * (WINDOW_MS + GRACE_MS) / 1000
-BROKER_PROPERTIES = {"log.cleaner.backoff.ms": 500}
+# The longest that workers may take to give new results, while a fault lasts and after it is mended.
+STALL_S = 60
+FIRST_START_S = 180
+BROKER_PROPERTIES = {"log.cleaner.backoff.ms": 500, "leader.imbalance.check.interval.seconds": 1}
+FOLLOWED = [*TOPICS, "decisions", "dead-letters"]
+CUT = ["shards", "tallies", "exposures", "outcomes", "decisions", "dead-letters"]
 
 
 class Chaos:
-    def __init__(self, kafka, folder, seed):
-        self.kafka, self.prefix, self.rng = kafka, new_prefix(), random.Random(seed)
-        config = Path(folder, "experiments.toml")
-        config.write_text(CONFIG + SOURCE % self.prefix)
-        with self.admin() as admin:
-            layout = {"num_partitions": 3, "configs": {"message.timestamp.type": "LogAppendTime"}}
-            admin.create_topics({f"{self.prefix}.tracks": layout}, wait_for_metadata=True)
-        self.target = "--broker", kafka.address, "--topic-prefix", self.prefix
-        self._arguments = (
-            *self.target,
-            "--config",
-            config,
-            "--shards",
-            4,
-            "--session-timeout",
-            SESSION_TIMEOUT_S,
-        )
-        self.workers = []
-        self.faults = [
-            self.kill_a_worker,
-            self.let_a_worker_join_and_one_leave,
-            self.freeze_a_worker,
-            self.restart_the_broker,
-            self.add_partitions,
-            self.restart_from_compacted_topics,
-            self.hold_one_topic_back,
+    def __init__(self, fleet, traffic, follower, recount):
+        self._fleet, self._traffic, self._follower, self._recount = fleet, traffic, follower, recount
+        self.recoveries_s, self.faults_with_a_cut = defaultdict(list), 0
+        self._calm_moments_ms = []
+
+    def suffer(self, fault):
+        """Returns the longest wait for results."""
+        fleet, first_offsets = self._fleet, self._fleet.offsets(["shards"], OffsetSpec.EARLIEST)
+        waits_s = [fleet.wait_for_results(STALL_S) for _ in fault()]
+        fleet.cluster.wait_until_whole()
+        waits_s.append(fleet.wait_for_results(STALL_S))
+        self._note_calm()
+        self.faults_with_a_cut += fleet.offsets(["shards"], OffsetSpec.EARLIEST) != first_offsets
+        self.recoveries_s[fault.__name__].append(max(waits_s))
+        return max(waits_s)
+
+    def verify(self):
+        fleet, recount = self._fleet, self._recount
+        self._traffic.finish()
+        fleet.wait_for_results(STALL_S)
+        self._note_calm()
+        statuses = [
+            fleet.workers[0].wait_status(name, closed=len(recount.units[name])) for name in EXPERIMENTS
         ]
-
-    def start_worker(self):
-        self.workers.append(Worker(*self._arguments))
-
-    def take_worker(self):
-        return self.workers.pop(self.rng.randrange(len(self.workers)))
-
-    def admin(self):
-        return KafkaAdminClient(bootstrap_servers=self.kafka.address)
-
-    def wait_for_progress(self):
-        """Until every worker is ready, and windows close again."""
-        for worker in self.workers:
-            worker.wait_ready()
-        before = self.workers[0].status("steady")["closed"]
-        eventually(
-            lambda: self.workers[0].status("steady")["closed"] > before,
-            what=lambda: "progress:\n" + "\n".join(worker.log() for worker in self.workers),
-        )
-
-    def kill_a_worker(self):
-        self.take_worker().kill()
-        self.start_worker()
-
-    def let_a_worker_join_and_one_leave(self):
-        self.start_worker()
-        self.wait_for_progress()
-        leaving = self.take_worker()
-        assert leaving.stop() == 0, leaving.log()
-
-    def freeze_a_worker(self):
-        frozen = self.take_worker()
-        frozen.process.send_signal(signal.SIGSTOP)
-        try:
-            time.sleep(SESSION_TIMEOUT_S)
-            self.wait_for_progress()
-        finally:
-            frozen.process.send_signal(signal.SIGCONT)
-            self.workers.append(frozen)
-
-    def restart_the_broker(self):
-        self.rng.choice((self.kafka.stop, self.kafka.kill))()
-        self.kafka.start()
-
-    def add_partitions(self):
-        topic = f"{self.prefix}.{self.rng.choice(('exposures', 'outcomes', 'tracks'))}"
-        with self.admin() as admin:
-            admin.create_partitions({topic: len(admin.describe_topics([topic])[0]["partitions"]) + 1})
-
-    def restart_from_compacted_topics(self):
-        topics = [f"{self.prefix}.policies", f"{self.prefix}.snapshots"]
-        eager = {"segment.ms": "1000", "min.cleanable.dirty.ratio": "0.001", "delete.retention.ms": "100"}
-        with self.admin() as admin:
-            admin.alter_configs([ConfigResource("topic", topic, eager) for topic in topics])
-            changelog = TopicPartition(topics[0], 0)
-            written = admin.list_partition_offsets({changelog: OffsetSpec.LATEST})[changelog].offset
-
-        def oldest_checkpoint():
-            return next(r.offset for r in read_all(self.kafka.address, topics[0]) if r.key == b"/checkpoint")
-
-        eventually(lambda: oldest_checkpoint() >= written, what="compaction")
-        count = len(self.workers)
-        while self.workers:
-            self.take_worker().kill()
-        for _ in range(count):
-            self.start_worker()
-
-    def hold_one_topic_back(self):
-        """An open transaction hides all later records of a topic, while the other topic is read on."""
-        topic = f"{self.prefix}.{self.rng.choice(('exposures', 'outcomes', 'tracks'))}"
-        producer = KafkaProducer(bootstrap_servers=self.kafka.address, transactional_id=new_prefix())
-        producer.init_transactions()
-        producer.begin_transaction()
-        for partition in producer.partitions_for(topic):
-            producer.send(topic, b"not an event", partition=partition)
-        producer.flush()
-        time.sleep(MANY_WINDOWS_S)
-        self.rng.choice((producer.commit_transaction, producer.abort_transaction))()
-        producer.close()
-
-
-def run(faults, events, events_per_s, seed):
-    print(f"seed {seed}", flush=True)
-    with LocalKafka(properties=BROKER_PROPERTIES) as kafka, tempfile.TemporaryDirectory() as folder:
-        chaos, done, started = Chaos(kafka, folder, seed), Counter(), time.monotonic()
-        traffic = Traffic(kafka.address, chaos.prefix, events_per_s, seed, with_source=True)
-        try:
-            for _ in range(2):
-                chaos.start_worker()
-            chaos.workers[0].wait_ready()
-            traffic.start()
-            chaos.wait_for_progress()
-            upcoming = []
-            while done.total() < faults or traffic.events < events:
-                upcoming = upcoming or chaos.rng.sample(chaos.faults, len(chaos.faults))
-                fault = upcoming.pop()
-                print(
-                    f"{time.monotonic() - started:5.0f} s {traffic.events:>10,} events  {fault.__name__}",
-                    flush=True,
-                )
-                fault()
-                done[fault.__name__] += 1
-                chaos.wait_for_progress()
-            traffic.finish()
-            statuses = [
-                chaos.workers[0].wait_status(name, closed=traffic.units[name]) for name in EXPERIMENTS
-            ]
-        finally:
-            for worker in chaos.workers:
-                worker.stop()
-        recount = Recount(kafka.address, chaos.prefix, with_source=True)
-        recount.check(statuses, WINDOW_MS, GRACE_MS, CAP_CENTS)
-        replay = armstream("replay", *chaos.target, timeout=1200)
+        assert [worker.stop() for worker in fleet.workers] == [0, 0]
+        self._follower.reach(fleet.offsets(FOLLOWED))
+        figures = recount.check(statuses, self._calm_moments_ms)
+        replay = armstream("replay", *fleet.target, timeout=1200)
         assert replay.returncode == 0, replay.stdout + replay.stderr
+        return figures | {"epochs": sum(status["epoch"] for status in statuses)}
+
+    def _note_calm(self):
+        self._calm_moments_ms.append(now_ms())
+        self._traffic.plan_late_outcomes(self._calm_moments_ms[-1])
+        self._follower.reach(self._fleet.offsets(FOLLOWED))
+        if self._traffic.error:
+            raise self._traffic.error
+
+
+def check_replication(fleet):
+    with fleet.cluster.admin() as admin:
+        names = [name for name in admin.list_topics() if name.startswith(fleet.prefix)]
+        names.remove(fleet.topic("tracks"))
+        partitions = [each for topic in admin.describe_topics(names) for each in topic["partitions"]]
+        configs = admin.describe_configs([ConfigResource("topic", name) for name in names])["topic"].values()
+    assert {len(partition["replica_nodes"]) for partition in partitions} == {3}
+    assert {config["min.insync.replicas"]["value"] for config in configs} == {"2"}
+
+
+def wait_for_cuts(fleet):
+    def uncut():
+        first_offsets = fleet.offsets(CUT, OffsetSpec.EARLIEST)
+        return {fleet.topic(role) for role in CUT} - {each.topic for each, at in first_offsets.items() if at}
+
+    eventually(lambda: not uncut(), 300, lambda: f"retention to cut {uncut()}")
+
+
+def shuffled_rounds(kinds, count, rng):
+    """Every kind once before any comes again."""
+    return [kind for _ in range(0, count, len(kinds)) for kind in rng.sample(kinds, len(kinds))][:count]
+
+
+def run(kinds, faults, events_per_s, retention, seed, broker_properties=None):
+    print(f"seed {seed}", flush=True)
+    rng, started_s = random.Random(seed), time.monotonic()
+    with ExitStack() as running:
+        cluster = running.enter_context(Cluster(BROKER_PROPERTIES | (broker_properties or {})))
+        folder = running.enter_context(tempfile.TemporaryDirectory())
+        fleet = running.enter_context(Fleet(cluster, folder, retention))
+        fleet.wait_for_results(FIRST_START_S)
+        check_replication(fleet)
+        fleet.configure(["decisions"], STAMPED)
+        traffic = Traffic(cluster.brokers, fleet.prefix, events_per_s, seed)
+        recount = Recount(Rules(list(EXPERIMENTS), WINDOW_MS, GRACE_MS, CAP_CENTS), traffic.on_first_decision)
+        follower = Follower(cluster.brokers, [fleet.topic(role) for role in FOLLOWED], recount.take)
+        running.enter_context(traffic)
+        running.enter_context(follower)
+        eventually(lambda: fleet.workers[0].status("steady")["closed"], what="the first window to close")
+        chaos, menu = Chaos(fleet, traffic, follower, recount), Faults(fleet, traffic, rng)
+        for kind in shuffled_rounds(kinds, faults, rng):
+            print(f"{time.monotonic() - started_s:5.0f} s  {kind:40}", end="", flush=True)
+            print(f"results after {chaos.suffer(getattr(menu, kind)):4.1f} s", flush=True)
+        if retention:
+            wait_for_cuts(fleet)
+        figures = chaos.verify()
     return {
-        "faults": dict(done),
-        "events": recount.events,
-        "units": len(recount.first),
-        "decisions": len(recount.lines),
-        "repeated_decisions": recount.repeats,
-        "dead_letters": len(recount.dead_letters),
-        "epochs": sum(status["epoch"] for status in statuses),
-        "seconds": round(time.monotonic() - started),
+        "seconds_to_results": {
+            kind: {"faults": len(each), "median": round(statistics.median(each)), "most": round(max(each))}
+            for kind, each in chaos.recoveries_s.items()
+        },
+        "faults_with_a_cut": chaos.faults_with_a_cut,
+        **figures,
+        "seconds": round(time.monotonic() - started_s),
     }
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=50)
-    parser.add_argument("--events", type=int, default=5_000_000)
-    parser.add_argument("--events-per-s", type=int, default=12_000)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("kinds", nargs="*", metavar="FAULT", help=f"all, or some of: {', '.join(NAMES)}")
+    parser.add_argument("--faults", type=int, default=2 * len(NAMES), help="how many, in all")
+    parser.add_argument("--events-per-s", type=int, default=1_000)
+    parser.add_argument("--retention", default="60s", help="the workers'; '' keeps everything")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-    print(json.dumps(run(**vars(parser.parse_args())), indent=1))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.kinds) - set(NAMES):
+        parser.error(f"no such fault: {', '.join(unknown)}")
+    logging.disable()  # this program's own clients report every lost connection
+    print(json.dumps(run(**vars(arguments) | {"kinds": arguments.kinds or NAMES}), indent=1))

@@ -2,7 +2,7 @@
 
 python -m tools.kafka.compatibility [RELEASE ...]
 
-The broker makes a topic for whoever asks about one, as Kafka does by default.
+The broker has Kafka's own defaults, so it makes a topic for whoever asks about one.
 """
 
 import json
@@ -52,7 +52,7 @@ def check_commands(broker, prefix, target, folder):
     producer.close()
     eventually(lambda: "malformed" in succeed("dead-letters", *target))
     assert json.loads(succeed("status", "checkout", "--json", *target))["closed"] == UNITS
-    soon_ms = int(time.time() * 1000) + 60_000  # an exposure whose window is over would not be sent
+    soon_ms = int(time.time() * 1000) + 3_600_000  # an exposure whose window is over would not be sent
     event = {"experiment": "checkout", "unit": "u1", "ts": soon_ms}
     letter = json.loads(succeed("dead-letters", *target)) | {"event": event}
     (folder / "corrected.jsonl").write_text(json.dumps(letter))
@@ -102,13 +102,14 @@ def check(broker, folder):
     succeed("demo", "--broker", broker, "--seconds", 3)
 
 
+def broker_of(release):
+    node = ZooKeeperKafka if release.startswith("2.") else LocalKafka
+    return node(java_path=classpath_of(release), tuned=False)
+
+
 def main(releases):
     for release in releases:
-        node = ZooKeeperKafka if release.startswith("2.") else LocalKafka
-        with (
-            node(properties={"auto.create.topics.enable": "true"}, java_path=classpath_of(release)) as kafka,
-            tempfile.TemporaryDirectory() as scratch,
-        ):
+        with broker_of(release) as kafka, tempfile.TemporaryDirectory() as scratch:
             check(kafka.address, Path(scratch))
         print(f"Kafka {release}: passed", flush=True)
 

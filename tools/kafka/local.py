@@ -17,8 +17,6 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -34,6 +32,16 @@ HOW_TO = (
     "A local Kafka needs Java 17 or later and Maven: "
     "`apt install default-jdk-headless maven` or `brew install openjdk maven`."
 )
+TUNING: dict[str, object] = {
+    "auto.create.topics.enable": "false",
+    "offsets.topic.num.partitions": 1,
+    "transaction.state.log.num.partitions": 1,
+    "group.initial.rebalance.delay.ms": 0,
+    # Lets a test choose a short session timeout.
+    "group.min.session.timeout.ms": 1000,
+    # The default of 128 MB would take a quarter of the heap.
+    "log.cleaner.dedupe.buffer.size": 16 << 20,
+}
 
 
 class KafkaUnavailable(Exception):
@@ -94,7 +102,8 @@ class LocalKafka:
     `directory` holds its data and log; without one, a temporary folder is removed on exit.
     `properties` override the broker's settings. `listeners` adds listeners beside the plain one, as
     {name: security protocol}, reachable at `addresses[name]`. `scram_users` is {user: password}.
-    `java_path` replaces the class path, for another release or a plug-in.
+    `java_path` replaces the class path, for another release or a plug-in. Unless `tuned`, the node
+    keeps Kafka's own defaults.
     """
 
     def __init__(
@@ -105,6 +114,7 @@ class LocalKafka:
         listeners: dict[str, str] | None = None,
         scram_users: dict[str, str] | None = None,
         java_path: str | None = None,
+        tuned: bool = True,
     ) -> None:
         self._classpath = java_path or classpath()
         self._scratch = contextlib.ExitStack()
@@ -118,36 +128,10 @@ class LocalKafka:
         }
         self.address = self.addresses["PLAINTEXT"]
         self.log_file = self.directory / "kafka.log"
-        self._properties = self._default_properties() | (properties or {})
+        self._properties = self._default_properties() | (TUNING if tuned else {}) | (properties or {})
         self._scram_users = scram_users or {}
         self._cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         self._process: subprocess.Popen[bytes] | None = None
-
-    @classmethod
-    @contextlib.contextmanager
-    def cluster(cls, size: int, properties: dict[str, object] | None = None) -> Iterator[list[Self]]:
-        """Running nodes of one cluster, with ids from 1. Each is a broker and a controller."""
-        with contextlib.ExitStack() as running:
-            nodes: list[Self] = []
-            with contextlib.ExitStack() as held:  # so that no two nodes choose one port
-                for _ in range(size):
-                    nodes.append(running.push(cls(properties=properties)))
-                    for address in nodes[-1].addresses.values():
-                        held.enter_context(socket.create_server(("127.0.0.1", int(address.split(":")[1]))))
-            voters = ",".join(f"{id_}@{node.addresses['CONTROLLER']}" for id_, node in enumerate(nodes, 1))
-            for id_, node in enumerate(nodes, 1):
-                node._cluster_id = nodes[0]._cluster_id
-                node._properties |= {
-                    "node.id": id_,
-                    "controller.quorum.voters": voters,
-                    "offsets.topic.replication.factor": min(size, 3),
-                }
-            # Together, since none is ready until most are up.
-            with ThreadPoolExecutor(size) as threads:
-                list(threads.map(cls.start, nodes))
-            for node in nodes:
-                running.callback(node.kill)  # the last ones would wait for a quorum to let them go
-            yield nodes
 
     def __enter__(self) -> Self:
         self.start()
@@ -156,6 +140,11 @@ class LocalKafka:
     def __exit__(self, *_: object) -> None:
         self.stop()
         self._scratch.close()
+
+    def join(self, other: "LocalKafka", properties: dict[str, object]) -> None:
+        """Be a node of the other's cluster, from the first start."""
+        self._cluster_id = other._cluster_id
+        self._properties |= properties
 
     def start(self) -> None:
         """Start the node, and return once it serves clients and leads all of its partitions."""
@@ -208,17 +197,10 @@ class LocalKafka:
             "listeners": ",".join(f"{name}://{address}" for name, address in self.addresses.items()),
             "listener.security.protocol.map": ",".join(map(":".join, self._protocols.items())),
             "log.dirs": self.directory.resolve() / "data",
-            "auto.create.topics.enable": "false",
+            # As in the file that Kafka ships: one node cannot hold three replicas.
             "offsets.topic.replication.factor": 1,
-            "offsets.topic.num.partitions": 1,
             "transaction.state.log.replication.factor": 1,
             "transaction.state.log.min.isr": 1,
-            "transaction.state.log.num.partitions": 1,
-            "group.initial.rebalance.delay.ms": 0,
-            # Lets a test choose a short session timeout.
-            "group.min.session.timeout.ms": 1000,
-            # The default of 128 MB would take a quarter of the heap.
-            "log.cleaner.dedupe.buffer.size": 16 << 20,
         }
 
     def _java(self, *arguments: str) -> list[str]:

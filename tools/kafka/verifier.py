@@ -2,12 +2,19 @@
 
 import asyncio
 import json
+from bisect import bisect
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from kafka import KafkaAdminClient
 
 DEFAULT_SKEW_MS = 10_000
+# A decision that takes a second stretches its window. Near that, the worker's clock may say otherwise.
+SURE_DELAY_MS = 1_500
+ROUNDING_MS = 1_000  # a delay is rounded up to whole seconds
+# After this long, a crash no longer makes a decision pass for a delayed one.
+SETTLING_MS = 3_000
 
 
 def for_each_record(broker, topic, visit):
@@ -35,44 +42,66 @@ def read_all(broker, topic):
     return records
 
 
+class Rules(NamedTuple):
+    """The experiments have a `purchase` conversion and a `revenue` sum from 0 to the cap."""
+
+    experiments: list[str]
+    window_ms: int
+    grace_ms: int
+    cap_cents: int
+
+
+class Outcome(NamedTuple):
+    arrival: int
+    ts: int
+    cents: int
+    metric: str
+    id: str | None
+
+
+class Exposure(NamedTuple):
+    arrival: int
+    ts: int
+
+
 class Recount:
-    """Events must have a `ts` that is unique among their unit's exposures, and values in whole cents."""
+    """Takes the records of the inputs, decisions and dead letters. All but the last have the broker's stamp.
 
-    def __init__(self, broker, prefix, with_source=False):
-        self.exposures, self.outcomes, self.invalid = Counter(), defaultdict(list), {}
-        self.arrivals, self.first, self.lines, self.answered = {}, {}, {}, Counter()
-        self.repeats = self.events = 0
-        self._arms = {}
-        for_each_record(broker, f"{prefix}.exposures", lambda record: self._take(record, self._exposure))
-        for_each_record(broker, f"{prefix}.outcomes", lambda record: self._take(record, self._outcome))
-        if with_source:
-            for_each_record(broker, f"{prefix}.tracks", lambda record: self._take(record, self._track))
-        for_each_record(broker, f"{prefix}.decisions", self._decision)
-        self.dead_letters = {}
-        for record in read_all(broker, f"{prefix}.dead-letters"):
-            headers = {name: value.decode() for name, value in record.headers}
-            place = (
-                headers["armstream.topic"],
-                int(headers["armstream.partition"]),
-                int(headers["armstream.offset"]),
-            )
-            self.dead_letters[place] = record.value
+    A unit's exposures must differ in `ts`, and values be whole cents.
+    """
 
-    def _take(self, record, keep):
-        self.events += 1
-        try:
-            keep(json.loads(record.value), record.timestamp)
-        except (ValueError, KeyError):
-            self.invalid[record.topic, record.partition, record.offset] = record.value
+    def __init__(self, rules, on_first_decision):
+        self.rules, self.figures, self._on_first_decision = rules, Counter(), on_first_decision
+        self.units = {experiment: set() for experiment in rules.experiments}
+        self._arrivals, self._outcomes, self._invalid, self._dead_letters = {}, defaultdict(list), {}, {}
+        self._exposed, self._answered, self._lines = Counter(), Counter(), {}
+        self._draws, self._first, self._last_published_ms = {}, {}, {}
+
+    def take(self, record):
+        match record.topic.rpartition(".")[2]:
+            case "decisions":
+                self._decision(record)
+            case "dead-letters":
+                headers = {name: value.decode() for name, value in record.headers}
+                topic, number, offset = (headers[f"armstream.{k}"] for k in ("topic", "partition", "offset"))
+                self._dead_letters[topic, int(number), int(offset)] = record.value
+            case role:
+                self.figures["events"] += 1
+                keep = {"exposures": self._exposure, "outcomes": self._outcome, "tracks": self._track}[role]
+                try:
+                    keep(json.loads(record.value), record.timestamp)
+                except ValueError:
+                    self._invalid[record.topic, record.partition, record.offset] = record.value
 
     def _exposure(self, event, arrival):
-        key = event["experiment"], event["unit"], event["ts"]
-        self.exposures[key] += 1
-        self.arrivals[key] = arrival
+        key = event["experiment"], event["unit"], event.get("ts", arrival)
+        self.units[event["experiment"]].add(event["unit"])
+        self._exposed[key] += 1
+        self._arrivals[key] = arrival
 
     def _outcome(self, event, arrival):
-        entry = arrival, event["ts"], round(event["value"] * 100), event["metric"], event.get("id")
-        self.outcomes[event["unit"]].append(entry)
+        ts, cents = event.get("ts", arrival), round(event["value"] * 100)
+        self._outcomes[event["unit"]].append(Outcome(arrival, ts, cents, event["metric"], event.get("id")))
 
     def _track(self, record, arrival):
         event = record["properties"]
@@ -83,51 +112,85 @@ class Recount:
 
     def _decision(self, record):
         decision = json.loads(record.value)
-        if decision["id"] in self.lines:
-            assert self.lines[decision["id"]] == hash(record.value), f"a repeat differs: {decision}"
-            self.repeats += 1
-            return
-        self.lines[decision["id"]] = hash(record.value)
         unit = decision["experiment"], decision["unit"]
-        self.answered[*unit, decision["ts"]] += 1
-        drawn = decision["arm"], decision["propensity"], decision["epoch"]
-        assert self._arms.setdefault(unit, drawn) == drawn, f"a unit has two draws: {decision}"
+        if decision["experiment"] not in self.units:
+            return
         if decision["reason"] == "new":
-            assert unit not in self.first, f"a unit was drawn twice: {decision}"
-            self.first[unit] = decision["ts"]
+            self._last_published_ms[unit] = record.timestamp
+        if decision["id"] in self._lines:
+            assert self._lines[decision["id"]] == hash(record.value), f"a repeat differs: {decision}"
+            self.figures["repeated_decisions"] += 1
+            return
+        self._lines[decision["id"]] = hash(record.value)
+        self._answered[*unit, decision["ts"]] += 1
+        drawn = decision["arm"], decision["propensity"], decision["epoch"]
+        assert self._draws.setdefault(unit, drawn) == drawn, f"a unit has two draws: {decision}"
+        if decision["reason"] == "new":
+            assert unit not in self._first, f"a unit was drawn twice: {decision}"
+            self._first[unit] = decision["ts"], record.timestamp
+            self._on_first_decision(decision, record.timestamp)
 
-    def check(self, statuses, window_ms, grace_ms, cap_cents):
-        """The experiments have a `purchase` conversion and a `revenue` sum from 0 to the cap."""
-        assert self.answered == self.exposures, "each exposure must have exactly one decision"
-        assert self.first.keys() == self._arms.keys(), "each unit must have a first decision"
-        assert self.dead_letters == self.invalid, "the dead letters must be the invalid events"
-        books = Counter()
-        for (experiment, unit), exposed_ts in self.first.items():
-            exposed_at = self.arrivals[experiment, unit, exposed_ts]
-            ids, bought, cents = set(), False, 0
-            for arrival, ts, value, metric, id_ in sorted(self.outcomes.get(unit, ()), key=lambda o: o[:3]):
-                if (
-                    not exposed_at - grace_ms <= arrival < exposed_at + window_ms + grace_ms
-                    or (metric, id_) in ids
-                ):
-                    continue
-                if id_ is not None:
-                    ids.add((metric, id_))
-                is_skewed = exposed_ts - DEFAULT_SKEW_MS < ts and arrival >= exposed_at
-                if (exposed_ts <= ts or is_skewed) and ts < exposed_ts + window_ms:
-                    bought |= metric == "purchase" and value > 0
-                    cents += value if metric == "revenue" else 0
-            arm = experiment, self._arms[experiment, unit][0]
-            books.update(
-                {(*arm, "units"): 1, (*arm, "bought"): bought, (*arm, "cents"): min(max(cents, 0), cap_cents)}
-            )
+    def check(self, statuses, calm_moments_ms):
+        """The moments are times, in order, at which every worker had caught up. Returns figures."""
+        assert self._answered == self._exposed, "each exposure must have exactly one decision"
+        assert self._first.keys() == self._draws.keys(), "each unit must have a first decision"
+        assert self._dead_letters == self._invalid, "the dead letters must be the invalid events"
+        books = defaultdict(Counter)
+        for unit in self._first:
+            books[unit[0], self._draws[unit][0]].update(self._score(unit, calm_moments_ms))
         for status in statuses:
             for arm in status["arms"]:
-                units, bought, cents = (
-                    books[status["experiment"], arm["arm"], k] for k in ("units", "bought", "cents")
-                )
-                expected = units, units, {"purchase": bought, "revenue": cents / 100}
-                assert (arm["units"], arm["closed"], arm["totals"]) == expected, (
-                    f"{arm} should have {expected}"
-                )
-                assert arm["so_far"] == arm["totals"], "with no window open, nothing more has been seen"
+                self._check_arm(arm, books[status["experiment"], arm["arm"]])
+        total = sum(books.values(), Counter())
+        return {
+            **{name: self.figures[name] for name in ("events", "repeated_decisions")},
+            "decisions": len(self._lines),
+            "dead_letters": len(self._dead_letters),
+            **{name: total[name] for name in ("units", "saved_by_a_second_window", "late", "in_doubt")},
+        }
+
+    def _check_arm(self, arm, book):
+        """Exact, unless a stalled machine had an outcome arrive when it could rightly go either way."""
+        purchases, cents = arm["totals"]["purchase"], round(arm["totals"]["revenue"] * 100)
+        complaint = f"{arm} should have {dict(book)}"
+        assert arm["units"] == arm["closed"] == book["units"], complaint
+        assert 0 <= purchases - book["bought"] <= book["in_doubt"], complaint
+        assert 0 <= cents - book["cents"] <= book["in_doubt"] * self.rules.cap_cents, complaint
+        assert arm["so_far"] == arm["totals"], "with no window open, nothing more has been seen"
+
+    def _score(self, unit, calm_moments_ms):
+        """With the least and the greatest delay that the worker can have given the unit."""
+        ts, published_ms = self._first[unit]
+        exposure = Exposure(self._arrivals[*unit, ts], ts)
+        outcomes = sorted(self._outcomes.get(unit[1], ()), key=lambda outcome: outcome[:3])
+        if not outcomes:
+            return {"units": 1}
+        seen_ms = published_ms - exposure.arrival
+        least = self._counted(exposure, outcomes, seen_ms * (seen_ms >= SURE_DELAY_MS), published_ms)
+        calm = bisect(calm_moments_ms, self._last_published_ms[unit] + SETTLING_MS)
+        longest_ms = calm_moments_ms[min(calm, len(calm_moments_ms) - 1)] + ROUNDING_MS - exposure.arrival
+        if least != self._counted(exposure, outcomes, longest_ms, exposure.arrival):
+            return {"units": 1, "in_doubt": 1}
+        cents = sum(each.cents for each in least if each.metric == "revenue")
+        closed_ms = exposure.arrival + longest_ms + self.rules.window_ms + self.rules.grace_ms
+        return {
+            "units": 1,
+            "bought": any(each.metric == "purchase" and each.cents > 0 for each in least),
+            "cents": min(max(cents, 0), self.rules.cap_cents),
+            "saved_by_a_second_window": least != self._counted(exposure, outcomes, 0, published_ms),
+            "late": outcomes[-1].arrival >= closed_ms,
+        }
+
+    def _counted(self, exposure, outcomes, delay_ms, decided_ms):
+        ids, counted = set(), []
+        for outcome in outcomes:
+            window_ms = self.rules.window_ms + delay_ms * (outcome.arrival >= decided_ms)
+            after_ms, grace_ms = outcome.arrival - exposure.arrival, self.rules.grace_ms
+            if not -grace_ms <= after_ms < window_ms + grace_ms or (outcome.metric, outcome.id) in ids:
+                continue
+            if outcome.id is not None:
+                ids.add((outcome.metric, outcome.id))
+            is_skewed = exposure.ts - DEFAULT_SKEW_MS < outcome.ts and after_ms >= 0
+            if (exposure.ts <= outcome.ts or is_skewed) and outcome.ts < exposure.ts + window_ms:
+                counted.append(outcome)
+        return counted
