@@ -15,7 +15,13 @@ QUICK_TO_DROP_A_BROKER = {"broker.session.timeout.ms": 4_000, "broker.heartbeat.
 def test_nothing_is_lost_or_counted_twice_through_faults_of_workers_and_brokers(kafka):
     """Takes the `kafka` fixture only to skip without Java: it has three brokers of its own."""
     figures = chaos.run(
-        KINDS, len(KINDS), events_per_s=400, retention="", seed=1, broker_properties=QUICK_TO_DROP_A_BROKER
+        KINDS,
+        len(KINDS),
+        events_per_s=400,
+        retention="40s",
+        stall_s=180,
+        seed=1,
+        broker_properties=QUICK_TO_DROP_A_BROKER,
     )
     assert figures["seconds_to_results"].keys() == set(KINDS)
-    assert min(figures[name] for name in ("dead_letters", "late")) > 0
+    assert min(figures[name] for name in ("dead_letters", "late", "saved_by_a_second_window")) > 0

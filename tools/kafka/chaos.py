@@ -24,26 +24,24 @@ from tools.kafka.traffic import CAP_CENTS, EXPERIMENTS, GRACE_MS, TOPICS, WINDOW
 from tools.kafka.verifier import Recount, Rules
 from tools.support.workers import armstream, eventually
 
-# The longest that workers may take to give new results, while a fault lasts and after it is mended.
-STALL_S = 60
-FIRST_START_S = 180
+FIRST_RESULTS_S = 180
 BROKER_PROPERTIES = {"log.cleaner.backoff.ms": 500, "leader.imbalance.check.interval.seconds": 1}
 FOLLOWED = [*TOPICS, "decisions", "dead-letters"]
 CUT = ["shards", "tallies", "exposures", "outcomes", "decisions", "dead-letters"]
 
 
 class Chaos:
-    def __init__(self, fleet, traffic, follower, recount):
+    def __init__(self, fleet, traffic, follower, recount, stall_s):
         self._fleet, self._traffic, self._follower, self._recount = fleet, traffic, follower, recount
         self.recoveries_s, self.faults_with_a_cut = defaultdict(list), 0
-        self._calm_moments_ms = []
+        self._stall_s, self._calm_moments_ms = stall_s, []
 
     def suffer(self, fault):
         """Returns the longest wait for results."""
         fleet, first_offsets = self._fleet, self._fleet.offsets(["shards"], OffsetSpec.EARLIEST)
-        waits_s = [fleet.wait_for_results(STALL_S) for _ in fault()]
+        waits_s = [fleet.wait_for_results(self._stall_s) for _ in fault()]
         fleet.cluster.wait_until_whole()
-        waits_s.append(fleet.wait_for_results(STALL_S))
+        waits_s.append(fleet.wait_for_results(self._stall_s))
         self._note_calm()
         self.faults_with_a_cut += fleet.offsets(["shards"], OffsetSpec.EARLIEST) != first_offsets
         self.recoveries_s[fault.__name__].append(max(waits_s))
@@ -52,7 +50,7 @@ class Chaos:
     def verify(self):
         fleet, recount = self._fleet, self._recount
         self._traffic.finish()
-        fleet.wait_for_results(STALL_S)
+        fleet.wait_for_results(self._stall_s)
         self._note_calm()
         statuses = [
             fleet.workers[0].wait_status(name, closed=len(recount.units[name])) for name in EXPERIMENTS
@@ -95,14 +93,14 @@ def shuffled_rounds(kinds, count, rng):
     return [kind for _ in range(0, count, len(kinds)) for kind in rng.sample(kinds, len(kinds))][:count]
 
 
-def run(kinds, faults, events_per_s, retention, seed, broker_properties=None):
+def run(kinds, faults, events_per_s, retention, stall_s, seed, broker_properties=None):
     print(f"seed {seed}", flush=True)
     rng, started_s = random.Random(seed), time.monotonic()
     with ExitStack() as running:
         cluster = running.enter_context(Cluster(BROKER_PROPERTIES | (broker_properties or {})))
         folder = running.enter_context(tempfile.TemporaryDirectory())
         fleet = running.enter_context(Fleet(cluster, folder, retention))
-        fleet.wait_for_results(FIRST_START_S)
+        fleet.wait_for_results(FIRST_RESULTS_S)
         check_replication(fleet)
         fleet.configure(["decisions"], STAMPED)
         traffic = Traffic(cluster.brokers, fleet.prefix, events_per_s, seed)
@@ -111,7 +109,7 @@ def run(kinds, faults, events_per_s, retention, seed, broker_properties=None):
         running.enter_context(traffic)
         running.enter_context(follower)
         eventually(lambda: fleet.workers[0].status("steady")["closed"], what="the first window to close")
-        chaos, menu = Chaos(fleet, traffic, follower, recount), Faults(fleet, traffic, rng)
+        chaos, menu = Chaos(fleet, traffic, follower, recount, stall_s), Faults(fleet, traffic, rng)
         for kind in shuffled_rounds(kinds, faults, rng):
             print(f"{time.monotonic() - started_s:5.0f} s  {kind:40}", end="", flush=True)
             print(f"results after {chaos.suffer(getattr(menu, kind)):4.1f} s", flush=True)
@@ -137,6 +135,9 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=2 * len(NAMES), help="how many, in all")
     parser.add_argument("--events-per-s", type=int, default=1_000)
     parser.add_argument("--retention", default="60s", help="the workers'; '' keeps everything")
+    parser.add_argument(
+        "--stall-s", type=int, default=60, help="the longest wait for new results, in a fault and after it"
+    )
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     arguments = parser.parse_args()
     if unknown := set(arguments.kinds) - set(NAMES):

@@ -1,10 +1,12 @@
 """Three real Kafka nodes on loopback. Each is a broker and a controller."""
 
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from kafka import KafkaAdminClient
+from kafka.errors import KafkaError
 
 from tools.kafka.controller_proxy import ControllerProxy
 from tools.kafka.local import LocalKafka
@@ -74,7 +76,8 @@ class Cluster:
         """Until every replica has caught up, and every node leads its share again."""
 
         def is_whole():
-            with self.admin() as admin:
+            time.sleep(0.25)  # a new client for each look, since one broker's view may be stale
+            with suppress(KafkaError), self.admin() as admin:
                 return all(
                     len(partition["isr_nodes"]) == len(partition["replica_nodes"])
                     and partition["leader_id"] == partition["replica_nodes"][0]

@@ -11,7 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from kafka import KafkaAdminClient, KafkaProducer
+from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
+from kafka.admin import OffsetSpec
 
 from tools.kafka import end_to_end
 from tools.kafka.local import LocalKafka, ZooKeeperKafka, classpath_of
@@ -20,6 +21,7 @@ from tools.support.workers import Worker, armstream, eventually, new_prefix
 RELEASES = ("2.8.2", "3.6.2", "4.1.2")
 UNITS = 4_000
 GRACE_S = 5
+RETENTION = "8s"
 # Longer than any client of a worker goes without asking about its topics.
 METADATA_ROUND_S = 8
 SOURCE = """
@@ -70,10 +72,20 @@ def check_commands(broker, prefix, target, folder):
         ["report", "checkout", "--out", folder / "report.html"],
         ["explain", "checkout", "u1"],
         ["export", "--out", folder / "archive"],
-        ["experiment", "ship", "checkout", "green"],
         ["replay"],
     ):
         succeed(*command, *target)
+
+
+def check_retention(admin, prefix, target):
+    partitions = [TopicPartition(f"{prefix}.{role}", 0) for role in ("shards", "tallies", "decisions")]
+
+    def is_cut():
+        starts = admin.list_partition_offsets(dict.fromkeys(partitions, OffsetSpec.EARLIEST))
+        return all(start.offset for start in starts.values())
+
+    eventually(is_cut, what="retention to cut the logs")
+    assert json.loads(succeed("replay", "--json", *target))["savepoint"]
 
 
 def check_deleted_input(admin, topic, worker):
@@ -93,11 +105,13 @@ def check(broker, folder):
         with Worker(*target, "--config", config, "--shards", 2) as worker:
             check_results(broker, prefix, worker)
             first = worker.request("/v1/assign", {"experiment": "checkout", "unit": "u1"})[1]
+            check_commands(broker, prefix, target, folder)
             assert worker.stop() == 0
-        with Worker(*target) as worker:
+        with Worker(*target, "--retention", RETENTION) as worker:
+            check_retention(admin, prefix, target)
             again = worker.request("/v1/assign", {"experiment": "checkout", "unit": "u1"})[1]
             assert (again["reason"], again["arm"]) == ("sticky", first["arm"])
-            check_commands(broker, prefix, target, folder)
+            succeed("experiment", "ship", "checkout", "green", *target)
             check_deleted_input(admin, f"{prefix}.outcomes", worker)
     succeed("demo", "--broker", broker, "--seconds", 3)
 

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from kafka import TopicPartition
@@ -11,6 +12,7 @@ from tools.kafka.traffic import CONFIG, SOURCE
 from tools.support.workers import Worker, eventually, new_prefix
 
 SHARDS, SESSION_TIMEOUT_S = 4, 6
+START_TIMEOUT_S = 300
 STAMPED = {"message.timestamp.type": "LogAppendTime"}
 PROBE = """
 [experiments.probe]
@@ -74,8 +76,11 @@ class Fleet:
     def wait_for_results(self, timeout_s):
         """Until every worker is ready, takes outcomes, decides new units, and shows them all as closed.
 
-        That takes every input's mark, every shard, learn and each worker's table. Returns the seconds.
+        That takes every input's mark, every shard, learn and each worker's table. Returns the seconds,
+        from when every worker's port is open.
         """
+        for worker in self.workers:
+            eventually(partial(_is_listening, worker), START_TIMEOUT_S, "a worker to open its port")
         started_s = time.monotonic()
 
         def wait(what, worker, condition):
@@ -107,3 +112,8 @@ class Fleet:
     def _shows_results(self, worker):
         code, status = worker.request("/v1/experiments/probe")
         return code == 200 and status["closed"] == self._probes
+
+
+def _is_listening(worker):
+    with suppress(OSError):
+        return worker.is_ready() or worker.request("/healthz")[0] == 200
