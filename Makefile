@@ -24,7 +24,7 @@ bench: $(READY)
 	$(BIN)/python -m tools.benchmarks.throughput
 
 chaos: $(READY)
-	$(BIN)/python -m tools.kafka.chaos
+	$(BIN)/python -m tools.kafka.chaos $(ARGS)
 
 results: $(READY)
 	$(BIN)/python -m tools.studies

@@ -3,6 +3,8 @@ import sys
 import tomllib
 import venv
 
+import pytest
+
 from tools.kafka import compatibility
 from tools.kafka.local import REPO, LocalKafka
 from tools.support import workers
@@ -15,6 +17,7 @@ def lowest_allowed():
     return pins
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="the oldest SciPy has no wheel for this Python")
 def test_the_lowest_allowed_dependencies_work_on_a_broker_with_kafkas_defaults(kafka, tmp_path, monkeypatch):
     """Takes the `kafka` fixture only to skip without Java."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
