@@ -20,7 +20,7 @@ from stream_app.model.config import FIRST_RULES, ExperimentConfig
 from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy, Receipt
 from stream_app.model.reasons import FINAL_STATES, State
 from stream_app.model.sources import Source
-from stream_app.stats.calendar_learner import CalendarLearner
+from stream_app.stats.calendar_learner import CalendarLearner, is_read_alone
 from stream_app.stats.evidence import scales_of
 from stream_app.stats.learner import Learner
 
@@ -29,6 +29,11 @@ CHECKPOINT_KEY = "/checkpoint"
 SOURCES_KEY = "/sources"
 RETENTION_KEY = "/retention"
 SAVEPOINT_KEY = "/savepoint"
+RESTART_KEY = "/restart"
+FRESH_PREFIX = "/fresh/"
+
+# A row with larger statistics stays packed in memory. Unpacking costs little beside any use of them.
+MAX_UNPACKED_BYTES = 256 * 1024
 
 # For each shard, the position and part of the last record of tallies that was counted.
 CountedThrough = dict[int, tuple[int, int]]
@@ -73,10 +78,28 @@ class HistoryPoint(msgspec.Struct, array_like=True):
         return np.frombuffer(self.packed, "<f4").reshape(5, -1)
 
 
+class Figures(msgspec.Struct, array_like=True):
+    """What must show at once of an experiment whose row waits to be published."""
+
+    epoch_ms: int
+    units: list[int]
+    so_far: list[list[int | float]]  # by metric and arm
+
+
+class FreshRow(Record):
+    """The figures of some experiments, as of the record at `position` of the tally log."""
+
+    kind = Kind.FRESH_ROW
+    dense = True
+    position: int
+    figures: dict[str, Figures]
+
+
 class ExperimentRow(Record, array_like=False):
     """One experiment, as of the record at `position` of the tally log."""
 
     kind = Kind.EXPERIMENT_ROW
+    dense = True
     config: ExperimentConfig
     created_ms: int
     units: list[int]
@@ -105,6 +128,19 @@ class ExperimentRow(Record, array_like=False):
     arrivals: dict[str, PackedArray] = {}
     similar_names: dict[str, int] = {}
     wake_ms: int = NEVER_MS  # a tick from then on settles it, even with no tally
+    # No stored row has these: later figures that the policy table lays over it, and what `put_away` keeps.
+    fresh: Figures | None = None
+    packed: bytes = b""
+
+    def put_away(self, packed: bytes) -> None:
+        """If it has ended or is large, it leaves most of its statistics in `packed`, which is this row."""
+        size = sum(len(array.data) for array in self.statistics.values())
+        if self.state in FINAL_STATES or size > MAX_UNPACKED_BYTES:
+            self.packed = packed
+            self.statistics = {name: each for name, each in self.statistics.items() if is_read_alone(name)}
+
+    def all_statistics(self) -> dict[str, PackedArray]:
+        return (unpack(self.packed, (ExperimentRow,), "a row in memory") if self.packed else self).statistics
 
     def total(self, metric: int, arm: int) -> float:
         """The sum of the arm's rewards, rounded once."""
@@ -130,8 +166,8 @@ class ExperimentRow(Record, array_like=False):
             if config.rules == FIRST_RULES
             else CalendarLearner(config)
         )
-        if self.statistics:
-            learner.restore(unpack_arrays(self.statistics))
+        if statistics := self.all_statistics():
+            learner.restore(unpack_arrays(statistics))
         return learner
 
 
@@ -164,15 +200,21 @@ class Checkpoint(Record, array_like=False):
     counted_through: CountedThrough = {}
     unmatched: int = 0
     next_close_ms: dict[int, int] = {}  # by shard
+    # Then it lists no rows. An earlier checkpoint does, under RESTART_KEY, once those rows are published.
+    is_ahead_of_rows: bool = False
+
+    def ahead_of_rows(self) -> "Checkpoint":
+        return msgspec.structs.replace(self, rows={}, is_ahead_of_rows=True)
 
     @property
     def earliest_close_ms(self) -> int:
         return min(self.next_close_ms.values(), default=NEVER_MS)
 
 
-Row = ExperimentRow | SourcesRow | RetentionRow | Savepoint | Checkpoint | LivePolicy | Receipt
+Row = ExperimentRow | FreshRow | SourcesRow | RetentionRow | Savepoint | Checkpoint | LivePolicy | Receipt
 _TYPE_OF_KEY: dict[str, type[ExperimentRow | SourcesRow | RetentionRow | Savepoint | Checkpoint]] = {
     CHECKPOINT_KEY: Checkpoint,
+    RESTART_KEY: Checkpoint,
     SOURCES_KEY: SourcesRow,
     RETENTION_KEY: RetentionRow,
     SAVEPOINT_KEY: Savepoint,
@@ -180,11 +222,15 @@ _TYPE_OF_KEY: dict[str, type[ExperimentRow | SourcesRow | RetentionRow | Savepoi
 
 
 def pack_row(row: Row) -> bytes:
+    if isinstance(row, ExperimentRow) and row.packed:
+        return row.packed
     return pack(row) if isinstance(row, Record) else msgspec.json.encode(row)
 
 
 def read_row(key: str, data: bytes) -> Row:
     what = f"row {key!r} of the policy table"
+    if key.startswith(FRESH_PREFIX):
+        return unpack(data, (FreshRow,), what)
     if not key.startswith((POLICY_PREFIX, RECEIPT_PREFIX)):
         return unpack(data, (_TYPE_OF_KEY.get(key, ExperimentRow),), what)
     try:
