@@ -132,7 +132,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("kinds", nargs="*", metavar="FAULT", help=f"all, or some of: {', '.join(NAMES)}")
-    parser.add_argument("--faults", type=int, default=2 * len(NAMES), help="how many, in all")
+    parser.add_argument("--faults", type=int, default=20, help="how many, in all")
     parser.add_argument("--events-per-s", type=int, default=1_000)
     parser.add_argument("--retention", default="60s", help="the workers'; '' keeps everything")
     parser.add_argument(

@@ -14,7 +14,7 @@ from kafka import KafkaProducer
 from tools.kafka.follower import IMPATIENT
 from tools.kafka.verifier import ROUNDING_MS, SETTLING_MS
 
-WINDOW_MS, GRACE_MS, CAP_CENTS = 4_000, 1_000, 10_000
+WINDOW_MS, GRACE_MS, CAP_CENTS = 4_000, 2_000, 10_000
 EXPERIMENTS = {"steady": "exp3eg", "restless": "thompson"}  # Thompson's propensities never settle
 CONFIG = "".join(
     f"""
@@ -140,18 +140,17 @@ class Traffic(threading.Thread):
 
     def _plan_unit(self, step, unit, ts):
         rng = self._rng
-        exposed = step + rng.choice(
-            (0, 0, 0, 0, 9, 20)
-        )  # so that some outcomes come first, a few by too much
+        # So that some outcomes come first, a few by too much.
+        exposed = step + rng.choice((0, 0, 0, 0, 19, 30))
         for experiment in rng.sample(list(EXPERIMENTS), 1 + (rng.random() < 0.2)):
             self._plan_event(exposed, "exposures", experiment=experiment, unit=unit, ts=ts)
             if rng.random() < 0.15:
-                again = exposed + rng.choice((0, 3, 60))
+                again = exposed + rng.choice((0, 3, 70))
                 self._plan_event(again, "exposures", experiment=experiment, unit=unit, ts=ts + 1)
         while rng.random() < 0.35:
             sent = step + rng.randrange(30)
             # A late decision stretches the window, but not for an outcome that came before its exposure.
-            comes_first = (exposed - sent) * STEP_MS > OVERDUE_MS
+            comes_first = (exposed - sent) * STEP_MS > OVERDUE_MS + DELIVERY_MS
             after_ms = rng.randrange(-100, WINDOW_MS + 500 * comes_first)
             self._plan_event(
                 sent,

@@ -170,6 +170,7 @@ class Recount:
         calm = bisect(calm_moments_ms, self._last_published_ms[unit] + SETTLING_MS)
         longest_ms = calm_moments_ms[min(calm, len(calm_moments_ms) - 1)] + ROUNDING_MS - exposure.arrival
         if least != self._counted(exposure, outcomes, longest_ms, exposure.arrival):
+            print(f"in doubt: {unit}, {exposure}, decided at {published_ms}, {outcomes}")
             return {"units": 1, "in_doubt": 1}
         cents = sum(each.cents for each in least if each.metric == "revenue")
         closed_ms = exposure.arrival + longest_ms + self.rules.window_ms + self.rules.grace_ms
