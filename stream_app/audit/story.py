@@ -31,31 +31,44 @@ class Share(msgspec.Struct):
 
 
 class Draw(msgspec.Struct):
-    decision: str
+    decision: str | None  # null if it is gone from the logs
     epoch: int
     ticket: int
     arm: str
+    propensity: float
     shares: list[Share]
+
+
+class Lengthening(msgspec.Struct):
+    """Time that armstream itself took, and gave back. Each puts off a window's limits for some outcomes."""
+
+    decided_from: int | None  # those that arrived from this on get `delay_ms` more for both limits
+    delay_ms: int
+    retried_ms: int  # those that a worker timed may arrive this much later, the delay included
+    undated_ms: int  # and if they had no `ts`, their window is this much longer, the delay included
+    last_closes_at: int  # after which no outcome is on time
 
 
 class Window(msgspec.Struct):
     """Outcomes of its `metrics` count if `start_ts <= ts < end_ts` and they arrive before `closes_at`.
 
     So do those less than `skew_ms` before `start_ts`, unless they are known to have arrived first.
+    Of one that had closed before the logs start, the times are to the second or null.
     """
 
     state: Literal["open", "closed", "dropped"]
-    start_ts: int
-    end_ts: int
-    closes_at: int
+    start_ts: int | None
+    end_ts: int | None
+    closes_at: int | None
     skew_ms: int
     metrics: list[str]
+    lengthened: Lengthening | None = None
 
 
 class ToldOutcome(msgspec.Struct):
     """While the window is open, `fate` is what it would be if nothing more came."""
 
-    place: str  # shard, record and row
+    place: str | None  # shard, record and row; null if it is gone from the logs, as its id is then
     metric: str
     value: float
     id: str | None
@@ -75,6 +88,7 @@ class Story(msgspec.Struct):
     unit: str
     shard: int
     watermark: int = 0
+    logs_start: int | None = None  # the time of their savepoint, if earlier events are gone
     decisions: list[Decision] = []
     redelivered_exposures: int = 0
     draw: Draw | None = None
