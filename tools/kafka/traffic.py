@@ -38,7 +38,7 @@ outcomes = [
 ]
 """
 TOPICS = "exposures", "outcomes", "tracks"
-SHOPPER = "shopper-"
+SHOPPER, LATECOMER = "shopper-", "-0"  # how their ids start, and end
 STEP_MS = 100
 # An event is given up, not sent late: one that a broker stamped at an unplanned time could go either way.
 OVERDUE_MS, DELIVERY_MS = 500, 1_000
@@ -90,7 +90,7 @@ class Traffic(threading.Thread):
         """The shop shows the arm, and only then has an outcome, which it sends with no time."""
         unit = decision["unit"]
         if not unit.startswith(SHOPPER):
-            if unit.endswith("-0"):
+            if unit.endswith(LATECOMER):
                 self._decided.append((now_ms(), unit, decision["ts"]))
         elif now_ms() - published_ms < SHOP_REACTION_MS:
             self._send("outcomes", json.dumps({"unit": unit, "metric": "purchase", "value": 1}))
@@ -142,7 +142,9 @@ class Traffic(threading.Thread):
         rng = self._rng
         # So that some outcomes come first, a few by too much.
         exposed = step + rng.choice((0, 0, 0, 0, 19, 30))
-        for experiment in rng.sample(list(EXPERIMENTS), 1 + (rng.random() < 0.2)):
+        # An outcome that is late in one experiment might not be in the other.
+        is_in_both = rng.random() < 0.2 and not unit.endswith(LATECOMER)
+        for experiment in rng.sample(list(EXPERIMENTS), 1 + is_in_both):
             self._plan_event(exposed, "exposures", experiment=experiment, unit=unit, ts=ts)
             if rng.random() < 0.15:
                 again = exposed + rng.choice((0, 3, 70))
