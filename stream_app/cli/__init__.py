@@ -8,6 +8,7 @@ import typer
 
 from stream_app.cli import (
     analyze,
+    backup,
     dead_letters,
     demo,
     experiment,
@@ -43,6 +44,8 @@ app.command()(explain.explain)
 app.command()(forget.forget)
 app.command()(analyze.analyze)
 app.command()(dead_letters.dead_letters)
+app.command()(backup.backup)
+app.command()(backup.restore)
 app.add_typer(experiment.app, name="experiment")
 app.add_typer(sources.app, name="sources")
 
