@@ -23,7 +23,7 @@ class Selection(msgspec.Struct, frozen=True):
         return not self.experiments or experiment in self.experiments
 
     def __str__(self) -> str:
-        parts = [wording.names(list(map(repr, self.experiments))) or "every experiment"]
+        parts = [wording.names(list(map(repr, self.experiments)) or ["every experiment"])]
         for word, at_ms in (("from", self.from_ms), ("before", self.to_ms)):
             parts += [] if at_ms is None else [f"{word} {wording.date_and_time(at_ms)}"]
         return ", ".join(parts)

@@ -2,7 +2,7 @@
 
 import asyncio
 import struct
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from unittest.mock import Mock
 
 import pytest
@@ -15,13 +15,14 @@ from aiokafka.protocol.produce import ProduceResponse_v3
 
 from stream_app.errors import UnavailableError
 from stream_app.runtime.kafka import loop
+from stream_app.runtime.kafka.admin import Admin
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire import connection as wire
 from stream_app.runtime.kafka.wire import probe
 from stream_app.runtime.kafka.wire.batches import batches_of_values
 
 PRODUCE, FETCH, OFFSETS, METADATA, VERSIONS = 0, 1, 2, 3, 18
-OUT_OF_RANGE, NOT_LEADER = 1, 6
+OUT_OF_RANGE, NOT_LEADER, UNSUPPORTED_VERSION = 1, 6, 35
 PARTITION = "log", 0
 
 
@@ -38,17 +39,16 @@ class Broker:
                 request = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
                 if self.is_silent:
                     await asyncio.Future()
-                key, _, correlation, name_size = struct.unpack_from(">hhih", request)
-                answer = self.answer(key, request[10 + name_size :])
+                key, version, correlation, name_size = struct.unpack_from(">hhih", request)
+                answer = self.answer(key, version, request[10 + name_size :])
                 body = answer.encode()
                 writer.write(struct.pack(">ii", len(body) + 4, correlation) + body)
         writer.close()
 
-    def answer(self, key, body):
+    def answer(self, key, version, body):
         if key == VERSIONS:
-            return ApiVersionResponse_v0(
-                0, [(PRODUCE, 3, 3), (FETCH, 5, 5), (OFFSETS, 2, 2), (METADATA, 1, 1)]
-            )
+            spoken = [(PRODUCE, 3, 3), (FETCH, 5, 5), (OFFSETS, 2, 2), (METADATA, 1, 1), (VERSIONS, 0, 0)]
+            return ApiVersionResponse_v0(UNSUPPORTED_VERSION if version else 0, spoken)
         if key == METADATA:
             brokers = [(each.number, "127.0.0.1", each.port, None) for each in self.members]
             return MetadataResponse_v1(brokers, 1, [(0, "log", False, [(0, 0, self.leader.number, [], [])])])
@@ -215,6 +215,20 @@ def test_a_loop_stops_though_it_swallows_a_cancellation(monkeypatch):
         return stubborn.cancellations
 
     assert asyncio.run(run()) == 2
+
+
+def test_the_admin_reaches_a_leader_that_was_away_when_it_connected():
+    async def run():
+        async with cluster() as (brokers, settings):
+            for broker in brokers:
+                broker.members = brokers[:2]
+            with closing(await asyncio.to_thread(Admin, settings)) as admin:
+                for broker in brokers:
+                    broker.members, broker.leader = brokers, brokers[2]
+                brokers[2].end = 20
+                return await asyncio.to_thread(admin.offset_ranges, [PARTITION])
+
+    assert asyncio.run(run())[PARTITION].stop == 20
 
 
 def test_an_offset_is_missing_only_if_a_broker_of_the_cluster_says_so():

@@ -34,6 +34,8 @@ from stream_app.runtime.kafka.wire.probe import CONNECT_TIMEOUT_MS, find_brokers
 log = logging.getLogger(__name__)
 
 REQUEST_TIMEOUT_MS = 15_000
+# By default a client can go five minutes without learning that a broker has come back.
+METADATA_AGE_MS = 2_000
 # Long enough for news of a topic or a leader to reach every broker. A worker's stages retry beyond it.
 PATIENCE_S = 3.0
 RETRY_PAUSE_S = 0.1
@@ -84,10 +86,10 @@ class Admin:
         asked = [TopicPartition(*partition) for partition in partitions]
         if not asked:
             return {}
-        first, end = self._retrying(
+        first, end = self._with_new_client(
             "list offsets of",
-            lambda: [
-                self._client.list_partition_offsets(dict.fromkeys(asked, spec))
+            lambda client: [
+                client.list_partition_offsets(dict.fromkeys(asked, spec))
                 for spec in (OffsetSpec.EARLIEST, OffsetSpec.LATEST)
             ],
         )
@@ -145,21 +147,32 @@ class Admin:
         return [member["client_id"] for member in self._ask_coordinator("describe", describe)["members"]]
 
     def _ask_coordinator(self, action: str, ask: Callable[[Any], Any]) -> Any:
-        def with_new_client() -> Any:
-            # One that has found the group's coordinator never sees it move.
+        group = self.settings.group
+        return self._with_new_client(f"{action} group {group} on", ask)[group]
+
+    def _with_new_client(self, action: str, ask: Callable[[Any], T]) -> T:
+        """An old one may not know a broker that has come back, may believe one that is cut off, and never
+        sees the group's coordinator move."""
+
+        def connect_and_ask() -> T:
             with self._connect() as client:
-                return ask(client)[self.settings.group]
+                return ask(client)
 
-        return self._retrying(f"{action} group {self.settings.group} on", with_new_client)
+        return self._retrying(action, connect_and_ask)
 
-    def _connect(self) -> Any:
+    def client_options(self) -> dict[str, Any]:
+        """For a new client of kafka-python. Its bootstrap would wait its whole time for a silent broker, and
+        believe one that is cut off, so it is given one that is neither."""
         with ThreadPoolExecutor(1) as thread:  # the caller may be in an event loop
             self._brokers = thread.submit(asyncio.run, find_brokers(self.settings, self._brokers)).result()
-        # A bootstrap waits its whole time for one silent broker, so it is given one that answers.
+        return self.settings.connection() | {"bootstrap_servers": self._brokers[:1]}
+
+    def _connect(self) -> Any:
         return KafkaAdminClient(
-            **self.settings.connection() | {"bootstrap_servers": self._brokers[:1]},
+            **self.client_options(),
             bootstrap_timeout_ms=CONNECT_TIMEOUT_MS,
             request_timeout_ms=REQUEST_TIMEOUT_MS,
+            metadata_max_age_ms=METADATA_AGE_MS,
             reconnect_backoff_max_ms=1_000,
         )
 

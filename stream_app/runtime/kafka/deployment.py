@@ -246,7 +246,7 @@ class KafkaDeployment(Deployment):
         (topic, number), (key, value, headers) = partition, message
         with self.admin.translating(f"write to topic {topic} of"):
             producer = KafkaProducer(
-                **self.settings.connection(), acks="all", max_request_size=MAX_RECORD_BYTES
+                **self.admin.client_options(), acks="all", max_request_size=MAX_RECORD_BYTES
             )
             with closing(producer):
                 sent = producer.send(topic, value, key, list(headers), number)

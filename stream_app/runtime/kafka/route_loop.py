@@ -5,7 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 
 from stream_app.engine import pacing
@@ -13,7 +13,6 @@ from stream_app.engine.route.reading import Fetch, Read, Share, Survey
 from stream_app.engine.route.stage import InputsChangedError, RouteStage
 from stream_app.engine.writes import DeadLetter, Partition
 from stream_app.errors import UnavailableError
-from stream_app.runtime.kafka.admin import Admin
 from stream_app.runtime.kafka.bookmarks import Bookmarks
 from stream_app.runtime.kafka.dead_letters import letter_for
 from stream_app.runtime.kafka.loop import Context, Loop
@@ -79,7 +78,7 @@ class RouteLoop(Loop):
         if any(offsets.stop and each not in committed for each, offsets in retained.items()):
             committed = await self._bookmarks.load() | committed
         if any(offsets.stop < committed.get(each, (0, ""))[0] for each, offsets in retained.items()):
-            retained = await asyncio.to_thread(self._retained_by_a_new_client, list(retained))
+            retained = await asyncio.to_thread(admin.offset_ranges, list(retained))  # a commit may be newer
         opening = stage.start(facts, retained, committed)
         for partition in [each for each in finished if each not in retained and each[0] != topics.shards]:
             del finished[partition]  # Kafka refuses a commit for a topic that is gone
@@ -108,11 +107,6 @@ class RouteLoop(Loop):
                     if each[0] == self.topics.outcomes
                 ):
                     await asyncio.sleep(MIN_FETCH_INTERVAL_S)
-
-    def _retained_by_a_new_client(self, partitions: list[Partition]) -> dict[Partition, range]:
-        """The old one may still believe a broker that is cut off from its cluster."""
-        with closing(Admin(self.context.settings)) as admin:
-            return admin.offset_ranges(partitions)
 
     async def _step(self, connection: Connection, wait_ms: int) -> None:
         stage, now_ms, failures = self.stage, self.carrier.clock.now_ms, connection.failures
