@@ -1,7 +1,4 @@
-"""The per-row work of assign. Each loop takes rows one at a time, so no result depends on batching.
-
-numba caches by this file's date: after changing a constant or a loop that it imports, save this file again.
-"""
+"""The per-row work of assign. Each loop takes rows one at a time, so no result depends on batching."""
 
 import numpy as np
 from numpy.typing import NDArray
