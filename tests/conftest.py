@@ -15,3 +15,8 @@ def kafka():
         give_up(str(error))
     with broker:
         yield broker
+
+
+def pytest_collection_modifyitems(items):
+    """Those that wait on real programs go first, so that the quick ones fill the gaps at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("kafka", "upgrade", "upkeep"))

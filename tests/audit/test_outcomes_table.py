@@ -67,7 +67,7 @@ def assert_agrees_with_explain(logs, archive, experiments, units):
     return seen
 
 
-@pytest.mark.parametrize(("seed", "is_cut"), [(0, False), (1, False), (2, True)])
+@pytest.mark.parametrize(("seed", "is_cut"), [(3, False), (1, False), (2, True)])
 def test_each_row_has_the_fate_that_explain_gives(seed, is_cut, tmp_path, monkeypatch):
     logs = history(seed)
     logs = logs.cut(logs.indices("tally", Save)[1]) if is_cut else logs

@@ -75,7 +75,8 @@ def test_outcomes_that_are_retried_after_an_outage_count(request, tmp_path, runt
     with Worker(*arguments) as worker:
         exposed_ms = wall_ms()
         assert worker.request("/v1/assign", [exposure(unit, ts=exposed_ms) for unit in range(300)])[0] == 200
-        # After a kill on Kafka, the last second's decisions would count as late, and so would excuse more.
+        # On Kafka, decisions that were not yet confirmed would count as late, and so would excuse more.
+        worker.wait_status("shop", units=300)
         ending = signal.SIGTERM if runtime == "kafka" else signal.SIGKILL
         worker.process.send_signal(ending if fault == "down" else signal.SIGSTOP)
         time.sleep(DOWN_S)

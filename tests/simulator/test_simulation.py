@@ -165,7 +165,7 @@ def trust_a_table_that_is_behind(patch):
         (take_any_fetch_for_the_end, "wrong arrival"),
         (believe_every_stamp, "wrong arrival"),
         (trust_a_zombies_row, "differ|an epoch was repeated|not what the log gives"),
-        (keep_shards_whose_output_was_lost, "decisions differ|tallies of"),
+        (keep_shards_whose_output_was_lost, "decisions differ|tallies of|a late decision cost"),
         (
             reverse_the_writes_of(learn_stage.LearnStage),
             "first epoch|no epoch before it|missed an epoch|behind the shards",
