@@ -8,8 +8,8 @@ from stream_app.simulation.rewards import Bernoulli, Rewards
 from stream_app.stats.arrays import Floats, Ints
 from stream_app.stats.evidence import Scale
 
-# Without a calendar, time only puts things in order.
-_EPOCH_MS = 1_000
+# Without a calendar, time only puts things in order. A step is long enough to pay for an epoch.
+_EPOCH_MS = 10_000
 
 
 @dataclass(frozen=True)
