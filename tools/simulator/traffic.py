@@ -49,10 +49,12 @@ class Traffic:
         self.cluster, self.rng = cluster, rng
         self.configs, self._table, self._has_source = {}, PolicyTable(), False
         self._units, self._outcomes = [0], []
-        # Outcomes wait for the longest grace or skew of any live experiment. This one keeps those constant.
-        first = replace(
-            self._design("steady"), grace_ms=LONGEST_GRACE_MS, skew_ms=LONGEST_SKEW_MS, rules=RULES
-        )
+        # Outcomes wait for the longest grace or skew among live experiments with their metric. This one keeps
+        # those constant.
+        first = self._design("steady")
+        others = [metric for metric in METRICS if metric.name not in {own.name for own in first.metrics}]
+        first = replace(first, metrics=(*first.metrics, *others))
+        first = replace(first, grace_ms=LONGEST_GRACE_MS, skew_ms=LONGEST_SKEW_MS, rules=RULES)
         self._apply(first, *(self._design(name) for name in ['é"\\', "third"][: rng.randint(0, 2)]))
         self._first_names = list(self.configs)
         if rng.random() < 0.5:
