@@ -12,7 +12,7 @@ demo-kafka: $(READY)
 	$(BIN)/python -m tools.kafka.local -- $(BIN)/armstream demo --broker {broker}
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	$(BIN)/ruff check .
