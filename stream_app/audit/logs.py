@@ -94,6 +94,10 @@ def entries_of_parts(parts: Mapping[bytes, bytes]) -> Iterator[Entry]:
     return (Entry(number, data, key.decode("latin-1")) for number, (key, data) in enumerate(parts.items()))
 
 
+def parts_of_entries(entries: Iterable[Entry]) -> dict[bytes, bytes]:
+    return {entry.label.encode("latin-1"): entry.data for entry in entries}
+
+
 def pages(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     """Runs of entries that are small enough to hold, and large enough to share the cost of a call."""
     page: list[Entry] = []

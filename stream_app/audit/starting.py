@@ -1,6 +1,6 @@
 """The state that the logs start from: none, or their savepoint's."""
 
-from stream_app.audit.logs import Logs
+from stream_app.audit.logs import Logs, parts_of_entries
 from stream_app.engine.assign.snapshots import Stored, state_of
 from stream_app.engine.log.savepoints import rows_of_parts
 from stream_app.engine.log.snapshots import ShardHeader
@@ -29,4 +29,4 @@ def first_rows(logs: Logs) -> dict[str, bytes]:
 
 
 def _parts(logs: Logs, shard: int) -> dict[bytes, bytes]:
-    return {entry.label.encode("latin-1"): entry.data for entry in logs.read("savepoint", shard)}
+    return parts_of_entries(logs.read("savepoint", shard))

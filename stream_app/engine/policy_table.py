@@ -80,12 +80,23 @@ class PolicyTable:
         row = self.rows.get(RESTART_KEY) if self.checkpoint.is_ahead_of_rows else self.checkpoint
         return row if isinstance(row, Checkpoint) else Checkpoint()
 
+    @property
+    def complete_through(self) -> int:
+        """The position of the tally log that every row has reached."""
+        restart = self.restart_point
+        stale = [self.position_of(key) for key, at in restart.rows.items() if self.position_of(key) < at]
+        return min([self.checkpoint.position, restart.position, *stale])
+
     def stored_experiments(self) -> dict[str, ExperimentRow]:
         """With nothing laid over them."""
         return {name: row for name, row in self.rows.items() if isinstance(row, ExperimentRow)}
 
     def position_of(self, key: str) -> int:
         return self.rows[key].position if key in self.rows else -1
+
+    def is_behind(self, savepoint: Savepoint) -> bool:
+        """Then learn would need records that may have been cut, so `raise_to` it first."""
+        return self.complete_through < savepoint.position
 
     def raise_to(self, saved: Mapping[str, bytes]) -> None:
         """Take those of a savepoint's rows that are newer, and have them written again."""

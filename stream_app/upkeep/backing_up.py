@@ -4,7 +4,14 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
-from stream_app.audit.logs import CutWhileReadingError, Entry, Progress, entries_of_parts, no_progress
+from stream_app.audit.logs import (
+    CutWhileReadingError,
+    Entry,
+    Progress,
+    entries_of_parts,
+    no_progress,
+    parts_of_entries,
+)
 from stream_app.audit.opening import logs_of
 from stream_app.audit.spool import Spool
 from stream_app.engine.assign.snapshots import parts_of
@@ -40,7 +47,7 @@ def _attempt(deployment: Deployment, out: Path, shards: int | None, progress: Pr
 
         def snapshot_of(number: int) -> dict[bytes, bytes]:
             progress(number, deployment.shards)
-            return {entry.label.encode("latin-1"): entry.data for _, entry in snapshots.read(number)}
+            return parts_of_entries(entry for _, entry in snapshots.read(number))
 
         input_offsets, table = deployment.input_offsets(), deployment.table()
         with logs_of(deployment) as logs:

@@ -51,10 +51,10 @@ class Capture:
 
     def _run_learn(self) -> list[Tallies]:
         table, extent = self.table, self.logs.extent
-        learn, in_shards_through = Learn(table), table.checkpoint.position
-        if extent.savepoint and learn.position <= extent.savepoint.position:
+        in_shards_through = table.checkpoint.position
+        if extent.savepoint and table.is_behind(extent.savepoint):
             table.raise_to(first_rows(self.logs))
-            learn = Learn(table, extent.savepoint.position)
+        learn = Learn(table, extent.tally_positions.start - 1)
         if in_shards_through >= extent.tally_end:
             raise FormatError("records were removed from the end of the tally log")
         since_tick: list[Tallies] = []

@@ -6,7 +6,6 @@ Each figure is one whole command in a new process: its CPU time, loading include
 """
 
 import argparse
-import json
 import os
 import random
 import subprocess
@@ -14,7 +13,7 @@ import tempfile
 import time
 import uuid
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 from stream_app.audit.folder import FolderLogs
@@ -23,8 +22,8 @@ from stream_app.engine.log.records import Apply
 from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
+from tools.benchmarks.figures import run_at_two_sizes
 from tools.kafka.loading import append, load_logs
-from tools.kafka.local import BUILD, LocalKafka
 from tools.support.shop import CONFIG, START_MS
 from tools.support.workers import ARMSTREAM, new_prefix
 
@@ -113,15 +112,13 @@ def main():
     parser.add_argument("--events", type=int, default=500_000, help="the smaller size")
     parser.add_argument("--block", type=int, default=1_000, help="new units in a block of the shard log")
     parser.add_argument("--no-broker", action="store_true")
-    options, results = parser.parse_args(), []
-    with ExitStack() as stack:
-        kafka = None if options.no_broker else stack.enter_context(LocalKafka())
-        for events in (options.events, 10 * options.events):
-            for result in measure_size(events, options.block, kafka):
-                print(json.dumps(result), flush=True)
-                results.append(result)
-    BUILD.mkdir(exist_ok=True)
-    (BUILD / "bench-audit.json").write_text(json.dumps(results, indent=1))
+    options = parser.parse_args()
+    run_at_two_sizes(
+        "bench-audit.json",
+        lambda size, kafka: measure_size(size, options.block, kafka),
+        options.events,
+        options.no_broker,
+    )
 
 
 if __name__ == "__main__":

@@ -6,11 +6,10 @@ Each figure is one whole command in a new process: its CPU time, loading include
 """
 
 import argparse
-import json
 import random
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 from stream_app.engine.log.records import Apply
@@ -18,7 +17,7 @@ from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import FILE_NAME, Store
 from tools.benchmarks.audit import measure
-from tools.kafka.local import BUILD, LocalKafka
+from tools.benchmarks.figures import run_at_two_sizes
 from tools.support.shop import START_MS
 from tools.support.workers import new_prefix
 
@@ -78,15 +77,13 @@ def main():
     parser.add_argument("--units", type=int, default=1_000_000, help="the smaller size")
     parser.add_argument("--shards", type=int, default=8)
     parser.add_argument("--no-broker", action="store_true")
-    options, results = parser.parse_args(), []
-    with ExitStack() as stack:
-        kafka = None if options.no_broker else stack.enter_context(LocalKafka())
-        for units in (options.units, 10 * options.units):
-            for result in measure_size(units, options.shards, kafka):
-                print(json.dumps(result), flush=True)
-                results.append(result)
-    BUILD.mkdir(exist_ok=True)
-    (BUILD / "bench-backup.json").write_text(json.dumps(results, indent=1))
+    options = parser.parse_args()
+    run_at_two_sizes(
+        "bench-backup.json",
+        lambda size, kafka: measure_size(size, options.shards, kafka),
+        options.units,
+        options.no_broker,
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from kafka import KafkaAdminClient
 
 from stream_app.runtime.kafka.wire.batches import batches_of_values
 from tools.benchmarks.backlog import Batch, load
-from tools.benchmarks.figures import run_chosen
+from tools.benchmarks.figures import peak_mb, run_chosen
 from tools.kafka.local import LocalKafka
 from tools.support.workers import Worker, armstream, eventually
 
@@ -29,10 +29,6 @@ def configured(*experiments):
     with tempfile.TemporaryDirectory() as name:
         (config := Path(name, "experiments.toml")).write_text("".join(experiments))
         yield ["--config", config], ["--data-dir", Path(name, "data")]
-
-
-def peak_mb(worker):
-    return int(Path(f"/proc/{worker.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1_000
 
 
 def post(worker, path, events):
@@ -54,12 +50,12 @@ def _closing(units, outcomes_each, window_s):
             orders = range(units * outcomes_each)
             post(first, "/v1/outcomes", ({"unit": n % units, "metric": "purchase", "id": n} for n in orders))
             assert not first.status(names[0])["closed"], "the window is too short for this machine"
-            peak = peak_mb(first)
+            peak = peak_mb(first.process.pid)
             first.kill()
         with Worker(*config, *folder) as second:
             status = second.wait_status(names[-1], 600, closed=units)
             assert sum(arm["totals"]["purchase"] for arm in status["arms"]) == units
-            return {"taking": peak, "closing": peak_mb(second)}
+            return {"taking": peak, "closing": peak_mb(second.process.pid)}
 
 
 def one_unit_with_a_million_outcomes():
@@ -86,7 +82,7 @@ def _peak_after(worker, count):
 
     eventually(lambda: time.sleep(1) or has_all(), 900)
     time.sleep(3)
-    return peak_mb(worker)
+    return peak_mb(worker.process.pid)
 
 
 def _old_outcomes(metric):

@@ -22,6 +22,7 @@ from stream_app.runtime.embedded.store import Store
 from stream_app.runtime.warm_up import warm_up
 from stream_app.upkeep.cutting import cut
 from stream_app.upkeep.retention import Retention
+from tools.benchmarks.figures import peak_mb
 from tools.support.rig import T0, design
 
 DAY_MS = 86_400_000
@@ -70,8 +71,7 @@ def _restart(folder):
     store, started = Store(folder), time.process_time()
     store.lock = lambda: None
     Pipeline(store)
-    peak_kb = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-    print(f"{time.process_time() - started:.2f} | {int(peak_kb) / 1e3:.0f}")
+    print(f"{time.process_time() - started:.2f} | {peak_mb()}")
 
 
 def main():

@@ -67,7 +67,7 @@ class Learn:
         )
         state.experiments = table.stored_experiments()
         state.rows.update({key: row for key, row in table.rows.items() if key.startswith(RECEIPT_PREFIX)})
-        self._checkpoint, restart = state.checkpoint, table.restart_point
+        self._checkpoint = state.checkpoint
         self._checkpoint.is_ahead_of_rows = False
         self._checkpoint.rows = {
             key: table.position_of(key)
@@ -76,9 +76,7 @@ class Learn:
         }
         self._running: dict[str, RunningExperiment] = {}  # those that a record has concerned
         self._touched: dict[str, RunningExperiment] = {}
-        stale = [table.position_of(key) for key, at in restart.rows.items() if table.position_of(key) < at]
-        complete_through = min([self._checkpoint.position, restart.position, *stale])
-        self.position = max(complete_through, saved_through) + 1  # of the next record
+        self.position = max(table.complete_through, saved_through) + 1  # of the next record
         self.needs_tick = False
         # Experiments that call for a command, and the commands that are already on their way into the log.
         self._calling = {name for name, row in state.experiments.items() if _calls_for_a_command(row)}

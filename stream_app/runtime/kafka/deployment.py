@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import astuple
 from functools import cached_property
@@ -117,17 +117,12 @@ class KafkaDeployment(Deployment):
 
     def snapshot_parts(self, shard: int, prefix: bytes, offsets: range | None = None) -> dict[bytes, bytes]:
         """Those whose keys have this prefix, without it."""
-        found = {
-            key.removeprefix(prefix): data
-            for key, data in self._snapshot_records(shard, offsets)
-            if key.startswith(prefix)
-        }
-        return {key: data for key, data in found.items() if data}
+        parts = self._latest_parts(shard, lambda key: key.startswith(prefix), offsets)
+        return {key.removeprefix(prefix): data for key, data in parts.items()}
 
     def live_snapshot(self, shard: int) -> dict[bytes, bytes]:
         others = PART_PREFIX, bookmarks.KEY_PREFIX, RESTORE_KEY
-        found = {key: data for key, data in self._snapshot_records(shard, None) if not key.startswith(others)}
-        return {key: data for key, data in found.items() if data}
+        return self._latest_parts(shard, lambda key: not key.startswith(others), None)
 
     def input_offsets(self) -> InputOffsets:
         # The group's offsets expire, and then the bookmarks have them.
@@ -157,6 +152,12 @@ class KafkaDeployment(Deployment):
     def snapshot_keys(self, shard: int) -> list[bytes]:
         is_held = {key: bool(data) for key, data in self._snapshot_records(shard, None)}
         return [key for key, held in is_held.items() if held]
+
+    def _latest_parts(
+        self, shard: int, wanted: Callable[[bytes], bool], offsets: range | None
+    ) -> dict[bytes, bytes]:
+        found = {key: data for key, data in self._snapshot_records(shard, offsets) if wanted(key)}
+        return {key: data for key, data in found.items() if data}
 
     def _snapshot_records(self, shard: int, offsets: range | None) -> Iterator[tuple[bytes, bytes | None]]:
         partition = self.settings.topics.snapshots, shard

@@ -65,12 +65,12 @@ class LearnLoop(Loop):
     async def run(self) -> None:
         context, topics = self.context, self.topics
         await self._policies.catch_up()
-        table = self._policies.table
-        stage = LearnStage(context.shards, table, budget=Budget())
-        if table.savepoint and stage.position <= (saved := table.savepoint.position):
+        table, saved = self._policies.table, -1
+        if table.savepoint and table.is_behind(table.savepoint):
+            saved = table.savepoint.position
             parts = await asyncio.to_thread(_saved_parts, context.settings, saved)
             table.raise_to(rows_of_parts(parts))
-            stage = LearnStage(context.shards, table, saved, Budget())
+        stage = LearnStage(context.shards, table, saved, Budget())
         async with connect(context.settings, [topics.tallies, topics.shards, topics.policies]) as connection:
             while True:
                 await self._step(connection, stage)
