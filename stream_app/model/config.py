@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
+from math import inf
 from typing import Any, Literal
 
 import msgspec
@@ -42,7 +43,10 @@ POLICY_NAMES = (
     "epsilon-greedy",
     "thompson",
     "uniform",
+    "external",
 )
+WEIGHTED_POLICIES = ("uniform", "external")
+MIN_WEIGHT_SHARE = 1e-6
 
 
 class Metric(msgspec.Struct, frozen=True):
@@ -76,6 +80,12 @@ class ExperimentConfig(msgspec.Struct, frozen=True):
     cycle_ms: int = 0  # 0 is none
     tolerance: float = 0.0
     rules: int = FIRST_RULES
+    weights: tuple[float, ...] = ()  # by arm, adding up to 1
+
+    @property
+    def is_external(self) -> bool:
+        """Whether another system chooses the arms."""
+        return self.policy == "external"
 
     @property
     def slot_ms(self) -> int:
@@ -126,6 +136,7 @@ def _frozen_fields(config: ExperimentConfig) -> dict[str, object]:
         "metrics": [msgspec.structs.replace(metric, guardrail=None) for metric in config.metrics],
         "window": config.window_ms,
         "confidence": config.confidence,
+        "policy": config.is_external,
     }
 
 
@@ -203,6 +214,7 @@ class _ExperimentTable(msgspec.Struct):
     exploration_decay: float = 0.25
     confidence: float = 0.95
     planned_units: int | None = None
+    weights: Any = None
 
 
 def _build_experiment(name: str, table: Any) -> ExperimentConfig:
@@ -243,7 +255,30 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
         raise ArmstreamError(f"policy {given.policy!r} is not one of {', '.join(POLICY_NAMES)}{hint}")
     if config.policy == "exp3e-paper" and len(config.arms) != 2:
         raise ArmstreamError(f"policy 'exp3e-paper' needs 2 arms, not {len(config.arms)}; use 'exp3eg-paper'")
-    return config
+    if given.weights is None:
+        return config
+    return msgspec.structs.replace(config, weights=_shares_of(given.weights, config))
+
+
+def _shares_of(weights: Any, config: ExperimentConfig) -> tuple[float, ...]:
+    if config.policy not in WEIGHTED_POLICIES:
+        raise ArmstreamError(
+            f'policy {config.policy!r} sets the split itself; weights go with "uniform" or "external"'
+        )
+    listed = weights
+    if isinstance(weights, Mapping) and set(weights) == set(config.arms):
+        listed = [weights[arm] for arm in config.arms]
+    try:
+        numbers = msgspec.convert(listed, list[float], strict=False)
+    except msgspec.ValidationError:
+        numbers = []
+    total = sum(numbers)
+    if len(numbers) != len(config.arms) or not all(0 < total * MIN_WEIGHT_SHARE <= x < inf for x in numbers):
+        raise ArmstreamError(
+            f"weights is {weights!r}; give a number above 0 for each of the {len(config.arms)} arms, in "
+            "their order, such as [0.8, 0.2] or [80, 20] for two"
+        )
+    return tuple(number / total for number in numbers)
 
 
 def _build_metric(table: dict[str, Any], usual_window_ms: int) -> Metric:

@@ -37,10 +37,16 @@ class Definitions:
         known = {metric.name for config in self.experiments for metric in config.metrics}
         for source in self.sources:
             what = f"source {source.name!r}"
-            if any(rule.arm for rule in source.exposures):
-                yield f"{what}: exposures with an arm are refused, since armstream draws the arms"
-            if source.exposures and source.topic and source.start == "earliest":
+            if any(not rule.arm for rule in source.exposures) and source.topic and source.start == "earliest":
                 yield f"{what}: past exposures are drawn now, and count for arms that nobody saw"
+            for rule in source.exposures:
+                named = [each for each in self.experiments if rule.experiment_name in (None, each.name)]
+                if named and all(each.is_external != bool(rule.arm) for each in named):
+                    yield f"{what}: " + (
+                        'exposures with an arm are refused unless their experiment has policy = "external"'
+                        if rule.arm
+                        else "exposures of an external experiment are refused unless their rule has arm"
+                    )
             for name in sorted({rule.metric for rule in source.outcomes} - known) if known else ():
                 hint = suggestion(name, known)
                 yield f"{what}: no experiment of this file has the metric {name!r}{hint}"

@@ -16,6 +16,8 @@ MAX_ID_CHARS = 512
 # From 1973 to the year 5138. Today's date in seconds is below this range, and in microseconds above it.
 MIN_TS_MS = 10**11
 MAX_TS_MS = 10**14
+# A unit that could hardly have got another arm says nothing of the difference between them.
+MIN_PROPENSITY = 1e-6
 UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
@@ -24,11 +26,13 @@ Timestamp = Annotated[float, Meta(ge=MIN_TS_MS, lt=MAX_TS_MS)] | Annotated[datet
 
 
 class Exposure(msgspec.Struct, omit_defaults=True, gc=False):
-    """A unit reached an experiment and needs an arm. `ts` is epoch milliseconds or RFC 3339."""
+    """A unit reached an experiment. Only that of an external one has an `arm`, and maybe a `propensity`."""
 
     experiment: Name
     unit: UnitId
     ts: Timestamp = None
+    arm: Name | int | None = None
+    propensity: Annotated[float, Meta(ge=MIN_PROPENSITY, le=1 - MIN_PROPENSITY)] | None = None
 
 
 class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
@@ -39,6 +43,7 @@ class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
     value: Annotated[float, Meta(ge=-MAX_VALUE, le=MAX_VALUE)] = 1.0
     id: Annotated[str, Meta(max_length=MAX_ID_CHARS)] | int | None = None
     ts: Timestamp = None
+    experiment: Name | None = None  # with one, it counts for no other
 
 
 class Decision(msgspec.Struct, frozen=True, gc=False):

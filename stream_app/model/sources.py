@@ -25,6 +25,8 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True):
 
     where: dict[str, tuple[Scalar, ...]] = {}
     unit: tuple[str, ...]
+    experiment: str | None = None
+    experiment_name: str | None = None
 
 
 class OutcomeRule(Rule, frozen=True, kw_only=True):
@@ -32,17 +34,16 @@ class OutcomeRule(Rule, frozen=True, kw_only=True):
     value: str | None = None
 
     def paths(self) -> list[str | None]:
-        return [*self.unit, self.value]
+        return [*self.unit, self.experiment, self.value]
 
 
 class ExposureRule(Rule, frozen=True, kw_only=True):
-    experiment: str | None = None
-    experiment_name: str | None = None
     arm: str | None = None
+    propensity: str | None = None
     attributes: dict[str, str] = {}
 
     def paths(self) -> list[str | None]:
-        return [*self.unit, self.experiment, self.arm, *self.attributes.values()]
+        return [*self.unit, self.experiment, self.arm, self.propensity, *self.attributes.values()]
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -137,9 +138,11 @@ def _rule(table: dict[str, Any], kind: type[R]) -> R:
         check_names("metric", [rule.metric])
     elif len(rule.unit) > 1:
         raise ArmstreamError("unit is a list; give one path, or a person with two ids could be drawn twice")
-    elif (rule.experiment is None) == (rule.experiment_name is None):
+    if (rule.experiment is None) == (rule.experiment_name is None) and (
+        isinstance(rule, ExposureRule) or rule.experiment
+    ):
         raise ArmstreamError("give either experiment, which is a path, or experiment_name")
-    elif rule.experiment_name is not None:
+    if rule.experiment_name is not None:
         check_names("experiment_name", [rule.experiment_name])
     return rule
 

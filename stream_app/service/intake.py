@@ -7,12 +7,12 @@ from stream_app.engine.route.decoding import Decoded, decode_exposures, decode_o
 from stream_app.engine.route.mapping import Mapped, Mappers
 from stream_app.errors import UnavailableError
 from stream_app.model.config import suggestion
-from stream_app.model.events import BadEventError, Exposure, encode, refuse_any
+from stream_app.model.events import BadEventError, Exposure, Outcome, encode, refuse_any
 from stream_app.service.backend import Backend
 from stream_app.service.batcher import Batcher
 from stream_app.service.replies import RequestError
 
-D = TypeVar("D", Decoded[Exposure], Mapped)
+D = TypeVar("D", Decoded[Exposure], Decoded[Outcome], Mapped)
 
 
 class Intake:
@@ -33,7 +33,7 @@ class Intake:
         return await self._decide(exposures)
 
     async def record(self, outcomes: Sequence[bytes]) -> None:
-        refuse_any(decode_outcomes(outcomes).problems)
+        await self._checked(lambda: decode_outcomes(outcomes, self._backend.table.experiments))
         await self._outcomes.submit(outcomes)
 
     async def map(self, name: str, records: Sequence[bytes]) -> Mapped:

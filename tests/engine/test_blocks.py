@@ -33,7 +33,7 @@ outcomes = st.fixed_dictionaries(
 
 
 def stored_blocks(events, shards):
-    decoded = decode_outcomes([json.dumps(event).encode() for event in events])
+    decoded = decode_outcomes([json.dumps(event).encode() for event in events], None)
     routed = split_into_blocks(
         [outcome_columns(decoded, Origins.direct(len(events), T0), shards)], [DIRECT_INPUT]
     )
@@ -73,7 +73,7 @@ def test_a_large_fetch_is_split_into_blocks_under_a_megabyte(count, text):
 def test_a_small_block_names_only_its_own_inputs():
     origins, inputs = Origins.direct(2, T0), [("topic", number) for number in range(5)]
     origins.input[:] = 4, 1
-    columns = outcome_columns(decode_outcomes([b'{"unit":1,"metric":"m"}'] * 2), origins, 1)
+    columns = outcome_columns(decode_outcomes([b'{"unit":1,"metric":"m"}'] * 2, None), origins, 1)
     block = split_into_blocks([columns], inputs)[0].block
     assert (block.inputs, block.rows["input"].tolist()) == ([("topic", 1), ("topic", 4)], [1, 0])
 

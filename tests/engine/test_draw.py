@@ -35,7 +35,7 @@ VECTORS = [
 
 def routed(experiment, units):
     values = [f'{{"experiment":"{experiment}","unit":"{unit}"}}'.encode() for unit in units]
-    columns = exposure_columns(decode_exposures(values, [experiment]), Origins.direct(len(values), T0), 8)
+    columns = exposure_columns(decode_exposures(values, None), Origins.direct(len(values), T0), 8)
     return split_into_blocks([columns], [DIRECT_INPUT])
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.model.events import MAX_EVENT_BYTES
+from tools.support.designs import experiments_named
 from tools.support.rig import T0
 
 SEEDED = settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -51,7 +52,7 @@ def is_valid(event):
 @SEEDED
 @given(st.lists(outcomes, max_size=6))
 def test_each_event_is_kept_as_sent_or_refused_whatever_its_neighbours(sent):
-    decoded = decode_outcomes([json.dumps(event).encode() for event in sent])
+    decoded = decode_outcomes([json.dumps(event).encode() for event in sent], None)
     assert decoded.indices.tolist() == [index for index, event in enumerate(sent) if is_valid(event)]
     assert [p.index for p in decoded.problems] == [i for i, event in enumerate(sent) if not is_valid(event)]
     for index, got, ts in zip(decoded.indices, decoded.events, decoded.ts_ms.tolist(), strict=True):
@@ -66,7 +67,9 @@ def test_each_event_is_kept_as_sent_or_refused_whatever_its_neighbours(sent):
 @given(st.integers(0, 70), st.integers(0, 5), st.binary(max_size=5))
 def test_damaged_bytes_never_raise_or_spoil_a_neighbour(at, removed, inserted):
     sound = b'{"experiment":"shop","unit":"u\\u00e9","ts":"2026-01-01T00:00:00Z"}'
-    decoded = decode_exposures([sound, sound[:at] + inserted + sound[at + removed :], sound], ["shop"])
+    decoded = decode_exposures(
+        [sound, sound[:at] + inserted + sound[at + removed :], sound], experiments_named("shop")
+    )
     assert sorted([*decoded.indices, *(problem.index for problem in decoded.problems)]) == [0, 1, 2]
     assert [(decoded.events[i].unit, decoded.ts_ms[i]) for i in (0, -1)] == [("ué", T0)] * 2
 
@@ -77,7 +80,9 @@ def test_rfc_3339_in_any_zone_is_the_millisecond_that_it_falls_in(microseconds, 
     moment = (EPOCH + timedelta(microseconds=microseconds)).astimezone(
         timezone(timedelta(minutes=zone_minutes))
     )
-    decoded = decode_outcomes([json.dumps({"unit": 1, "metric": "m", "ts": moment.isoformat()}).encode()])
+    decoded = decode_outcomes(
+        [json.dumps({"unit": 1, "metric": "m", "ts": moment.isoformat()}).encode()], None
+    )
     assert decoded.ts_ms.tolist() == [microseconds // 1000]
 
 
@@ -105,10 +110,10 @@ def test_rfc_3339_in_any_zone_is_the_millisecond_that_it_falls_in(microseconds, 
     ids=lambda value: str(value)[:30],
 )
 def test_a_refusal_names_the_field_and_the_cause(rest, field, cause):
-    [problem] = decode_outcomes([f'{{"unit":1,"metric":"m",{rest}}}'.encode()]).problems
+    [problem] = decode_outcomes([f'{{"unit":1,"metric":"m",{rest}}}'.encode()], None).problems
     assert problem.field == field
     assert cause in problem.cause
 
 
 def test_a_schema_registrys_framing_is_skipped():
-    assert decode_outcomes([b'\0\0\0\0\x07{"unit":1,"metric":"m"}']).events[0].unit == 1
+    assert decode_outcomes([b'\0\0\0\0\x07{"unit":1,"metric":"m"}'], None).events[0].unit == 1

@@ -139,7 +139,7 @@ def test_an_outcome_with_no_ts_is_no_earlier_than_its_own_inputs_mark(shard, top
     shard.advance(5)
     origins = Origins.direct(1, T0 - 600_000)
     origins.exact = False
-    decoded = decode_outcomes([f'{{"unit":1,"metric":"purchase"{ts}}}'.encode()])
+    decoded = decode_outcomes([f'{{"unit":1,"metric":"purchase"{ts}}}'.encode()], None)
     shard.take(split_into_blocks([outcome_columns(decoded, origins, 1)], [(topic, 0)])[0].block)
     shard.advance()
     assert shard.closed_total(0) == counted

@@ -13,6 +13,7 @@ from stream_app.engine.route.mapping import Mapper
 from stream_app.errors import ArmstreamError
 from stream_app.model.definitions import parse_definitions
 from stream_app.model.events import Outcome
+from tools.support.designs import experiments_named
 from tools.support.rig import T0
 
 RULE = '[[sources.web.outcomes]]\nwhere = { event = "paid" }\nunit = "user"\nmetric = "spend"\n'
@@ -48,7 +49,8 @@ def mapped(text, *records, experiments=("shop",)):
     values = [record if isinstance(record, bytes) else json.dumps(record).encode() for record in records]
     text, sizes = b"".join(value + b"\n" for value in values), [len(value) + 1 for value in values]
     lines = Lines(np.frombuffer(text, np.uint8), np.cumsum(sizes, dtype=np.int64) - 1)
-    one, other = mapper.map(values, experiments), mapper.map(lines, experiments)
+    known = experiments and experiments_named(*experiments)
+    one, other = mapper.map(values, known), mapper.map(lines, known)
     assert (one.drafts, one.problems, one.skipped) == (other.drafts, other.problems, other.skipped)
     return other
 
@@ -145,7 +147,7 @@ def test_a_bad_record_gives_no_event_and_names_its_rule_and_path(record, reason,
 def test_an_arm_that_another_system_chose_is_refused_and_not_drawn_again():
     text = SOURCE.replace('experiment = "about.test"', 'experiment = "about.test"\narm = "variation"')
     (problem,) = mapped(text, SEEN | {"variation": "on"}).problems
-    assert problem.describe().startswith("variation: armstream draws this experiment's arms")
+    assert problem.describe().startswith("variation: armstream draws the arms of 'shop'")
 
 
 def test_a_key_may_hold_a_dot_and_a_record_a_registrys_framing():

@@ -64,8 +64,7 @@ def test_a_schema_accepts_just_what_the_decoder_does(kind):
     events = [good | {field: value} for field in [*good, "unknown"] for value in VALUES]
     events += [{field: good[field] for field in good if field != absent} for absent in good]
     texts = [json.dumps(event).encode() for event in events]
-    names = [good.get("experiment"), *VALUES]
-    decoded = decode_exposures(texts, names) if kind is Exposure else decode_outcomes(texts)
+    decoded = decode_exposures(texts, None) if kind is Exposure else decode_outcomes(texts, None)
     assert decoded.events
     assert decoded.problems
     assert [event for event in events if schema.is_valid(event)] == [events[at] for at in decoded.indices]

@@ -55,7 +55,7 @@ class LaggingEngine:
     def record(self, units, metric):
         events = [b'{"unit":%d,"metric":"%s"}' % (unit, metric.encode()) for unit in units]
         origins = Origins.direct(len(events), self._now_ms)
-        self._carry_out(Request(outcome_columns(decode_outcomes(events), origins, SHARDS)).writes)
+        self._carry_out(Request(outcome_columns(decode_outcomes(events, None), origins, SHARDS)).writes)
 
     def advance(self, now_ms):
         self._now_ms = now_ms

@@ -75,7 +75,7 @@ class LiveLearn:
     def record(self, outcomes):
         if events := [json.dumps({"unit": u, "metric": m, "value": v}).encode() for u, m, v in outcomes]:
             origins = Origins.direct(len(events), self.now_ms)
-            self.carry_out(Request(outcome_columns(decode_outcomes(events), origins, SHARDS)).writes)
+            self.carry_out(Request(outcome_columns(decode_outcomes(events, None), origins, SHARDS)).writes)
 
     def carry_out(self, writes):
         for round_ in writes.rounds:

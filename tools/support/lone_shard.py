@@ -62,7 +62,7 @@ class LoneShard:
     def record_all(self, events, at=0, exact=True, by_http=True):
         origins = Origins.direct(len(events), T0 + at)
         origins.exact, origins.timed_by_worker[:] = exact, by_http
-        columns = outcome_columns(decode_outcomes(Lines.of(events)), origins, 1)
+        columns = outcome_columns(decode_outcomes(Lines.of(events), None), origins, 1)
         for each in split_into_blocks([columns], [DIRECT_INPUT]):
             self.take(each.block)
 

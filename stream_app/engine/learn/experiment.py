@@ -35,11 +35,7 @@ class RunningExperiment:
 
     @classmethod
     def create(cls, config: ExperimentConfig, at_ms: int) -> "RunningExperiment":
-        arms, metrics = len(config.arms), len(config.metrics)
-        sums, remainders = np.zeros((2, metrics, arms), np.int64).tolist()
-        experiment = cls(
-            ExperimentRow(config, at_ms, [0] * arms, [0] * arms, sums, remainders, [0] * metrics)
-        )
+        experiment = cls(ExperimentRow.new(config, at_ms))
         experiment._commanded = True
         return experiment
 

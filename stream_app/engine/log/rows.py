@@ -128,9 +128,18 @@ class ExperimentRow(Record, array_like=False):
     arrivals: dict[str, PackedArray] = {}
     similar_names: dict[str, int] = {}
     wake_ms: int = NEVER_MS  # a tick from then on settles it, even with no tally
+    folds_uuids: bool = False  # not if it began under the first rules, whose units must keep their arms
+    crossed: int = 0  # the units that another system showed more than one arm
     # No stored row has these: later figures that the policy table lays over it, and what `put_away` keeps.
     fresh: Figures | None = None
     packed: bytes = b""
+
+    @classmethod
+    def new(cls, config: ExperimentConfig, at_ms: int) -> "ExperimentRow":
+        arms, metrics = len(config.arms), len(config.metrics)
+        sums, remainders = np.zeros((2, metrics, arms), np.int64).tolist()
+        counts = [0] * arms, [0] * arms, sums, remainders, [0] * metrics
+        return cls(config, at_ms, *counts, folds_uuids=config.rules > FIRST_RULES)
 
     def put_away(self, packed: bytes) -> None:
         """If it has ended or is large, it leaves most of its statistics in `packed`, which is this row."""

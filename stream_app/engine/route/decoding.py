@@ -1,9 +1,9 @@
 """The one decoder that Kafka, HTTP and Python input all pass through."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import lru_cache
 from itertools import compress
@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine.route.admission import Experiments, Refusal, exposure_refusals, outcome_refusals
 from stream_app.model.events import (
     MAX_EVENT_BYTES,
     MAX_TS_MS,
@@ -22,7 +23,6 @@ from stream_app.model.events import (
     Outcome,
     Problem,
 )
-from stream_app.model.reasons import Fault
 
 REGISTRY_HEADER_BYTES = 5
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -74,8 +74,9 @@ class Decoded(Generic[E]):
     indices: NDArray[np.intp]  # the place of each event's record in the input
     problems: list[Problem]
     index_in_record: NDArray[np.intp] | int = 0
+    experiments: Experiments = field(default_factory=dict)  # those that they were checked against
 
-    def refuse(self, problems: dict[int, tuple[Fault, str, str]]) -> None:
+    def refuse(self, problems: dict[int, Refusal]) -> None:
         """Move events, given by their place in `events`, to `problems`."""
         keep = np.ones(len(self.events), bool)
         keep[list(problems)] = False
@@ -90,25 +91,26 @@ _OUTCOMES = msgspec.json.Decoder(Outcome)
 _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-def decode_outcomes(values: Values) -> Decoded[Outcome]:
-    return _decode(_OUTCOMES, _OUTCOMES, values)
+def decode_outcomes(values: Values, experiments: Experiments | None) -> Decoded[Outcome]:
+    """With `experiments` None, any name will do."""
+    return _admitted(_decode(_OUTCOMES, _OUTCOMES, values), experiments, outcome_refusals)
 
 
-def decode_exposures(values: Values, experiments: Collection[str] | None) -> Decoded[Exposure]:
+def decode_exposures(values: Values, experiments: Experiments | None) -> Decoded[Exposure]:
     """With `experiments` None, any name will do."""
     bulk = _exposures_of(tuple(experiments)) if isinstance(values, Lines) and experiments else _EXPOSURES
-    decoded = _decode(_EXPOSURES, bulk, values)
-    if experiments is None:
-        return decoded
-    unknown = {name for name in {event.experiment for event in decoded.events} if name not in experiments}
-    if unknown:
-        decoded.refuse(
-            {
-                row: ("unknown_experiment", "experiment", f"there is no experiment {event.experiment!r}")
-                for row, event in enumerate(decoded.events)
-                if event.experiment in unknown
-            }
-        )
+    return _admitted(_decode(_EXPOSURES, bulk, values), experiments, exposure_refusals)
+
+
+def _admitted(
+    decoded: Decoded[E],
+    experiments: Experiments | None,
+    refusals: Callable[[list[E], Experiments], dict[int, Refusal]],
+) -> Decoded[E]:
+    if experiments is not None:
+        decoded.experiments = experiments
+        if refused := refusals(decoded.events, experiments):
+            decoded.refuse(refused)
     return decoded
 
 

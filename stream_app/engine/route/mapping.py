@@ -1,6 +1,6 @@
 """Turns a source's records into exposures and outcomes. These then pass the same decoder as any other."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import compress, repeat
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine.route.admission import Experiments
 from stream_app.engine.route.decoding import Decoded, Lines, Values, decode_exposures, decode_outcomes
 from stream_app.engine.route.paths import PathReader
 from stream_app.model.events import Exposure, Outcome, Problem
@@ -16,7 +17,6 @@ from stream_app.model.reasons import Fault
 from stream_app.model.sources import ExposureRule, OutcomeRule, Scalar, Source, rule_name
 
 Fields = dict[str | None, Any]  # one record's values, by path
-_ARM_REFUSAL = "armstream draws this experiment's arms, so an exposure cannot bring its own"
 
 
 class Draft(NamedTuple):
@@ -67,7 +67,7 @@ class Mapper:
         self._where, self._values = PathReader(self._codes), PathReader(source.value_paths())
         self._first_value = {rule.metric: rule.value for rule in reversed(source.outcomes)}
 
-    def map(self, records: Values, experiments: Collection[str] | None) -> Mapped:
+    def map(self, records: Values, experiments: Experiments | None) -> Mapped:
         """With `experiments` None, an exposure may be of any."""
         places, hits, problems = self._match(records)
         texts = records.take(places) if isinstance(records, Lines) else [records[place] for place in places]
@@ -126,8 +126,10 @@ class Mapper:
                     event[name] = fields[path]
                     if event[name] is None:
                         raise _LackingError(number, path)
+            if rule.experiment_name is not None:
+                event["experiment"] = rule.experiment_name
+            identity: tuple[Any, ...] = (str(event.get("experiment")),)
             if isinstance(rule, ExposureRule):
-                identity: tuple[Any, ...] = (str(event.setdefault("experiment", rule.experiment_name)),)
                 if rule.attributes:
                     event["attributes"] = {
                         name: fields[path]
@@ -135,7 +137,7 @@ class Mapper:
                         if fields[path] is not None
                     }
             else:
-                event["metric"], identity = rule.metric, (rule.metric, rule.value)
+                event["metric"], identity = rule.metric, (*identity, rule.metric, rule.value)
                 if event.get("id", "") != "" and rule.value != self._first_value[rule.metric]:
                     event["id"] = (
                         f"{event['id']}#{rule.value}"  # or the one value would pass for a repeat of the other
@@ -147,18 +149,19 @@ class Mapper:
 
     def _paths(self, rule: ExposureRule | OutcomeRule) -> dict[str, str | None]:
         """By the field of the event that each fills."""
+        shared = {"experiment": rule.experiment, "ts": self.source.ts}
         if isinstance(rule, ExposureRule):
-            return {"experiment": rule.experiment, "arm": rule.arm, "ts": self.source.ts}
-        return {"value": rule.value, "id": self.source.id, "ts": self.source.ts}
+            return {"arm": rule.arm, "propensity": rule.propensity, **shared}
+        return {"value": rule.value, "id": self.source.id, **shared}
 
     def _decode(
-        self, drafts: list[Draft], experiments: Collection[str] | None
+        self, drafts: list[Draft], experiments: Experiments | None
     ) -> tuple[Decoded[Exposure], Decoded[Outcome], dict[int, Problem]]:
         """The last is the first problem of each record that has any."""
         invalid: dict[int, Problem] = {}
 
-        def decoded(some: list[Draft], decode: Callable[[Lines], Decoded[Any]]) -> Decoded[Any]:
-            events = decode(Lines.of([draft.event for draft in some]))
+        def decoded(some: list[Draft], decode: Callable[..., Decoded[Any]]) -> Decoded[Any]:
+            events = decode(Lines.of([draft.event for draft in some]), experiments)
             for problem in events.problems:
                 record, rule, unit_path, _ = some[problem.index]
                 path = {"unit": unit_path, **self._paths(self._rules[rule])}.get(problem.field or "")
@@ -167,14 +170,8 @@ class Mapper:
             events.index_in_record = np.arange(len(places)) - places.searchsorted(places)
             return events
 
-        exposed = [draft for draft in drafts if "metric" not in draft.event]
-        exposures = decoded(exposed, lambda lines: decode_exposures(lines, experiments))
-        for record, rule, _, event in exposed if experiments is not None else ():
-            if "arm" in event:
-                path = self._paths(self._rules[rule])["arm"]
-                invalid.setdefault(record, self._problem(record, "invalid", rule, path, _ARM_REFUSAL))
         return (
-            exposures,
+            decoded([draft for draft in drafts if "metric" not in draft.event], decode_exposures),
             decoded([draft for draft in drafts if "metric" in draft.event], decode_outcomes),
             invalid,
         )

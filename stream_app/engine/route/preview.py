@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from stream_app.engine.log.rows import ExperimentRow
 from stream_app.engine.route.mapping import Mapper
 from stream_app.engine.route.paths import PathReader
 from stream_app.errors import ArmstreamError
@@ -33,7 +34,7 @@ def preview(source: Source, experiments: list[ExperimentConfig], sample: bytes) 
     """Events are checked against the experiments, if any are given."""
     found, mapper = list(_records(sample)), Mapper(source)
     texts = [record for _, record in found]
-    mapped = mapper.map(texts, [config.name for config in experiments] or None)
+    mapped = mapper.map(texts, {config.name: ExperimentRow.new(config, 0) for config in experiments} or None)
     records = [PreviewedRecord(line) for line, _ in found]
     for draft in mapped.drafts:
         record = records[draft.record]

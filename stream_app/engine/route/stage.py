@@ -234,7 +234,7 @@ class RouteStage:
         if topic == self._own_topics[0]:
             exposures = decode_exposures(values, self._table.experiments)
             return {"exposure": exposures}, exposures.problems
-        outcomes = decode_outcomes(values)
+        outcomes = decode_outcomes(values, self._table.experiments)
         return {"outcome": outcomes}, outcomes.problems
 
     def _declared(self) -> list[InputTopic]:

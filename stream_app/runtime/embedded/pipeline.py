@@ -51,7 +51,7 @@ class Pipeline:
     def record(
         self, outcomes: Sequence[bytes], now_ms: int, stamp_ms: int | None = None, pacer: Pacer | None = None
     ) -> None:
-        decoded = decode_outcomes(outcomes)
+        decoded = decode_outcomes(outcomes, self.table.experiments)
         refuse_any(decoded.problems)
         origins = Origins.direct(len(outcomes), now_ms, stamp_ms)
         request = Request(outcome_columns(decoded, origins, self.store.shards), pacer=pacer)

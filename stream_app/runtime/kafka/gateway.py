@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from stream_app.engine.pacing import MIN_OUTAGE_MS, Pacer
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.blocks import Origins, exposure_columns
 from stream_app.engine.route.decoding import decode_exposures
 from stream_app.engine.route.direct import BLOCK_NUMBER_BYTES, Request
 from stream_app.errors import UnavailableError
+from stream_app.model.events import refuse_any
 from stream_app.runtime.kafka.loop import Context, Loop, wait_at_most
 from stream_app.runtime.kafka.wire.batches import batches_of
 from stream_app.runtime.kafka.wire.bulk import BY_HTTP
@@ -24,9 +26,9 @@ REPLY_TIMEOUT_S = 2.0
 class Gateway(Loop):
     _connection: Connection
 
-    def __init__(self, context: Context, pacer: Pacer) -> None:
+    def __init__(self, context: Context, pacer: Pacer, table: PolicyTable) -> None:
         super().__init__(context)
-        self._pacer = pacer
+        self._pacer, self._table = pacer, table
         self._worker_id = secrets.token_bytes(8)
         self._numbers = itertools.count()
         self._failing_until_s = 0.0
@@ -62,7 +64,9 @@ class Gateway(Loop):
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes | None]:
         origins = Origins.direct(len(exposures), self.carrier.clock.now_ms())
         id_, answered = self._worker_id + next(self._numbers).to_bytes(8), asyncio.Event()
-        columns = exposure_columns(decode_exposures(exposures, None), origins, self.context.shards)
+        decoded = decode_exposures(exposures, self._table.experiments)
+        refuse_any(decoded.problems)
+        columns = exposure_columns(decoded, origins, self.context.shards)
         request = Request(columns, id_, self._pacer, may_lag=True)
         self._waiting[id_] = request, answered
         try:

@@ -163,7 +163,9 @@ def _completed(
         fields["id"] = id_
     event = msgspec.json.encode(fields)
     decoded: Decoded[Any] = (
-        decode_outcomes([event]) if is_outcome else decode_exposures([event], table.experiments)
+        decode_outcomes([event], table.experiments)
+        if is_outcome
+        else decode_exposures([event], table.experiments)
     )
     if decoded.problems:
         raise ArmstreamError(decoded.problems[0].describe())

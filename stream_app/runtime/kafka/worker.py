@@ -53,7 +53,7 @@ class KafkaWorker:
         pacer = Pacer(shard_log.partitions)
         self._policies, self._gateway, self._assign = (
             Policies(context, self.table),
-            Gateway(context, pacer),
+            Gateway(context, pacer, self.table),
             AssignLoop(context),
         )
         self._bookmarks, self._learn = Bookmarks(context), LearnLoop(context, self._policies)

@@ -1,0 +1,75 @@
+"""Checks well-formed events against the experiments that they name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+
+from stream_app.engine.log.rows import ExperimentRow
+from stream_app.model import wording
+from stream_app.model.config import ExperimentConfig, suggestion
+from stream_app.model.events import Exposure, Outcome
+from stream_app.model.reasons import Fault
+
+Experiments = Mapping[str, ExperimentRow]
+Refusal = tuple[Fault, str, str]  # with its field and its cause
+
+_experiment_of, _arm_of = attrgetter("experiment"), attrgetter("arm")
+
+
+def exposure_refusals(events: Sequence[Exposure], experiments: Experiments) -> dict[int, Refusal]:
+    """By place in `events`."""
+    names = set(map(_experiment_of, events))
+    if all(name in experiments and not experiments[name].config.is_external for name in names) and (
+        set(map(_arm_of, events)) <= {None}
+    ):
+        return {}
+    kinds = [(event.experiment, event.arm, event.propensity is not None) for event in events]
+    refused = {kind: why for kind in set(kinds) for why in _refusal(experiments, *kind)}
+    return {row: refused[kind] for row, kind in enumerate(kinds) if kind in refused} if refused else {}
+
+
+def outcome_refusals(events: Sequence[Outcome], experiments: Experiments) -> dict[int, Refusal]:
+    unknown = {name for name in set(map(_experiment_of, events)) if name and name not in experiments}
+    rows = enumerate(map(_experiment_of, events)) if unknown else ()
+    return {row: _unknown(name) for row, name in rows if name in unknown}
+
+
+def arm_id(config: ExperimentConfig, arm: str | int) -> int | None:
+    """Letter case matters only where it tells two arms apart."""
+    if str(arm) in config.arms:
+        return config.arms.index(str(arm))
+    alike = [id_ for id_, name in enumerate(config.arms) if name.casefold() == str(arm).strip().casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _refusal(
+    experiments: Experiments, name: str, arm: str | int | None, has_propensity: bool
+) -> Iterator[Refusal]:
+    if name not in experiments:
+        yield _unknown(name)
+    elif why := _arm_refusal(experiments[name].config, arm, has_propensity):
+        yield "invalid", *why
+
+
+def _arm_refusal(
+    config: ExperimentConfig, arm: str | int | None, has_propensity: bool
+) -> tuple[str, str] | None:
+    name, arms = config.name, wording.names(list(map(repr, config.arms)))
+    if not config.is_external:
+        cause = (
+            f"armstream draws the arms of {name!r}, so an exposure cannot bring its own; "
+            'to analyse arms that another system chose, make an experiment with policy = "external"'
+        )
+        return None if arm is None else ("arm", cause)
+    if arm is None:
+        return "arm", f"{name!r} is external, so an exposure needs its arm, such as {config.arms[0]!r}"
+    if arm_id(config, arm) is None:
+        return "arm", f"{name!r} has no arm {arm!r}; its arms are {arms}{suggestion(str(arm), config.arms)}"
+    if not (has_propensity or config.weights):
+        return "propensity", (
+            f"{name!r} has no weights, so an exposure needs the chance that its arm had, such as 0.5"
+        )
+    return None
+
+
+def _unknown(name: str) -> Refusal:
+    return "unknown_experiment", "experiment", f"there is no experiment {name!r}"
