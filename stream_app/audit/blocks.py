@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stream_app.audit.findings import UNUSABLE, Difference, decoded, quoted
 from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.logs import Entry, pages
-from stream_app.engine import hashing
+from stream_app.engine import hashing, uuids
 from stream_app.engine.log.records import Block, Exposures, Outcomes, Rows, ShardRecord, read_shard_record
 
 # Few enough that their objects stay in the processor's cache.
@@ -86,13 +86,27 @@ def _derived(
             continue
         rows = np.frombuffer(b"".join([block.packed_rows for block in blocks]), kind.row_dtype)
         columns = [_column(blocks, index) for index in range(1 if kind is Exposures else 3)]
+        is_external = np.concatenate([_external_rows(block) for block in blocks])
         for start in range(0, len(rows), at_once):
             some = slice(start, start + at_once)
-            yield from _hashed(rows[some], [column[some] for column in columns], shard, shards, forgotten)
+            texts = [column[some] for column in columns]
+            yield from _hashed(rows[some], is_external[some], texts, shard, shards, forgotten)
+        for block in blocks if kind is Exposures else ():
+            if len(block.raw_ids) > 1:
+                spelt = (uuids.folded(unit) for unit in block.raw_ids[1].split())
+                agrees = np.array(
+                    [each == uuids.folded(unit) for each, unit in zip(spelt, block.units, strict=True)]
+                )
+                yield "one id in both spellings:", np.ones(len(agrees), bool), agrees
+
+
+def _external_rows(block: Block) -> NDArray[np.bool_]:
+    has_any = isinstance(block, Exposures) and block.packed_arms
+    return np.frombuffer(has_any or bytes(len(block.rows)), np.uint8) > 0
 
 
 def _hashed(
-    rows: Rows, columns: list[pa.Array], shard: int, shards: int, forgotten: Forgotten
+    rows: Rows, is_external: Rows, columns: list[pa.Array], shard: int, shards: int, forgotten: Forgotten
 ) -> Iterator[_Derived]:
     units = _as_bytes(columns[0])
     ids = _as_bytes(columns[1]) if rows.dtype == Outcomes.row_dtype else []
@@ -108,7 +122,8 @@ def _hashed(
     yield field("key", rows["key"], keys)
     yield field("shard", np.full(len(rows), shard, shard_of.dtype), shard_of)
     if rows.dtype == Exposures.row_dtype:
-        yield field("ticket", rows["ticket"], hashing.draw_tickets(units, _salts(rows["salt"])))
+        drawn = hashing.draw_tickets(units, _salts(rows["salt"]))
+        yield field("ticket", rows["ticket"], np.where(is_external, rows["ticket"], drawn))
         return
     metrics = columns[2].dictionary_encode()
     metric_keys = np.array(list(map(hashing.name_hash, metrics.dictionary.to_pylist())), np.uint64)

@@ -12,11 +12,11 @@ from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.logs import Logs, Meter, Progress, no_progress
 from stream_app.audit.starting import first_state
 from stream_app.audit.story import Draw, Lengthening, OutcomeFate, Reward, Share, Story, ToldOutcome, Window
-from stream_app.engine import hashing
+from stream_app.engine import hashing, uuids
 from stream_app.engine.assign.decisions import REPEAT, Decisions
 from stream_app.engine.assign.inspection import InspectedShard
 from stream_app.engine.assign.trace import FATES, Closed
-from stream_app.engine.log.records import Block, Erasure, Exposures, Outcomes, Rows, ShardRecord
+from stream_app.engine.log.records import ONLY_FOR, Block, Erasure, Exposures, Outcomes, Rows, ShardRecord
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import ExperimentConfig, suggestion
 from stream_app.model.events import Decision
@@ -24,9 +24,17 @@ from stream_app.model.events import Decision
 
 def explain(logs: Logs, experiment: str, unit: str, progress: Progress = no_progress) -> Story:
     try:
-        watch = _Watch(experiment, unit, logs)
+        folded, _ = uuids.folded(unit.encode()).decode(), experiment.encode()
     except UnicodeEncodeError as error:
         raise ArmstreamError(f"{error.object!r} is not UTF-8 text") from None
+    # Only an experiment that does not fold UUIDs can have met one in another spelling.
+    story = _follow(_Watch(experiment, unit, logs), logs, progress)
+    if folded == unit or story.draw or story.decisions:
+        return story
+    return _follow(_Watch(experiment, folded, logs), logs, progress)
+
+
+def _follow(watch: "_Watch", logs: Logs, progress: Progress) -> Story:
     number = watch.story.shard
     positions = logs.extent.shard_positions(number)
     entries = unbroken(logs.read("shard", number), positions, f"shard {number}")
@@ -90,6 +98,7 @@ class _Watch:
                 f"there is no experiment {story.experiment!r}{suggestion(story.experiment, names)}"
             )
         self._experiment, story.watermark = names.index(story.experiment), shard.watermark_ms
+        story.is_external = self._config.is_external
         ended = shard.has_ended(self._experiment)
         waits_from_ms = {exact: shard.waits_from_ms(self._experiment, exact) for exact in (False, True)}
         still_open = [window for window in story.windows if window.state == "open"]
@@ -134,10 +143,11 @@ class _Watch:
 
     def _recall_outcomes(self) -> None:
         """What a window that had closed made of them is gone with it."""
-        names = {hashing.name_hash(m.name): m.name for config in self._shard.configs for m in config.metrics}
+        names = self._shard.metric_names()
         for kept in self._shard.kept_outcomes(int(self._key)):
-            metric, place = names.get(int(kept["metric"])), (int(kept["position"]), int(kept["row"]))
-            if metric is None or ((window := self.story.window_of(metric)) and window.state == "closed"):
+            metric, only_for = names.get(int(kept["metric"]), ("", None))
+            place, window = (int(kept["position"]), int(kept["row"])), self.story.window_of(metric)
+            if only_for not in ("", self.story.experiment) or (window and window.state == "closed"):
                 continue
             value, ts, arrival = kept[["value", "ts", "arrival"]].tolist()
             self._held[place] = ToldOutcome(None, metric, value, None, ts, arrival, "too_early")
@@ -157,6 +167,10 @@ class _Watch:
             story.decisions.append(decision)
             if decision.reason == "new":
                 self._recall_unit(decision.id, enrolled)
+            elif story.draw and decisions.block.packed_arms:
+                shown = self._config.arms[decisions.block.arms[row] - 1]
+                if shown not in (story.draw.arm, *story.draw.other_arms):
+                    story.draw.other_arms.append(shown)
 
     def _note_windows(self, still_open: Rows, rough_ts: int) -> None:
         config, windows = self._config, []
@@ -172,6 +186,7 @@ class _Watch:
         """They may be put off until a window closes."""
         for own in windows[windows["serial"] == self._serial]:
             window = self._window_of_length(int(own["window_ms"]))
+            window.start_ts, window.end_ts = int(own["ts"]), int(own["ts"] + own["window_ms"])
             window.closes_at, window.skew_ms = int(own["on_time_until"]), int(own["skew_ms"])
             if own["close_at"] > own["on_time_until"]:
                 decided_from, *rest = own[
@@ -184,6 +199,10 @@ class _Watch:
         return next(window for window in self.story.windows if name in window.metrics)
 
     def _note_draw(self, decision: str | None, unit: Rows) -> None:
+        if self._config.is_external:
+            arm, propensity = self._config.arms[unit["arm"]], int(unit["tickets"]) / hashing.TICKETS
+            self.story.draw = Draw(decision, int(unit["epoch"]), None, arm, propensity, [])
+            return
         tickets = self._shard.tickets_beside(unit)
         shares = [
             Share(arm, count / hashing.TICKETS, end - count, end - 1)
@@ -202,12 +221,13 @@ class _Watch:
         if block.exact_arrivals:
             self._exact.update((position, row) for row in rows)
         for row in rows:
-            logged, window = block.rows[row], self.story.window_of(metrics[row].decode())
+            metric, _, only_for = metrics[row].decode().partition(ONLY_FOR)
+            logged, window = block.rows[row], self.story.window_of(metric)
             # Until the window's close says otherwise: what it does not meet had stopped waiting for it.
             fate: OutcomeFate = "late" if window and window.state == "closed" else "too_early"
             outcome = ToldOutcome(
                 f"{self.story.shard}-{position}-{row}",
-                metrics[row].decode(),
+                metric,
                 float(logged["value"]),
                 ids[row].decode() or None,
                 times.get(row, int(logged["ts"])),
@@ -215,7 +235,9 @@ class _Watch:
                 fate if row in arrivals else "redelivered",
             )
             self.story.outcomes.append(outcome)
-            if row in arrivals:
+            if only_for not in ("", self.story.experiment):
+                outcome.fate = "other_experiment"
+            elif row in arrivals:
                 self._held[position, row] = outcome
 
     def _note_close(self, closed: Closed) -> None:

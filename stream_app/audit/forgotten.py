@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stream_app.audit.findings import Difference, decoded
 from stream_app.audit.logs import Entry
-from stream_app.engine import hashing
+from stream_app.engine import hashing, uuids
 from stream_app.engine.log.framing import Kind, kind_of
 from stream_app.engine.log.records import NEVER_MS, Erasure, Forget, Rows, read_tally_record
 from stream_app.engine.log.savepoints import Savepoint
@@ -57,7 +57,8 @@ class Forgotten:
         return key in self._at_ms
 
     def has_id(self, unit: bytes, since_ms: int = 0) -> bool:
-        return self._at_ms.get(int(hashing.locate([unit], 1)[1][0]), -1) >= since_ms
+        keys = hashing.locate({unit, uuids.folded(unit)}, 1)[1].tolist()
+        return any(self._at_ms.get(key, -1) >= since_ms for key in keys)
 
     def left_out_of(self, line: bytes) -> bytes:
         """A published decision, with a blank unit if that was ever forgotten.

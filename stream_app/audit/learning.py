@@ -40,6 +40,7 @@ COUNTED_FIELDS = (
     "sums",
     "capped",
     "late",
+    "crossed",
     "counted_through",
 )
 # The words of a refusal may change between releases.

@@ -10,6 +10,7 @@ from typing import get_args
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stream_app.audit import tables
 from stream_app.audit.drawn_units import DrawnUnits
@@ -18,8 +19,17 @@ from stream_app.audit.story import OutcomeFate
 from stream_app.engine.assign.erasing import stand_ins_of, with_stand_ins
 from stream_app.engine.assign.inspection import KEPT_OUTCOME, InspectedShard
 from stream_app.engine.assign.trace import FATES, OUTCOME, Closed, Trace
-from stream_app.engine.hashing import name_hash
-from stream_app.engine.log.records import NEVER_MS, Erasure, Outcomes, PackedTexts, Rows, ShardRecord
+from stream_app.engine.hashing import metric_keys
+from stream_app.engine.log.records import (
+    NEVER_MS,
+    ONLY_FOR,
+    RESPELT,
+    Erasure,
+    Outcomes,
+    PackedTexts,
+    Rows,
+    ShardRecord,
+)
 from stream_app.engine.texts import Texts
 
 _CODES = {fate: code for code, fate in enumerate(get_args(OutcomeFate))}
@@ -83,7 +93,7 @@ class OutcomeRows:
 
     def _add_saved(self, kept: Rows) -> None:
         """A savepoint's outcomes have lost their texts."""
-        names = {name_hash(m.name): m.name.encode() for config in self._shard.configs for m in config.metrics}
+        names = {key: name.encode() for key, (name, _) in self._shard.metric_names().items()}
         for start in range(0, len(kept), tables.BATCH_ROWS):
             rows = kept[start : start + tables.BATCH_ROWS]
             metrics = Texts.of([names.get(key, b"") for key in rows["metric"].tolist()])
@@ -102,6 +112,10 @@ class OutcomeRows:
         rows = np.empty(len(logged), KEPT_OUTCOME)
         rows["position"], rows["row"] = np.repeat(positions, sizes), _counting_within(sizes)
         rows["exact_arrival"] = np.repeat([block.exact_arrivals for block in blocks], sizes)
+        flags = b"".join(
+            [block.packed_flags or bytes(size) for block, size in zip(blocks, sizes, strict=True)]
+        )
+        rows["respelt"] = np.frombuffer(flags, np.uint8) & RESPELT
         for name in ("arrival", "ts", "key", "metric", "value"):
             rows[name] = logged[name]
         held, is_held = tables.joined(packed_held, OUTCOME), np.zeros(len(rows), bool)
@@ -138,7 +152,7 @@ class OutcomeRows:
         """Of a savepoint's outcomes, only those that a later close met."""
         rows, is_held = np.frombuffer(page.packed_rows, KEPT_OUTCOME), np.frombuffer(page.packed_held, bool)
         units, ids, names = (tables.ids(Texts(t.joined, t.lengths).bounds(), t.joined) for t in page.texts)
-        names, metric = names.dictionary_encode(), metrics.indices(rows["metric"])
+        names, metric = _without_experiments(names.dictionary_encode()), metrics.indices(rows["metric"])
         settled_pairs = _places(rows).searchsorted(settled["place"]) << _SERIAL_BITS | settled["serial"] + 1
         for pairs in self._pairs(rows, metric, metrics):
             outcome, serial = pairs >> _SERIAL_BITS, (pairs & (1 << _SERIAL_BITS) - 1) - 1
@@ -161,9 +175,8 @@ class OutcomeRows:
                 own["arrival"].copy(),
                 tables.coded(fates, _FATE_NAMES),
             ]
-            self._out.put(
-                "outcomes", columns, np.where(alone, own["ts"], drawn["ts"]), was_met if is_saved else None
-            )
+            wanted = was_met if is_saved else ~(alone & own["respelt"])
+            self._out.put("outcomes", columns, np.where(alone, own["ts"], drawn["ts"]), wanted)
 
     def _pairs(self, rows: Rows, metric: Rows, metrics: "_Metrics") -> Iterator[Rows]:
         """In order and in batches: each outcome's index, above its unit's serial plus one, or above 0."""
@@ -200,10 +213,11 @@ class _Metrics:
 
     def __init__(self, shard: InspectedShard) -> None:
         windows_ms = {
-            (slot, name_hash(config.metrics[id_].name)): window_ms
+            (slot, key): window_ms
             for slot, config in enumerate(shard.configs)
             for window_ms, ids in config.windows().items()
             for id_ in ids
+            for key in metric_keys(config.metrics[id_].name, config.name)
         }
         keys = sorted({key for _, key in windows_ms})
         self.unknown, index = len(keys), {key: number for number, key in enumerate(keys)}
@@ -228,6 +242,11 @@ class _Metrics:
 
     def _cell(self, slot: Rows | int, metric: Rows | int) -> Rows | int:
         return slot * (self.unknown + 1) + metric
+
+
+def _without_experiments(metrics: pa.Array) -> pa.Array:
+    plain = pc.list_element(pc.split_pattern(metrics.dictionary, ONLY_FOR), 0)
+    return metrics if plain == metrics.dictionary else plain.take(metrics.indices).dictionary_encode()
 
 
 def _places(outcomes: Rows) -> Rows:

@@ -18,6 +18,7 @@ _REASONS = {
     "shipped": "this arm was shipped; not drawn, not counted",
     "disabled": "its arm was disabled, so the control; it stays in its own arm's results",
 }
+_EXTERNAL_REASONS = {"new": "chosen by another system", "sticky": "it counts for this arm, whichever it saw"}
 _FATES: dict[OutcomeFate, str] = {
     "counted": "counts",
     "late": "does not count: it arrived after the window's closing time",
@@ -28,6 +29,7 @@ _FATES: dict[OutcomeFate, str] = {
     "waiting": "waits, up to the grace, for an exposure",
     "unmatched": "does not count: the unit was not drawn in this experiment",
     "other_metric": "does not count: this experiment has no such metric",
+    "other_experiment": "does not count: it names another experiment",
     "dropped": "does not count: the experiment ended before the window closed",
     "redelivered": "ignored: the same input record was logged before",
 }
@@ -75,7 +77,11 @@ def story_lines(story: Story) -> Iterator[str]:
     if story.logs_start is not None:
         yield f"Events before {_time(story.logs_start)} are gone: the logs start from a savepoint."
     yield from _decision_lines(story)
-    if draw := story.draw:
+    if (draw := story.draw) and draw.ticket is None:
+        yield f"\nDraw: another system chose {draw.arm!r}, with propensity {draw.propensity:.9f}."
+        if draw.other_arms:
+            yield f"  It also showed this unit {wording.names(list(map(repr, draw.other_arms)))}."
+    elif draw:
         yield f"\nDraw: its ticket is {draw.ticket:,} of {TICKETS:,}, and epoch {draw.epoch} shared them so:"
         width = max(len(repr(share.arm)) for share in draw.shares)
         for share in draw.shares:
@@ -143,7 +149,8 @@ def _decision_lines(story: Story) -> Iterator[str]:
     for (arm, reason), alike in groupby(story.decisions, lambda each: (each.arm, each.reason)):
         first, *others = alike
         more = f" (and {len(others):,} more, to {_time(others[-1].ts)})" if others else ""
-        yield f"  {first.id} at {_time(first.ts)}{more}: {arm!r}, {reason}: {_REASONS[reason]}"
+        why = _EXTERNAL_REASONS.get(reason, "not counted") if story.is_external else _REASONS[reason]
+        yield f"  {first.id} at {_time(first.ts)}{more}: {arm!r}, {reason}: {why}"
     if story.redelivered_exposures:
         yield f"  Exposures ignored as repeats of an input record: {story.redelivered_exposures:,}"
 

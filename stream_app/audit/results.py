@@ -111,7 +111,10 @@ class Results:
         starts = accumulate((len(each.units) for each in decisions), initial=0)
         ends = [each.unit_ends + start for each, start in zip(decisions, starts, strict=False)]
         bounds = np.concatenate([np.zeros(1, np.int64), *ends])
-        self._ids.extend(text, bounds, np.flatnonzero(reasons == NEW))
+        hashed = Texts.concatenate(
+            [Texts(ids.joined, ids.lengths) for each in decisions for ids in each.block.raw_ids[:1]]
+        )
+        self._ids.extend(hashed.array, hashed.bounds(), np.flatnonzero(reasons == NEW))
         ts = np.concatenate(times)
         who, draw = self._who(draws, tables.ids(bounds, text)), _draw(draws, ts, undrawn=reasons > STICKY)
         self._out.put(

@@ -18,6 +18,7 @@ OutcomeFate = Literal[
     "other_metric",
     "dropped",
     "redelivered",
+    "other_experiment",
 ]
 
 
@@ -33,10 +34,11 @@ class Share(msgspec.Struct):
 class Draw(msgspec.Struct):
     decision: str | None  # null if it is gone from the logs
     epoch: int
-    ticket: int
+    ticket: int | None  # null, with no shares, if another system chose the arm
     arm: str
     propensity: float
     shares: list[Share]
+    other_arms: list[str] = []  # that such a system also showed it
 
 
 class Lengthening(msgspec.Struct):
@@ -87,6 +89,7 @@ class Story(msgspec.Struct):
     experiment: str
     unit: str
     shard: int
+    is_external: bool = False
     watermark: int = 0
     logs_start: int | None = None  # the time of their savepoint, if earlier events are gone
     decisions: list[Decision] = []

@@ -30,12 +30,17 @@ def forget(
     as_json: AsJson = False,
 ) -> None:
     """Erase units from explain and new exports, and within the retention from all storage. Totals stay."""
+    from stream_app.engine import uuids
     from stream_app.engine.log.records import Forget
     from stream_app.runtime.clock import wall_ms
 
-    ids = _ids(units or [], file)
+    given = _ids(units or [], file)
+    ids = set(map(uuids.folded, given))
     with target.open() as deployment:
-        command = Forget(wall_ms(), _keys(ids, deployment.shards))
+        spelt = ids
+        if not all(row.folds_uuids for row in deployment.table().experiments.values()):
+            spelt = {each for unit in given for each in uuids.spellings(unit)}
+        command = Forget(wall_ms(), _keys(spelt, deployment.shards), len(ids))
         execute(deployment, command)
         retention_ms, outside = deployment.table().retention.retention_ms, deployment.topics_left_alone()
     gone_by_ms = command.at_ms + retention_ms if retention_ms else None

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
 
+from stream_app.engine.log.records import ONLY_FOR
+
 # An epoch's propensities are whole numbers of tickets, so a draw is exact on any machine.
 TICKETS = 10**9
 
@@ -13,6 +15,11 @@ TICKETS = 10**9
 def name_hash(name: str) -> int:
     """An experiment's salt, or a metric's key."""
     return xxh3_64_intdigest(name.encode())
+
+
+def metric_keys(metric: str, experiment: str) -> tuple[int, int]:
+    """Of the outcomes that count for an experiment's metric: those for any, and those for it alone."""
+    return name_hash(metric), name_hash(metric + ONLY_FOR + experiment)
 
 
 def locate(units: Iterable[bytes], shards: int) -> tuple[NDArray[np.uint16], NDArray[np.uint64]]:

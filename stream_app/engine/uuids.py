@@ -13,10 +13,14 @@ def folded(unit: bytes) -> bytes:
     return found[found.lastindex or 0] if found else unit
 
 
+def may_have_one(units: list[bytes]) -> bool:
+    return not _LENGTHS.isdisjoint(map(len, units))
+
+
 def all_folded(units: list[bytes]) -> list[bytes]:
     joined = b"".join(units)
-    is_plain = joined == joined.lower() and b"{" not in joined and b":" not in joined
-    return units if is_plain or _LENGTHS.isdisjoint(map(len, units)) else list(map(folded, units))
+    is_plain = joined == joined.lower() and b"{" not in joined and b"urn:" not in joined
+    return list(map(folded, units)) if not is_plain and may_have_one(units) else units
 
 
 def spellings(unit: bytes) -> list[bytes]:

@@ -88,6 +88,11 @@ class ExperimentConfig(msgspec.Struct, frozen=True):
         return self.policy == "external"
 
     @property
+    def allocation(self) -> str:
+        """The policy of its epochs. If it is external, they serve exposures with no propensity."""
+        return "uniform" if self.is_external else self.policy
+
+    @property
     def slot_ms(self) -> int:
         """Slots are counted from 1970. 0 without a cycle."""
         return slot_ms_of(self.cycle_ms)

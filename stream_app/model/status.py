@@ -17,6 +17,8 @@ WarningCode = Literal[
     "wide_range",
     "similar_metric",
     "sample_ratio",
+    "two_arms",
+    "past_guardrail",
 ]
 
 
@@ -132,6 +134,7 @@ class Status(msgspec.Struct):
     late_outcomes: int
     outcomes_outside_window: int
     capped_units: dict[str, int]
+    units_in_two_arms: int  # of an external experiment. Each counts for the first that was read
     first_results_ms: int | None  # when the first unit closes, or closed. Null until one has entered
     verdict: Verdict
     warnings: list[DataWarning]

@@ -1,6 +1,6 @@
 """Compiles the engine's loops, or loads them from numba's cache, before any event waits for them."""
 
-from stream_app.engine.assign import lengthening
+from stream_app.engine.assign import external, lengthening
 from stream_app.engine.log.records import Apply
 from stream_app.model.config import RULES, ExperimentConfig, Metric
 from stream_app.model.events import MIN_TS_MS
@@ -20,3 +20,4 @@ def warm_up() -> None:
     pipeline.advance(2 * MIN_TS_MS)
     store.close()
     lengthening.warm_up()
+    external.warm_up()

@@ -59,6 +59,7 @@ FAMILIES = {
     "sample_ratio_mismatch": "1 if that p-value is too low for the results to be trusted.",
     "conversions_total": "Closed units that converted.",
     "capped_units_total": "Closed units whose total was capped to the metric's range.",
+    "units_in_two_arms_total": "Units of an external experiment that were shown more than one arm.",
     "late_outcomes_total": "Outcomes that arrived after their unit had closed.",
     "outside_window_outcomes_total": "Outcomes that came on time, with a ts outside their unit's window.",
     "unmatched_outcomes_total": "Outcomes whose unit was in no experiment that has their metric.",
@@ -142,6 +143,8 @@ def _readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
         yield "winner", labels, arm.arm == status.winner
         for metric in by_arm:
             yield "so_far", labels | {"metric": metric}, arm.so_far[metric]
+    if row.config.is_external:
+        yield "units_in_two_arms_total", {}, status.units_in_two_arms
     yield from _verdict_readings(status)
     yield from _metric_readings(row, status, by_arm)
     yield from _pair_readings(row, status, by_arm)

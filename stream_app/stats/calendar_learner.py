@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.model.config import ExperimentConfig
-from stream_app.stats import pairs, steering
+from stream_app.stats import external, pairs, steering
 from stream_app.stats.arrays import Bools, Floats, normalised
 from stream_app.stats.cohorts import Closed, Place
 from stream_app.stats.contest import Contest, winner_level
@@ -20,6 +20,7 @@ from stream_app.stats.memory import Remembered, State
 from stream_app.stats.pace import Pace, capacity_of
 from stream_app.stats.policies import POLICIES, Policy
 from stream_app.stats.race import NOBODY, Race, has_changed
+from stream_app.stats.sample_ratio import MISMATCH_LEVEL
 from stream_app.stats.silence import silent_arms
 from stream_app.stats.stretches import Stretches
 from stream_app.stats.summary import Interval, Summary, effects, pair_level, summarise
@@ -74,7 +75,7 @@ class CalendarLearner(Learner, Remembered):
         arms, scales, metrics = len(config.arms), scales_of(config), config.windows()
         first, *others = ([scales[index] for index in ids] for ids in metrics.values())
         settings = config.exploration_decay, config.confidence, config.planned_units
-        super().__init__(arms, first, policy or config.policy, *settings, runs)
+        super().__init__(arms, first, policy or config.allocation, *settings, runs, config.weights)
         self.config, shape, room = config, self.settings.runs, capacity_of(config)
         evidence = [self.evidence, *(Evidence(arms, some, shape) for some in others)]
         self.windows = [
@@ -91,8 +92,15 @@ class CalendarLearner(Learner, Remembered):
         self.race = Race(arms, first[0].sign, config.confidence, config.tolerance, shape)
         self.recent = Stretches((*shape, 4, arms, arms), room.moments, _SHORTEST_SHARE)
         self._level, self._sign = winner_level(arms, config.confidence), first[0].sign
+        self._split_check = external.SplitCheck(arms)
+        self._external_floors = {window: external.Floors(arms) for window in self.windows}
 
-    def enter(self, epoch: int, propensities: Floats, counts: Floats, drawn_ms: int) -> None:
+    def enter(
+        self, epoch: int, propensities: Floats, counts: Floats, drawn_ms: int, inverse: Floats | None = None
+    ) -> None:
+        """`inverse` has the sums of external.py, if another system drew the units."""
+        if inverse is not None:
+            self._split_check.enter(counts, inverse, self._declared(propensities))
         self.entered = self.entered + counts
         self.now_ms = max(self.now_ms, drawn_ms)
         self.pace.count(counts)
@@ -123,9 +131,10 @@ class CalendarLearner(Learner, Remembered):
         squares: Floats,
         *,
         was_sighted: bool = True,
+        inverse: Floats | None = None,
     ) -> None:
         """`window` is an index into `windows`, and `sums` and `squares` have its metrics."""
-        tally = Closed(propensities, self.floors.of(epoch), counts, sums, squares)
+        tally = Closed(propensities, self.floors.of(epoch), counts, sums, squares, inverse)
         slot_ms = self.cycle.slot_start(drawn_ms)
         self.windows[window].cohorts.close(self._cohort(epoch), epoch, slot_ms, tally, was_sighted)
 
@@ -234,8 +243,8 @@ class CalendarLearner(Learner, Remembered):
                 race.restart(everywhere)
                 race.judged, race.restarts = self.evidence.pairs(0), np.zeros_like(race.restarts)
             self._begin_cycles()
-        elif POLICIES[old.policy].steers != self.policy.steers:  # units would weigh otherwise in mid-cycle
-            self._begin_cycles()
+        elif POLICIES[old.allocation].steers != self.policy.steers or old.weights != config.weights:
+            self._begin_cycles()  # units would weigh otherwise in mid-cycle
         if not self.cycle:
             self._look()
 
@@ -277,6 +286,9 @@ class CalendarLearner(Learner, Remembered):
             name: _by_metric(self.config, [getattr(one, name) for one in each], axis)
             for name, axis in _METRIC_AXES.items()
         }
+        if self.config.is_external:
+            p_value = self._split_check.p_value()
+            joined |= {"sample_ratio_p": p_value[()], "sample_ratio_mismatch": p_value < MISMATCH_LEVEL}
         # Regret is against one best arm, and there is none if effects have changed.
         unknown = np.where(has_changed(self.recent) | ~self._is_steady(), np.nan, 0)
         regret, even = Interval(*(x + unknown for x in each[0].regret)), each[0].even_split_regret + unknown
@@ -286,6 +298,8 @@ class CalendarLearner(Learner, Remembered):
         state = super().state() | self.save("calendar")
         for index, window in enumerate(self.windows):
             state |= window.save(f"window{index}") | (window.evidence.save(f"window{index}") if index else {})
+        for name, part in self._external_parts().items():
+            state |= part.save(name)
         return state
 
     def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
@@ -295,6 +309,8 @@ class CalendarLearner(Learner, Remembered):
             window.load(f"window{index}", state)
             if index:
                 window.evidence.load(f"window{index}", state)
+        for name, part in self._external_parts().items():
+            part.load(name, state)
 
     def take_over(self, old: Learner, winner: int, entered: Floats, epoch: int, now_ms: int) -> None:
         """Goes on from the first rules, whose last epoch was `epoch`."""
@@ -314,6 +330,14 @@ class CalendarLearner(Learner, Remembered):
         if self.cycle:
             self.race.restart(np.array(True))
 
+    def _external_parts(self) -> Mapping[str, Remembered]:
+        floors = {f"window{index}.floors": each for index, each in enumerate(self._external_floors.values())}
+        return {"split_check": self._split_check, **floors} if self.config.is_external else {}
+
+    def _declared(self, propensities: Floats) -> Floats | None:
+        """Without weights, an external experiment's epochs say nothing of its split."""
+        return propensities if self.config.weights else None
+
     def _is_steady(self) -> Bools:
         """Whether no claim has been withdrawn, and no arm was broken."""
         return np.asarray((self.race.start_units == 0) & (self.race.withdrawn < 0) & (self.clean_epoch == 0))
@@ -332,7 +356,13 @@ class CalendarLearner(Learner, Remembered):
         in_cycle = bool(cycle) and place.epoch >= cycle.first_epoch
         if is_first and in_cycle and (number := cycle.number(place.drawn_ms)) > cycle.closing:
             self._end_cycle(number)
+        if tally.inverse is not None:
+            declared = self._declared(tally.propensities)
+            floors = self._external_floors[window].take(tally.counts, tally.inverse, declared)
+            tally = tally._replace(propensities=floors)
         errors = window.evidence.errors_of(tally.propensities, tally.counts, tally.sums, tally.squares)
+        if tally.inverse is not None:
+            errors = external.reweighted(errors, tally.inverse, window.evidence.spans)
         efficient = weighted = errors.pair_sums(pairs.efficient_shares(tally.propensities))
         if in_cycle and self.policy.steers:
             weighted = errors.pair_sums(pairs.level_shares(tally.propensities, tally.floors))

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.stats.arrays import Floats
+from stream_app.stats.external import added
 from stream_app.stats.memory import Remembered, State
 
 
@@ -22,6 +23,7 @@ class Closed(NamedTuple):
     counts: Floats
     sums: Floats
     squares: Floats
+    inverse: Floats | None = None  # if another system drew them
 
 
 class Place(NamedTuple):
@@ -91,14 +93,15 @@ class Cohorts(Remembered):
                 self._hold(firsts.setdefault(place.epoch, place), tally)
 
     def save(self, prefix: str) -> State:
-        columns = [np.array(column) for column in zip(*self._waiting.values(), strict=True)]
-        waiting = {f"{prefix}.waiting.{name}": x for name, x in zip(Closed._fields, columns, strict=False)}
+        columns = zip(Closed._fields, zip(*self._waiting.values(), strict=True), strict=False)
+        waiting = {f"{prefix}.waiting.{name}": np.array(x) for name, x in columns if x[0] is not None}
         return super().save(prefix) | waiting | {f"{prefix}.waiting": np.array([*self._waiting], np.int64)}
 
     def load(self, prefix: str, state: Mapping[str, NDArray[Any]]) -> None:
         super().load(prefix, state)
+        columns = [state[key] for name in Closed._fields if (key := f"{prefix}.waiting.{name}") in state]
         self._waiting = {
-            Place(*place): Closed(*(state[f"{prefix}.waiting.{name}"][index] for name in Closed._fields))
+            Place(*place): Closed(*(column[index] for column in columns))
             for index, place in enumerate(state[f"{prefix}.waiting"].tolist())
         }
 
@@ -108,6 +111,9 @@ class Cohorts(Remembered):
                 counts=held.counts + tally.counts,
                 sums=held.sums + tally.sums,
                 squares=held.squares + tally.squares,
+                inverse=None
+                if held.inverse is None or tally.inverse is None
+                else added(held.inverse, tally.inverse),
             )
         self._waiting[place] = tally
 

@@ -53,6 +53,7 @@ class Learner:
         confidence: float = 0.95,
         planned_units: int | None = None,
         runs: int | None = None,
+        weights: tuple[float, ...] = (),
     ) -> None:
         if not scales:
             raise ArmstreamError("an experiment needs at least one metric")
@@ -61,7 +62,7 @@ class Learner:
                 raise ArmstreamError(f"policy is {policy!r}; it must be one of {', '.join(POLICIES)}")
             policy = POLICIES[policy]
         shape = () if runs is None else (runs,)
-        self.settings = Settings(arms, exploration_decay, confidence, planned_units, shape)
+        self.settings = Settings(arms, exploration_decay, confidence, planned_units, shape, weights)
         self.evidence = Evidence(arms, scales, shape)
         self.policy = policy(self.settings)
         self._winner = np.full(shape, -1, dtype=np.int64)

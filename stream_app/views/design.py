@@ -7,6 +7,7 @@ from stream_app.model.config import ExperimentConfig, Metric
 def experiment_settings(config: ExperimentConfig) -> list[str]:
     return [
         f"policy {config.policy}",
+        *([f"weights {' / '.join(map(wording.setting_percent, config.weights))}"] if config.weights else []),
         f"cycle {wording.duration(config.cycle_ms)}" if config.cycle_ms else "no cycle",
         f"tolerance {wording.setting_percent(config.tolerance)}",
         f"grace {wording.duration(config.grace_ms)}",

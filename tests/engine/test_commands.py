@@ -106,4 +106,4 @@ def test_a_live_policy_is_plain_json_and_is_written_for_a_table_that_lacks_it():
 
 
 def test_the_file_may_name_exactly_the_policies_that_there_are():
-    assert tuple(POLICIES) == POLICY_NAMES
+    assert (*POLICIES, "external") == POLICY_NAMES

@@ -79,7 +79,7 @@ def render(
     epoch_arms: Rows,
     labels: Labels,
 ) -> Decisions:
-    rows, units = block.rows, block.raw_ids[0]
+    rows, units = block.rows, block.spelt_units
     names = Texts(units.joined, units.lengths)
     unit_text, unit_ends = names.array, names.bounds()[1:]
     text, starts, longest = labels.joined()

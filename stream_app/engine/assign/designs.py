@@ -1,6 +1,6 @@
 """An experiment's design as a row that compiled loops can read, and the check of its epochs."""
 
-from stream_app.engine.hashing import TICKETS, name_hash
+from stream_app.engine.hashing import TICKETS, metric_keys, name_hash
 from stream_app.engine.log.records import Epoch, Rows
 from stream_app.errors import FormatError
 from stream_app.model.config import MAX_ARMS, MAX_WINDOWS, ExperimentConfig, frozen_field_changed
@@ -17,10 +17,12 @@ def describe(row: Rows, config: ExperimentConfig) -> None:
     if not 1 <= len(spans) <= MAX_WINDOWS:
         raise FormatError(f"{config.name!r} has {len(spans)} lengths of window")
     row["salt"], row["metrics"], row["spans"] = name_hash(config.name), len(config.metrics), len(spans)
+    row["external_arms"] = len(config.arms) * config.is_external
     for span, (window_ms, ids) in enumerate(spans):
         row["window"][span], row["span_of"][ids] = window_ms, span
     for index, metric in enumerate(config.metrics):
-        row["metric"][index], row["is_sum"][index] = name_hash(metric.name), metric.kind == "sum"
+        row["metric"][index], row["own_metric"][index] = metric_keys(metric.name, config.name)
+        row["is_sum"][index] = metric.kind == "sum"
         row["low"][index], row["high"][index] = metric.range
         row["steps"][index] = metric.steps_per_unit
 

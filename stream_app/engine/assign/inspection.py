@@ -4,7 +4,8 @@ import numpy as np
 
 from stream_app.engine.assign import tables
 from stream_app.engine.assign.trace import DRAW, Closed, Trace, TracedShard
-from stream_app.engine.log.records import NEVER_MS, Rows
+from stream_app.engine.hashing import metric_keys
+from stream_app.engine.log.records import NEVER_MS, RESPELT, Rows
 
 # `ts` is its exposure's, to the second, or 0 under the first rules.
 KEPT_UNIT = np.dtype([("key", "<u8"), ("serial", "<i8"), ("ts", "<i8"), ("epoch_arm", "<i8"), *DRAW.descr])
@@ -12,7 +13,7 @@ KEPT_UNIT = np.dtype([("key", "<u8"), ("serial", "<i8"), ("ts", "<i8"), ("epoch_
 KEPT_OUTCOME = np.dtype(
     [
         *((name, "<i8") for name in ("position", "row", "arrival", "ts")),
-        *(("key", "<u8"), ("metric", "<u8"), ("value", "<f8"), ("exact_arrival", "?")),
+        *(("key", "<u8"), ("metric", "<u8"), ("value", "<f8"), ("exact_arrival", "?"), ("respelt", "?")),
     ]
 )
 
@@ -42,7 +43,17 @@ class InspectedShard(TracedShard):
         kept["position"], kept["row"] = np.divmod(held["place"], 1 << tables.PLACE_BITS)
         for name in ("arrival", "ts", "key", "metric", "value", "exact_arrival"):
             kept[name] = held[name]
+        kept["respelt"] = held["flags"] & RESPELT
         return kept
+
+    def metric_names(self) -> dict[int, tuple[str, str]]:
+        """By key: a metric's name, and the experiment that its outcomes are for, or "" for any."""
+        return {
+            key: (metric.name, only_for)
+            for config in self.configs
+            for metric in config.metrics
+            for key, only_for in zip(metric_keys(metric.name, config.name), ("", config.name), strict=True)
+        }
 
     def times_of_held(self, count: int) -> Rows:
         """The `ts` of the latest outcomes. The shard dates one that had none, so its block may differ."""

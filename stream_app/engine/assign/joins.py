@@ -75,7 +75,7 @@ def _in_batches(
 @compiled
 def metric_id(experiment: Rows, metric: np.uint64) -> int:
     for index in range(experiment["metrics"]):
-        if experiment["metric"][index] == metric:
+        if experiment["metric"][index] == metric or experiment["own_metric"][index] == metric:
             return index
     return -1
 

@@ -78,9 +78,11 @@ def _whole_seconds(span_ms: int) -> int:
 
 
 @inlined
-def _length_of(window: Rows, experiments: Rows, epoch_arms: Rows, units: Rows) -> int:
-    slot = epoch_arms[units[window["unit"]]["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]
-    return int(experiments[slot]["window"][window["span"]])
+def _experiment_of(window: Rows, experiments: Rows, epoch_arms: Rows, units: Rows) -> Rows:
+    experiment: Rows = experiments[
+        epoch_arms[units[window["unit"]]["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]
+    ]
+    return experiment
 
 
 @compiled
@@ -91,7 +93,10 @@ def _delay(
         window = windows[number]
         if window["close_at"] == NEVER_MS:
             continue
-        window_ms = _length_of(window, experiments, epoch_arms, units)
+        experiment = _experiment_of(window, experiments, epoch_arms, units)
+        if experiment["external_arms"]:  # nobody waited for its decision
+            continue
+        window_ms = experiment["window"][window["span"]]
         arrival_ms, added_before_s = arrival_of(window, window_ms), added_s(window)
         delay_s = _whole_seconds(until_ms - arrival_ms)
         if not delay_s:
@@ -113,7 +118,7 @@ def _excuse(
         window = windows[number]
         if not since_ms < window["close_at"] < NEVER_MS:
             continue
-        window_ms = _length_of(window, experiments, epoch_arms, units)
+        window_ms = _experiment_of(window, experiments, epoch_arms, units)["window"][window["span"]]
         delay_s = int(np.int64(window["delay_s"]))
         lost_s = _whole_seconds(until_ms - max(since_ms, arrival_of(window, window_ms) + delay_s * 1_000))
         if not lost_s:

@@ -4,31 +4,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.engine.assign.decisions import DISABLED, NEW, REPEAT, STICKY
+from stream_app.engine.assign.external import variation
 from stream_app.engine.assign.fates import arrival_of
 from stream_app.engine.assign.joins import has_closed, metric_id
 from stream_app.engine.assign.prefetching import prefetch_chain, turns_ahead
 from stream_app.engine.assign.tables import CLOSED_BIT, EPOCH_ARM_BITS, MAX_TS_S, SEGMENT_ROWS, Heads
 from stream_app.engine.compiled import compiled
-from stream_app.engine.log.records import NEVER_MS, Rows
+from stream_app.engine.hashing import TICKETS
+from stream_app.engine.log.records import NEVER_MS, RESPELT, Rows
 from stream_app.engine.texts import Integers
 
 
 @compiled
 def enrol(
     rows: Rows,
+    arms: Rows,
     arrivals: Integers,
     salts: NDArray[np.uint64],
     by_salt: Integers,
     experiments: Rows,
     epoch_arms: Rows,
+    epoch_arm_count: int,
     units: Rows,
     heads: Heads,
     unit_count: int,
     windows: Rows,
     earliest: Integers,
     window_count: int,
-) -> tuple[Integers, int, int]:
-    """Each exposure's epoch arm and reason, and the new numbers of units and of windows."""
+) -> tuple[Integers, int, int, int]:
+    """Each exposure's epoch arm and reason, and the new numbers of epoch arms, of units and of windows."""
     answers = np.empty((len(rows), 2), np.int64)
     mask = np.uint64(len(heads) - 1)
     for number in range(len(rows)):
@@ -46,10 +50,13 @@ def enrol(
             raise KeyError
         slot = by_salt[low]
         experiment = experiments[slot]
-        epoch_arm, reason = (
-            experiment["first_arm"] + experiment["fixed_arm"],
-            np.int64(experiment["reason"]),
-        )
+        given = np.int64(arms[number]) if len(arms) else 0
+        if (given or experiment["external_arms"]) and not (
+            0 < given <= experiment["external_arms"] and row["ticket"] < TICKETS
+        ):
+            raise IndexError
+        epoch_arm = experiment["first_arm"] + (given - 1 if given else experiment["fixed_arm"])
+        reason = np.int64(experiment["reason"])
         bucket = row["key"] & mask
         link = heads[bucket]
         while link:
@@ -64,10 +71,13 @@ def enrol(
                 break
             link = unit["next"]
         if reason == NEW:
-            ticket = np.int64(row["ticket"]) - epoch_arms[epoch_arm]["tickets"]
-            while ticket >= 0:
-                epoch_arm += 1
-                ticket -= epoch_arms[epoch_arm]["tickets"]
+            ticket = int(np.int64(row["ticket"]))
+            if not given:
+                while ticket >= epoch_arms[epoch_arm]["tickets"]:
+                    ticket -= epoch_arms[epoch_arm]["tickets"]
+                    epoch_arm += 1
+            elif ticket:
+                epoch_arm, epoch_arm_count = variation(epoch_arms, epoch_arm_count, epoch_arm, ticket, 0)
             experiment["drawn"] = 1
             unit, ts_s = units[unit_count], row["ts"] // 1_000
             unit["key"], unit["epoch_arm"], unit["next"] = row["key"], epoch_arm, heads[bucket]
@@ -83,7 +93,7 @@ def enrol(
             unit_count += 1
             heads[bucket] = unit_count
         answers[number, 0], answers[number, 1] = epoch_arm, reason
-    return answers, unit_count, window_count
+    return answers, epoch_arm_count, unit_count, window_count
 
 
 @compiled
@@ -110,8 +120,9 @@ def hold_outcomes(
         row, held = rows[number], outcomes[count]
         held["key"], held["metric"], held["id"] = row["key"], row["metric"], row["id"]
         held["value"], held["ts"], held["arrival"] = row["value"], row["ts"], arrivals[number]
-        held["place"], held["matched"], held["exact_arrival"] = first_place + number, 0, exact_arrivals
+        held["place"], held["exact_arrival"] = first_place + number, exact_arrivals
         held["flags"] = flags[number] if len(flags) else 0
+        held["matched"] = held["flags"] & RESPELT != 0  # a copy is not expected to find a unit
         bucket = row["key"] & np.uint64(len(heads) - 1)
         held["next"] = heads[bucket]
         count += 1

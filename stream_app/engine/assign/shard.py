@@ -8,6 +8,7 @@ import numpy as np
 from stream_app.engine.assign import (
     designs,
     erasing,
+    external,
     inputs,
     joins,
     lengthening,
@@ -101,30 +102,43 @@ class Shard(ShardState):
 
     def _take_block(self, position: int, block: Exposures | Outcomes, silent: bool) -> Output:
         output, arrivals = Output(), inputs.admit(self.header, block)
+        items: list[Tally | Sightings] = []
         if isinstance(block, Exposures):
-            output.decisions = self._enrol(position, inputs.dated(self.header, block), arrivals, silent)
+            block = inputs.dated(self.header, block)
+            answers = self._enrol(position, block, arrivals)
+            if block.packed_arms:
+                items += sightings.packed(self, external.note_returns(self, block, arrivals, answers), {}, {})
+            if not silent:
+                stores = self.experiments.store, self.epoch_arms.store
+                output.decisions = render(self.header, position, block, answers, *stores, self._labels)
         else:
             self._hold(position, inputs.dated(self.header, block), arrivals)
         if block.reports:
             self.header.heard_ms = int(arrivals.max(initial=self.header.heard_ms))
             entered, sighted = self._report_entered(), sightings.sight(self)
-            seen = sightings.packed(self, sighted, {}, similar_names.take_counts(self))
-            output.tallies = self._report(position, [*entered, *seen], 0)
+            items += [*entered, *sightings.packed(self, sighted, {}, similar_names.take_counts(self))]
+        if items or block.reports:
+            output.tallies = self._report(position, items, 0)
         return output
 
-    def _enrol(self, position: int, block: Exposures, arrivals: Integers, silent: bool) -> Decisions | None:
+    def _enrol(self, position: int, block: Exposures, arrivals: Integers) -> Integers:
         rows, units, windows, first_unit = block.rows, self.units, self.windows, self.units.size
         units.reserve(len(rows))
         windows.reserve(len(rows) * self._most_spans)
-        experiments, epoch_arms = self.experiments.store, self.epoch_arms.store
+        epoch_arms = self.epoch_arms
+        epoch_arms.reserve(len(block.packed_arms))
+        if epoch_arms.size + 2 * len(block.packed_arms) > tables.EPOCH_ARM_BITS:
+            raise FormatError(f"shard {self.header.shard} is full; restore a backup into more shards")
         try:
-            answers, units.size, windows.size = loops.enrol(
+            answers, epoch_arms.size, units.size, windows.size = loops.enrol(
                 rows,
+                block.arms,
                 arrivals,
                 self._salts,
                 self._by_salt,
-                experiments,
-                epoch_arms,
+                self.experiments.store,
+                epoch_arms.store,
+                epoch_arms.size,
                 units.store,
                 units.heads,
                 units.size,
@@ -136,12 +150,15 @@ class Shard(ShardState):
             raise FormatError(
                 f"record {position} of shard {self.header.shard} names an experiment with no epoch before it"
             ) from None
+        except IndexError:
+            raise FormatError(
+                f"record {position} of shard {self.header.shard} has an arm that does not fit its experiment"
+            ) from None
         if block.may_lag and units.size > first_unit:
-            arrival_ms = int(arrivals[answers[:, 1] == NEW].min())
-            lengthening.await_confirmation(self, position, first_unit, arrival_ms)
-        if silent:
-            return None
-        return render(self.header, position, block, answers, experiments, epoch_arms, self._labels)
+            is_drawn = (answers[:, 1] == NEW) & (block.arms == 0 if block.packed_arms else True)
+            if is_drawn.any():
+                lengthening.await_confirmation(self, position, first_unit, int(arrivals[is_drawn].min()))
+        return answers
 
     def _hold(self, position: int, block: Outcomes, arrivals: Integers) -> None:
         outcomes, first = self.outcomes, self.outcomes.size
@@ -226,9 +243,9 @@ class Shard(ShardState):
         self.header.closed_windows = 0
 
     def _report(self, position: int, items: Sequence[Tally | Sightings], unmatched: int) -> list[Tallies]:
-        late, outside_window = map(self._take_counts, UNCOUNTED)
+        late, outside_window, crossed = map(self._take_counts, (*UNCOUNTED, "crossed"))
         next_close_ms = self.next_close_ms
-        if not (items or late or unmatched) and next_close_ms == self.header.reported_close_ms:
+        if not (items or late or crossed or unmatched) and next_close_ms == self.header.reported_close_ms:
             return []
         self.header.reported_close_ms = next_close_ms
         records = [
@@ -236,6 +253,7 @@ class Shard(ShardState):
             for part, (tallies, seen) in enumerate(tallying.in_parts(items))
         ]
         records[0].unmatched, records[0].late, records[0].outside_window = unmatched, late, outside_window
+        records[0].crossed = crossed
         return records
 
     def _take_counts(self, counter: str) -> dict[str, int]:
@@ -294,7 +312,8 @@ class Shard(ShardState):
             row["first_arm"], row["drawn"] = self.epoch_arms.size, 0
             self.epoch_arms.append(np.zeros(arms, tables.EPOCH_ARM))
         epoch_arms = self.epoch_arms.store[row["first_arm"] :][:arms]
-        epoch_arms[:] = [(epoch.number, tickets, slot, arm) for arm, tickets in enumerate(epoch.tickets)]
+        epoch_arms["epoch"], epoch_arms["tickets"] = epoch.number, epoch.tickets
+        epoch_arms["experiment"], epoch_arms["arm"] = slot, range(arms)
 
     def _experiment_of_units(self) -> Rows:
         slots: Rows = self.epoch_arms.rows["experiment"][self.units.rows["epoch_arm"] & tables.EPOCH_ARM_BITS]
@@ -314,10 +333,12 @@ class Shard(ShardState):
         """Of an experiment that has no units left."""
         experiments, epoch_arms, units = self.experiments.rows, self.epoch_arms.rows, self.units.rows
         keep = epoch_arms["experiment"] != slot
-        keep[experiments["first_arm"][slot] :] = True
+        keep[experiments["first_arm"][slot] :][: len(self.header.configs[slot].arms)] = True
         dropped_before = (~keep).cumsum(dtype=np.uint32)
         units["epoch_arm"] -= dropped_before[units["epoch_arm"] & tables.EPOCH_ARM_BITS]
         experiments["first_arm"] -= dropped_before[experiments["first_arm"]]
+        originals = epoch_arms["original"]
+        originals[originals > 0] -= dropped_before[originals[originals > 0] - 1]
         self.epoch_arms.keep(keep)
 
     def _index_experiments(self) -> None:

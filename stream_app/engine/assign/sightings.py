@@ -32,22 +32,28 @@ def sight(state: ShardState) -> dict[int, Rows]:
     """The rows to report, by experiment."""
     cells = None
     for windows, pairs in _new_pairs(state):
-        cells, totals = cells or KeyedTable(_CELL), state.totals
-        cells.reserve(len(pairs))
-        totals.reserve(len(pairs))
-        cells.size, totals.size = _add_pairs(
-            pairs,
-            windows,
-            state.experiments.store,
-            state.epoch_arms.store,
-            state.units.store,
-            state.outcomes.store,
-            (cells.store, cells.heads, cells.size),
-            (totals.store, totals.heads, totals.size),
-        )
+        cells = cells or KeyedTable(_CELL)
+        _add(state, pairs, windows, cells, state.totals)
     state.header.sighted_units, state.header.sighted_outcomes = state.units.size, state.outcomes.size
     state.experiments.rows["just_upgraded"] = 0
     return _by_experiment(cells.rows) if cells and cells.size else {}
+
+
+def sight_again(state: ShardState, before: Rows, after: Rows) -> dict[int, Rows]:
+    """The changes that moving these windows makes to what has been reported of them."""
+    cells, old_totals = KeyedTable(_CELL), KeyedTable(state.totals.store.dtype)
+
+    def add_sighted(windows: Rows, totals: KeyedTable) -> None:
+        for pairs in joins.pairs_of_windows(state, windows, np.ones(state.experiments.size, bool)):
+            _add(state, pairs[pairs[:, OUTCOME] < state.header.sighted_outcomes], windows, cells, totals)
+
+    add_sighted(before, old_totals)
+    for name in ("sum", "squares", "counted", "late", "early", "just_after"):
+        cells.rows[name] *= -1
+    state.totals.reserve(old_totals.size)
+    state.totals.size = _clear(old_totals.rows, state.totals.store, state.totals.heads, state.totals.size)
+    add_sighted(after, state.totals)
+    return _by_experiment(cells.rows) if cells.size else {}
 
 
 def unmatched_by_metric(experiments: Rows, metrics: Rows) -> dict[int, dict[int, int]]:
@@ -59,8 +65,8 @@ def unmatched_by_metric(experiments: Rows, metrics: Rows) -> dict[int, dict[int,
     starved = running[:, None] & (keys != 0) & (experiments["has_counted"] == 0)
     if not starved.any():
         return {}
-    ordered, wanted = np.sort(metrics), keys[starved]
-    counts = ordered.searchsorted(wanted, "right") - ordered.searchsorted(wanted, "left")
+    ordered, wanted = np.sort(metrics), np.stack([keys[starved], experiments["own_metric"][starved]])
+    counts = (ordered.searchsorted(wanted, "right") - ordered.searchsorted(wanted, "left")).sum(axis=0)
     found: dict[int, dict[int, int]] = {}
     for (slot, metric), count in zip(np.argwhere(starved).tolist(), counts.tolist(), strict=True):
         if count:
@@ -101,6 +107,29 @@ def _new_pairs(state: ShardState) -> Iterator[tuple[Rows, Integers]]:
             yield some, pairs
 
 
+def _add(state: ShardState, pairs: Integers, windows: Rows, cells: KeyedTable, totals: KeyedTable) -> None:
+    cells.reserve(len(pairs))
+    totals.reserve(len(pairs))
+    cells.size, totals.size = _add_pairs(
+        pairs,
+        windows,
+        state.experiments.store,
+        state.epoch_arms.store,
+        state.units.store,
+        state.outcomes.store,
+        (cells.store, cells.heads, cells.size),
+        (totals.store, totals.heads, totals.size),
+    )
+
+
+@compiled
+def _clear(named: Rows, totals: Rows, heads: Heads, count: int) -> int:
+    for number in range(len(named)):
+        row, count = find_or_add(totals, heads, count, named[number]["key"])
+        totals[row]["parts"] = 0
+    return count
+
+
 def _by_experiment(cells: Rows) -> dict[int, Rows]:
     cells = cells[np.lexsort([cells[name] for name in ("metric", "arm", "epoch", "experiment")])]
     rows = cells[list(SIGHTING_ROW.names or ())].astype(SIGHTING_ROW)
@@ -133,7 +162,8 @@ def _add_pairs(
             late, just_after = _after_close(outcome, int(np.int64(unit["ts_s"])), experiment, window_ms)
         else:
             window = windows[pairs[number, WINDOW]]
-            copy = _first_copy(outcome, window, window_ms, outcomes) if outcome["id"] else _NO_COPY
+            keys = experiment["metric"][metric], experiment["own_metric"][metric]
+            copy = _first_copy(outcome, keys, window, window_ms, outcomes) if outcome["id"] else _NO_COPY
             fate = fate_of(outcome, window, window_ms, copy >= 0 and not _precedes(outcome, outcomes[copy]))
             counted = fate == Fate.COUNTED
             # One that also arrived first did happen first, and is no sign of a wrong clock.
@@ -201,7 +231,9 @@ def _is_just_after(delay_ms: int, window_ms: int) -> bool:
 
 
 @inlined
-def _first_copy(outcome: Rows, window: Rows, window_ms: int, outcomes: Rows) -> int:
+def _first_copy(
+    outcome: Rows, metric_keys: tuple[int, int], window: Rows, window_ms: int, outcomes: Rows
+) -> int:
     """Of the rows with its id that were held before it, the one that closing would take."""
     first, link, seen = _NO_COPY, np.int64(outcome["next"]), 0
     while link and seen < LOOK_BACK:
@@ -209,7 +241,7 @@ def _first_copy(outcome: Rows, window: Rows, window_ms: int, outcomes: Rows) -> 
         # Other units' rows are not counted: which of them share a chain depends on the table's size.
         if other["key"] == outcome["key"]:
             seen += 1
-            is_copy = other["id"] == outcome["id"] and other["metric"] == outcome["metric"]
+            is_copy = other["id"] == outcome["id"] and other["metric"] in metric_keys
             if is_copy and waits_for(other, window, window_ms):
                 first = int(link - 1) if first < 0 or not _precedes(outcomes[first], other) else first
         link = np.int64(other["next"])

@@ -9,7 +9,7 @@ import numpy as np
 from stream_app.engine.assign.decisions import STOPPED
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import PLACE_BITS
-from stream_app.engine.log.records import PackedTexts, Rows
+from stream_app.engine.log.records import ONLY_FOR, PackedTexts, Rows
 
 MAX_NAMES_AN_EXPERIMENT = 8
 MAX_NAMES_A_BLOCK = 32  # only its commonest unknown names are looked at
@@ -24,12 +24,14 @@ class SimilarNames:
 
     def __init__(self, state: ShardState) -> None:
         self._counts, experiments = state.header.similar_names, state.experiments.rows
-        self._known = np.unique(np.append(experiments["metric"], np.uint64(2**64 - 1)))
+        self._known = np.unique(
+            np.append([experiments["metric"], experiments["own_metric"]], np.uint64(2**64 - 1))
+        )
         self._slots: dict[str, list[int]] = defaultdict(list)  # by metric
         for slot in np.flatnonzero((experiments["sights"] != 0) & (experiments["reason"] < STOPPED)).tolist():
             for metric in state.header.configs[slot].metrics:
                 self._slots[metric.name].append(slot)
-        self._metrics = frozenset(self._slots)
+        self._metrics, self._configs = frozenset(self._slots), state.header.configs
         self._near: dict[int, tuple[str, list[int]]] = {}  # by key: the name, and the experiments
 
     def notice(self, held: Rows, names: PackedTexts) -> None:
@@ -55,9 +57,10 @@ class SimilarNames:
     def _look_up(self, names: PackedTexts, row: int) -> tuple[str, list[int]]:
         start = int(names.lengths[:row].sum())
         name = names.joined[start : start + int(names.lengths[row])].decode(errors="replace")
-        index = _index(self._metrics)
+        (name, _, only_for), index = name.partition(ONLY_FOR), _index(self._metrics)
         metrics = {metric for form in _forms(name) for metric in index.get(form, ())}
-        return name, sorted({slot for metric in metrics for slot in self._slots[metric]})
+        slots = sorted({slot for metric in metrics for slot in self._slots[metric]})
+        return name, [slot for slot in slots if only_for in ("", self._configs[slot].name)]
 
 
 def take_counts(state: ShardState) -> dict[int, dict[str, int]]:

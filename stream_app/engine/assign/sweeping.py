@@ -41,7 +41,8 @@ def _waiting_since(state: ShardState, by_metric: bool) -> tuple[NDArray[np.uint6
     """
     experiments = state.experiments.rows
     live = np.flatnonzero(experiments["reason"] < STOPPED)
-    grace_ms, skew_ms, keys = (experiments[name][live] for name in ("grace", "skew", "metric"))
+    grace_ms, skew_ms = experiments["grace"][live], experiments["skew"][live]
+    keys = np.hstack([experiments["metric"][live], experiments["own_metric"][live]])
     patience_ms = np.stack([np.maximum(grace_ms, skew_ms), grace_ms], axis=1)
     if not by_metric:
         return np.zeros(0, np.uint64), state.header.watermark_ms - patience_ms.max(0, initial=0)[None]

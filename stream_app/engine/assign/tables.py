@@ -22,6 +22,8 @@ EXPERIMENT = np.dtype(
         ("closed", "<i8", (MAX_WINDOWS,)),
         ("late", "<i8"),  # outcomes since the last report
         ("outside_window", "<i8"),
+        ("crossed", "<i8"),  # units since the last report
+        ("external_arms", "<i8"),  # how many it has, if another system chooses among them
         ("first_arm", "<i8"),  # of the current epoch
         ("first_label", "<i8"),
         ("metrics", "<i8"),
@@ -31,6 +33,7 @@ EXPERIMENT = np.dtype(
         ("sights", "<i4"),  # whether it is past the first rules
         ("just_upgraded", "<i4"),  # and became so since the last sightings
         ("metric", "<u8", (MAX_METRICS,)),
+        ("own_metric", "<u8", (MAX_METRICS,)),  # the key of outcomes that count for this experiment alone
         ("span_of", "<i1", (MAX_METRICS,)),
         ("has_counted", "<i1", (MAX_METRICS,)),
         ("is_sum", "<i8", (MAX_METRICS,)),
@@ -39,8 +42,19 @@ EXPERIMENT = np.dtype(
         ("steps", "<f8", (MAX_METRICS,)),
     ]
 )
-# One arm of one epoch. An epoch's arms stand side by side.
-EPOCH_ARM = np.dtype([("epoch", "<u4"), ("tickets", "<u4"), ("experiment", "<u2"), ("arm", "<u2")])
+# One arm of one epoch. An epoch's arms stand side by side. An external experiment's units may refer to a
+# variation of one, which has other tickets or is for those who were also shown another arm. Its `original`
+# is the row that it varies, plus one.
+EPOCH_ARM = np.dtype(
+    [
+        ("epoch", "<u4"),
+        ("tickets", "<u4"),
+        ("original", "<u4"),
+        ("experiment", "<u2"),
+        ("arm", "<u1"),
+        ("crossed", "<u1"),
+    ]
+)
 # One unit in one experiment. The bit `CLOSED_BIT >> span` of `epoch_arm` says that this window has closed, so
 # the top one says that all have. `ts_s` is its exposure's time in whole seconds plus its decision's delay,
 # or 0 under the first rules.

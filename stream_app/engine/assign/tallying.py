@@ -7,6 +7,7 @@ import numpy as np
 
 from stream_app.engine.assign.attribution import Rewards
 from stream_app.engine.assign.designs import spans_of
+from stream_app.engine.assign.inverse_sums import InverseSums
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.log import cells
 from stream_app.engine.log.records import NEVER_MS, Sightings, Tally
@@ -57,6 +58,8 @@ def tally_closed(
     first_cell = sheet.row[rewards.unit] * sheet.table.shape[1] + cells.width(rewards.metric)
     for column, amounts in enumerate([steps, remainders, high, low, rewards.capped.astype(np.int64)]):
         np.add.at(sheet.table.reshape(-1), first_cell + column, amounts)
+    if sheet.inverse:
+        sheet.inverse.add(rewards)
     of_tally = zip(sheet.owners, (sheet.cuts >> (SLOT_BITS + PIECE_BITS)).tolist(), strict=True)
     return sheet.tallies([spans_of(config)[span][1] for config, span in of_tally])
 
@@ -84,8 +87,9 @@ class _Sheet:
 
     def __init__(self, state: ShardState, draws: Draws, cuts: Integers | int, count_column: int) -> None:
         self._epoch_arms = epoch_arms = state.epoch_arms.rows
-        arm = epoch_arms["arm"][draws.epoch_arm]
-        distinct, tally = _ranked((draws.epoch_arm - arm) << CUT_BITS | cuts)
+        arm, original = epoch_arms["arm"][draws.epoch_arm], epoch_arms["original"][draws.epoch_arm]
+        first = np.where(original, original.astype(np.int64) - 1, draws.epoch_arm) - arm
+        distinct, tally = _ranked(first << CUT_BITS | cuts)
         self._firsts, self.cuts = np.divmod(distinct, 1 << CUT_BITS)
         slots = epoch_arms["experiment"][self._firsts]
         self.owners = [state.header.configs[slot] for slot in slots.tolist()]
@@ -97,6 +101,11 @@ class _Sheet:
         self._drawn_ms = np.where(state.experiments.rows["sights"][slots], NEVER_MS, 0)
         # numba's int64 is not numpy's own, and without the view this takes a path thirty times slower.
         np.minimum.at(self._drawn_ms, tally, draws.arrival_ms.view(np.int64))
+        self.inverse = None
+        if any(config.is_external for config in self.owners):
+            metrics = max(len(config.metrics) for config in self.owners) * (count_column == cells.CLOSED)
+            tickets = epoch_arms["tickets"][draws.epoch_arm]
+            self.inverse = InverseSums(self.row, tickets, len(self.table), metrics)
 
     def tallies(self, metrics: list[list[int]]) -> list[Tally]:
         """`metrics` has the ids that each one covers."""
@@ -111,6 +120,9 @@ class _Sheet:
                 tickets[first : first + len(config.arms)].tolist(),
                 self.table[start : start + len(config.arms), cells.columns_of(ids)].tobytes(),
                 ms,
+                self.inverse.packed(start, len(config.arms), ids)
+                if self.inverse and config.is_external
+                else b"",
             )
             for config, epoch, ids, first, start, ms in zip(
                 self.owners, epochs, metrics, firsts, starts, drawn_ms, strict=True
@@ -138,6 +150,6 @@ def in_parts(items: Sequence[Tally | Sightings]) -> list[tuple[list[Tally], list
 def _bytes_of(item: Tally | Sightings) -> int:
     named = 4 * len(item.experiment) + 20
     if isinstance(item, Tally):
-        return named + len(item.packed_cells) + 5 * len(item.tickets)
+        return named + len(item.packed_cells) + len(item.packed_inverse) + 5 * len(item.tickets)
     names = sum(4 * len(name) + 12 for name in item.similar_names)
     return named + len(item.packed_rows) + 10 * len(item.unmatched) + names

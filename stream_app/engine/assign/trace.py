@@ -19,6 +19,7 @@ from stream_app.model.config import ExperimentConfig
 
 # `experiment` is an index into the shard's `configs`; `arm` and `metric` are ids.
 DRAW = np.dtype([("epoch", "<u4"), ("tickets", "<u4"), ("experiment", "<u2"), ("arm", "<u2")])
+_DRAW_NAMES = list(DRAW.names or ())
 # One window of a unit. `serial` numbers a shard's units in their order of enrolment. `window_ms` tells a
 # unit's windows apart, and the one of the first metric `leads`. `close_at` is when it closes. An outcome
 # is on time before `on_time_until`, and in the window before `ts + window_ms`. For one that arrived from
@@ -92,7 +93,9 @@ class TracedShard(Shard):
             self._enrolled += added
             trace.enrolled = self._units_of(self.windows.rows[windows_before:])
             if output.decisions:
-                trace.draws = self.epoch_arms.store.take(output.decisions.epoch_arms).astype(DRAW, copy=False)
+                trace.draws = self.epoch_arms.store.take(output.decisions.epoch_arms)[_DRAW_NAMES].astype(
+                    DRAW
+                )
         elif isinstance(record, Outcomes):
             trace.held = _outcomes_of(self.outcomes.rows[outcomes_before:])
         return output, trace

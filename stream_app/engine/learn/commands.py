@@ -70,7 +70,7 @@ def summary(command: Command) -> str:
         case Upgrade():
             return f"move running experiments to rules {command.rules}"
         case Forget():
-            return f"forget {wording.count(sum(map(len, command.keys.values())), 'unit')}"
+            return f"forget {wording.count(command.units or sum(map(len, command.keys.values())), 'unit')}"
         case _:
             assert isinstance(command, RemoveSource)
             return f"remove source {command.source}"
@@ -101,6 +101,8 @@ def switch_refusal(row: ExperimentRow, switch: Switch) -> str | None:
         return _no_such_arm(row, switch.arm)
     if row.state in FINAL_STATES:
         return f"experiment {name!r} is {row.state}, which is final"
+    if row.config.is_external:
+        return f"another system chooses the arms of {name!r}, so switch {switch.arm!r} there"
     if switch.disabled and switch.arm == arms[0]:
         return f"{arms[0]!r} is the control, which a disabled arm's units get; pause or stop {name!r} instead"
     if len(switch.why) > MAX_WHY_CHARS:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from stream_app.engine.log.records import NEVER_MS, SIGHTING_ROW, Sightings, Tal
 from stream_app.engine.log.rows import ExperimentRow, pack_arrays, unpack_arrays
 from stream_app.errors import FormatError
 from stream_app.model.reasons import FINAL_STATES
+from stream_app.stats import external
 from stream_app.stats.arrays import Floats
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.learner import ALGORITHM_VERSION, Learner
@@ -85,7 +87,7 @@ class CurrentRules:
             self._close(window, [each for each in closed if each[0].metrics == metrics])
         self._tallies, self._sightings = [], []
         has_ended = row.state in FINAL_STATES
-        if learner.advance(at_ms, has_ended=has_ended) and not has_ended:
+        if learner.advance(at_ms, has_ended=has_ended) and not (has_ended or row.config.is_external):
             for metric, arm in np.argwhere(learner.past_guardrails()[0]).tolist():
                 row.tripped.setdefault(arm, metric)
         # With no more traffic, nothing else would end the cycle.
@@ -104,7 +106,8 @@ class CurrentRules:
         for (epoch, _), own in together.items():
             first, counts = own[0][0], np.sum([numbers[:, cells.ENTERED] for _, numbers in own], axis=0)
             drawn_ms = first.drawn_ms or self.learner.now_ms
-            self.learner.enter(epoch, np.array(first.tickets) / TICKETS, counts.astype(np.float64), drawn_ms)
+            propensities, inverse = np.array(first.tickets) / TICKETS, self._inverse(own)
+            self.learner.enter(epoch, propensities, counts.astype(np.float64), drawn_ms, inverse)
             self.arrivals.enter(drawn_ms)
             self._row.units = (counts + self._row.units).tolist()
 
@@ -161,7 +164,13 @@ class CurrentRules:
                 *_closed(numbers, self._steps[metrics]),
                 # A shard that has yet to hear of the upgrade closes units that it has told nothing of.
                 was_sighted=first.drawn_ms > 0,
+                inverse=self._inverse([tallies[index] for index in indices]),
             )
+
+    def _inverse(self, tallies: list[Counted]) -> Floats | None:
+        if not self._row.config.is_external:
+            return None
+        return reduce(external.added, (cells.inverse_of(tally) for tally, _ in tallies))
 
 
 def arrivals_of(row: ExperimentRow) -> Arrivals:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.rows import ExperimentRow, HistoryPoint
 from stream_app.stats.learner import Learner
 
@@ -12,7 +11,7 @@ GROWTH_BETWEEN_POINTS = 1.05
 
 def history_point(row: ExperimentRow, learner: Learner, at_ms: int) -> HistoryPoint:
     against_control = [column[0, :, 0] for column in learner.effects()]
-    columns = np.array([row.closed, np.divide(row.tickets, TICKETS), *against_control], "<f4")
+    columns = np.array([row.closed, row.split(), *against_control], "<f4")
     return HistoryPoint(at_ms, sum(row.closed), columns.tobytes())
 
 

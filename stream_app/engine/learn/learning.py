@@ -150,7 +150,7 @@ class Learn:
             tallies[tally.experiment].append(tally)
         for each in record.sightings:
             sightings[each.experiment].append(each)
-        for name in record.late | record.outside_window | tallies | sightings:
+        for name in record.late | record.outside_window | record.crossed | tallies | sightings:
             if name not in self._state.experiments:
                 raise FormatError(
                     f"record {position} of the tally log counts for unknown experiment {name!r}"
@@ -160,6 +160,7 @@ class Learn:
                 self._touched[name] = experiment
                 experiment.row.late += record.late.get(name, 0)
                 experiment.row.outside_window += record.outside_window.get(name, 0)
+                experiment.row.crossed += record.crossed.get(name, 0)
                 experiment.count(tallies[name], sightings[name])
         if _is_news(self._checkpoint, record):
             self._checkpoint.unmatched += record.unmatched

@@ -60,6 +60,7 @@ def status_of(row: ExperimentRow, *, all_pairs: bool = True) -> Status:
         late_outcomes=row.late,
         outcomes_outside_window=row.outside_window,
         capped_units=dict(zip(names, row.capped, strict=True)),
+        units_in_two_arms=row.crossed,
         first_results_ms=facts.first_results_ms,
         verdict=verdict,
         warnings=warnings,

@@ -33,6 +33,10 @@ def cells_of(tally: Tally) -> Cells:
     return np.frombuffer(tally.packed_cells, "<i8").reshape(len(tally.tickets), -1)
 
 
+def inverse_of(tally: Tally) -> NDArray[np.float64]:
+    return np.frombuffer(tally.packed_inverse, "<f8").reshape(-1, len(tally.tickets))
+
+
 def sums_of(cells: Cells) -> NDArray[np.float64]:
     return cells[:, SUMS] + cells[:, REMAINDERS] / PARTS_OF_A_STEP
 

@@ -28,6 +28,9 @@ MIN_DELAY_MS = 1_000
 # The bits of a row's flags.
 UNDATED = 1  # its event had no `ts`
 TIMED_BY_WORKER = 2  # it arrived when a worker took it: over HTTP, or with a stamp that was no use
+RESPELT = 4  # it is a copy of an outcome, for its UUID in another letter case
+# In an outcome's metric, this and an experiment's name follow if it counts for that one alone.
+ONLY_FOR = "\0"
 
 # `input`, `offset` and `index` name a row: the last counts the events of one kind that its record gave.
 _PLACED = [
@@ -60,7 +63,7 @@ _decode_ids = msgspec.msgpack.Decoder(list[PackedTexts]).decode
 class Block(Record):
     """Many events of one shard. A row's `input` is an index into `inputs`.
 
-    Both kinds end in `reports`, which has the shard report at once as it would at a watermark, and in
+    Both kinds have `reports`, which has the shard report at once as it would at a watermark, and
     `packed_flags`, a byte a row, which is empty if no row's would matter.
     """
 
@@ -103,6 +106,23 @@ class Exposures(Block):
     may_lag: bool = False  # its decisions may be late, so it holds the watermark until they are confirmed
     reports: bool = False
     packed_flags: bytes = b""
+    # A byte a row, if any is of an external experiment: its arm's id plus one. Its `ticket` is then its
+    # propensity, in tickets, or 0 for the epoch's.
+    packed_arms: bytes = b""
+
+    def attach_tail(self, tail: memoryview | bytes) -> None:
+        super().attach_tail(tail)
+        if self.packed_arms and len(self.packed_arms) != len(self.rows):
+            raise ValueError("a block's columns differ in length")
+
+    @property
+    def arms(self) -> NDArray[np.uint8]:
+        return np.frombuffer(self.packed_arms, np.uint8)
+
+    @property
+    def spelt_units(self) -> PackedTexts:
+        """As their senders wrote them. Only a block in which that is not what was hashed has both."""
+        return self.raw_ids[-1]
 
 
 class Outcomes(Block):
@@ -211,6 +231,7 @@ class Tally(msgspec.Struct, array_like=True):
     tickets: list[int]
     packed_cells: bytes
     drawn_ms: int = 0  # the earliest arrival of its units; 0 under the first rules
+    packed_inverse: bytes = b""  # of an external experiment: doubles, laid out in stats/external.py
 
 
 # What outcomes did to one arm and metric. `sum` and `squares` are the changes to the rewards that units would
@@ -223,7 +244,7 @@ SIGHTING_ROW = np.dtype(
         ("metric", "<u2"),
         ("sum", "<f8"),
         ("squares", "<f8"),
-        *((name, "<u4") for name in ("counted", "late", "early", "just_after")),
+        *((name, "<i4") for name in ("counted", "late", "early", "just_after")),
     ]
 )
 
@@ -255,6 +276,7 @@ class Tallies(Record):
     tallies: list[Tally]
     outside_window: dict[str, int] = {}  # on time, but with a `ts` that is not in the window
     sightings: list[Sightings] = []
+    crossed: dict[str, int] = {}  # units that another system has now shown a second arm
 
 
 class Tick(Record):
@@ -326,6 +348,7 @@ class Forget(Command):
 
     kind = Kind.FORGET
     keys: dict[int, list[int]]  # by shard
+    units: int = 0  # if they are fewer than the keys, as a UUID may have one for each spelling
 
 
 class StoredDecisions(Record):

@@ -159,6 +159,12 @@ class ExperimentRow(Record, array_like=False):
     def propensities(self) -> list[float]:
         if self.state in FINAL_STATES:
             return [float(arm == self.shipped_arm) for arm in range(len(self.tickets))]
+        return self.split()
+
+    def split(self) -> list[float]:
+        """While it runs. All that is known of another system's, with no weights, is what it has been."""
+        if self.config.is_external and not self.config.weights and any(self.units):
+            return [units / sum(self.units) for units in self.units]
         return [tickets / TICKETS for tickets in self.tickets]
 
     def live_policy(self) -> LivePolicy:

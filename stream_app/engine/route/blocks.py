@@ -1,17 +1,21 @@
 """Checked events in, blocks for each shard out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.engine import hashing
+from stream_app.engine import hashing, uuids
 from stream_app.engine.log.records import (
     EXPOSURE_ROW,
     NO_OFFSET,
+    ONLY_FOR,
     OUTCOME_ROW,
+    RESPELT,
     TIMED_BY_WORKER,
     UNDATED,
     Exposures,
@@ -20,9 +24,12 @@ from stream_app.engine.log.records import (
     PackedTexts,
     Rows,
 )
+from stream_app.engine.log.rows import ExperimentRow
+from stream_app.engine.route.admission import Experiments, arm_id
 from stream_app.engine.route.decoding import Decoded
 from stream_app.engine.texts import Texts
 from stream_app.model.events import Exposure, Outcome
+from stream_app.model.reasons import FINAL_STATES
 
 MAX_BLOCK_ROWS = 8_192
 MAX_BLOCK_BYTES = 800_000
@@ -63,30 +70,80 @@ class Columns:
     texts: list[Texts]
     exact_arrivals: bool
     flags: NDArray[np.uint8] | None  # None if no row's would matter
+    arms: NDArray[np.uint8] | None = None  # None if no row is of an external experiment
 
 
 def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) -> Columns:
-    units = _as_bytes([event.unit for event in decoded.events])
+    events, known = decoded.events, decoded.experiments
+    spelt, names = _as_bytes([event.unit for event in events]), [event.experiment for event in events]
+    named = {name: known[name] for name in set(names) if name in known}
+    units = uuids.all_folded(spelt)
+    if units is not spelt and (unfolded := {name for name, row in named.items() if not row.folds_uuids}):
+        units = [each[name in unfolded] for name, *each in zip(names, units, spelt, strict=True)]
     rows, shard_of = _placed_rows(EXPOSURE_ROW, decoded, origins, units, shards)
-    salts, rows["salt"] = _name_hashes([event.experiment for event in decoded.events])
+    salts, rows["salt"] = _name_hashes(names)
     rows["ticket"] = hashing.draw_tickets(units, salts)
+    texts = [Texts.of(units)] if units is spelt or units == spelt else [Texts.of(units), Texts.of(spelt)]
     flags = None if origins.exact else _flags(decoded, False)
-    return Columns(Exposures, rows, shard_of, [Texts.of(units)], origins.exact, flags)
+    columns = Columns(Exposures, rows, shard_of, texts, origins.exact, flags)
+    if any(row.config.is_external for row in named.values()):
+        columns.arms = _arms_of(events, named)
+        given = np.rint(np.array([event.propensity or 0 for event in events]) * hashing.TICKETS)
+        rows["ticket"] = np.where(columns.arms, given, rows["ticket"])
+    return columns
 
 
 def outcome_columns(decoded: Decoded[Outcome], origins: Origins, shards: int) -> Columns:
+    spelt = _as_bytes([event.unit for event in decoded.events])
+    is_copy: NDArray[np.bool_] | bool = False
+    if uuids.may_have_one(spelt) and not all(map(_folds_or_has_ended, decoded.experiments.values())):
+        decoded, units, is_copy = _in_every_spelling(decoded, spelt)
+    else:
+        units = uuids.all_folded(spelt)
     events = decoded.events
-    units = _as_bytes([event.unit for event in events])
     ids = _as_bytes(["" if event.id is None else event.id for event in events])
-    metrics = [event.metric for event in events]
+    metrics = [e.metric if e.experiment is None else e.metric + ONLY_FOR + e.experiment for e in events]
     rows, shard_of = _placed_rows(OUTCOME_ROW, decoded, origins, units, shards)
     rows["metric"] = _name_hashes(metrics)[1]
     rows["id"] = hashing.id_keys(ids)
     rows["value"] = [event.value for event in events]
     texts = [Texts.of(column) for column in (units, ids, _as_bytes(metrics))]
     timed = origins.timed_by_worker[decoded.indices]
-    flags = None if origins.exact and not timed.any() else _flags(decoded, timed)
+    is_plain = origins.exact and not timed.any() and is_copy is False
+    flags = None if is_plain else (_flags(decoded, timed) | is_copy * RESPELT).astype(np.uint8)
     return Columns(Outcomes, rows, shard_of, texts, origins.exact, flags)
+
+
+def _arms_of(events: list[Exposure], experiments: Experiments) -> NDArray[np.uint8]:
+    chosen = [(event.experiment, event.arm) for event in events]
+    ids = {
+        (name, arm): None if arm is None else arm_id(experiments[name].config, arm)
+        for name, arm in set(chosen)
+    }
+    codes = {each: 0 if id_ is None else id_ + 1 for each, id_ in ids.items()}
+    return np.fromiter(map(codes.__getitem__, chosen), np.uint8, len(chosen))
+
+
+def _folds_or_has_ended(row: ExperimentRow) -> bool:
+    return row.folds_uuids or row.state in FINAL_STATES
+
+
+def _in_every_spelling(
+    decoded: Decoded[Outcome], spelt: list[bytes]
+) -> tuple[Decoded[Outcome], list[bytes], NDArray[np.bool_]]:
+    """An experiment that does not fold UUIDs may hold a unit in either case. Each is another shard's."""
+    spellings = list(map(uuids.spellings, spelt))
+    of_row = np.arange(len(spelt)).repeat(list(map(len, spellings)))
+    places, units = decoded.indices[of_row], list(chain.from_iterable(spellings))
+    copies = replace(
+        decoded,
+        events=[decoded.events[row] for row in of_row.tolist()],
+        ts_ms=decoded.ts_ms[of_row],
+        indices=places,
+        index_in_record=np.arange(len(places)) - places.searchsorted(places),
+    )
+    is_copy = [unit != spelt[row] for unit, row in zip(units, of_row.tolist(), strict=True)]
+    return copies, units, np.array(is_copy)
 
 
 def split_into_blocks(
@@ -107,12 +164,17 @@ def split_into_blocks(
         rows = np.frombuffer(b"".join(part.rows.view(np.uint8).data for part in parts), kind.row_dtype).take(
             order
         )
+        # Exposures that are spelt as they are hashed have one column for both.
         texts = [
-            Texts.concatenate(column).reordered(order)
-            for column in zip(*(p.texts for p in parts), strict=True)
+            Texts.concatenate([part.texts[min(column, len(part.texts) - 1)] for part in parts]).reordered(
+                order
+            )
+            for column in range(max(len(part.texts) for part in parts))
         ]
-    flags = _joined_flags(parts, order)
-    widest = rows.itemsize + bool(flags) + sum(int(column.lengths.max()) + 2 for column in texts)
+    flags, arms = (
+        _joined_bytes(parts, column, order) for column in (attrgetter("flags"), attrgetter("arms"))
+    )
+    widest = rows.itemsize + bool(flags) + bool(arms) + sum(int(column.lengths.max()) + 2 for column in texts)
     step = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // widest)
     bounded = [(column.joined, column.lengths, column.bounds()) for column in texts]
     exact_arrivals = all(part.exact_arrivals for part in parts)
@@ -129,7 +191,7 @@ def split_into_blocks(
             ]
             own_inputs, packed_rows = _with_own_inputs(rows[start:stop], inputs)
             block = (
-                Exposures(own_inputs, packed_rows, packed, may_lag=may_lag)
+                Exposures(own_inputs, packed_rows, packed, may_lag=may_lag, packed_arms=arms[start:stop])
                 if kind is Exposures
                 else Outcomes(own_inputs, packed_rows, packed[:2], packed[2], exact_arrivals)
             )
@@ -151,12 +213,17 @@ def _flags(decoded: Decoded[Any], timed_by_worker: NDArray[np.bool_] | bool) -> 
     return np.asarray(np.isnan(decoded.ts_ms) * UNDATED | timed_by_worker * TIMED_BY_WORKER, np.uint8)
 
 
-def _joined_flags(parts: Sequence[Columns], order: NDArray[np.intp]) -> bytes:
-    if all(part.flags is None for part in parts):
+def _joined_bytes(
+    parts: Sequence[Columns],
+    column_of: Callable[[Columns], NDArray[np.uint8] | None],
+    order: NDArray[np.intp],
+) -> bytes:
+    columns = list(map(column_of, parts))
+    if all(column is None for column in columns):
         return b""
-    columns = [np.zeros(len(part.rows), np.uint8) if part.flags is None else part.flags for part in parts]
-    flags = np.concatenate(columns)
-    return flags.take(order).tobytes() if flags.any() else b""
+    zeros = (np.zeros(len(part.rows), np.uint8) for part in parts)
+    joined = np.concatenate([none if own is None else own for own, none in zip(columns, zeros, strict=True)])
+    return joined.take(order).tobytes() if joined.any() else b""
 
 
 def _same_record(row: Any, following: Any) -> bool:

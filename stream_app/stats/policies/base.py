@@ -22,6 +22,7 @@ class Settings:
     confidence: float
     planned_units: int | None
     runs: tuple[int, ...]
+    weights: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         if not 2 <= self.arms <= MAX_ARMS:

@@ -8,6 +8,7 @@ import numpy as np
 
 from stream_app.engine.learn.results.facts import Facts
 from stream_app.engine.learn.silences import OPEN_UNITS_FACTOR, QUIET_MS
+from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
 from stream_app.model.config import UNIT_MS
 from stream_app.model.status import DataWarning, WarningCode
@@ -27,6 +28,7 @@ UNEVEN_SHARE, UNEVEN_SCORE = 0.05, 5.0
 CAPPED_SHARE, CAPPED_SHARE_TO_HOLD = 0.25, 0.5
 WIDE_RANGE = 28  # times a typical large value; a cap at the 99th percentile of order values is about 3
 UNITS_FOR_A_RANGE = 100
+TWO_ARMS_SHARE = 0.1
 
 
 def warnings_of(facts: Facts) -> list[DataWarning]:
@@ -34,13 +36,43 @@ def warnings_of(facts: Facts) -> list[DataWarning]:
     found = [
         each for index in range(len(facts.row.config.metrics)) for each in _MetricCheck(facts, index).run()
     ]
-    if facts.summary.sample_ratio_mismatch:
-        text = (
-            "The arms did not get the shares of units that they were drawn with (a sample-ratio mismatch). "
-            "Find the cause before acting on any number here."
-        )
-        found.insert(0, DataWarning("sample_ratio", text, None, holds_back=True))
+    found = [*_of_the_split(facts), *found, *_past_guardrails(facts)]
     return sorted(found, key=lambda warning: not warning.holds_back)
+
+
+def _of_the_split(facts: Facts) -> Iterator[DataWarning]:
+    row, units = facts.row, sum(facts.row.units)
+    if facts.summary.sample_ratio_mismatch:
+        found = "The arms did not get the shares of units that they were drawn with"
+        if row.config.is_external:
+            found = f"The other system's split does not fit the {_declared_split(row)}"
+        text = f"{found} (a sample-ratio mismatch). Find the cause before acting on any number here."
+        yield DataWarning("sample_ratio", text, None, holds_back=True)
+    if row.crossed:
+        text = (
+            f"The other system has shown {row.crossed:,} of {wording.count(units, 'unit')} more than one "
+            "arm. Each counts for one, which blurs the differences. Check that it assigns by this id."
+        )
+        yield DataWarning("two_arms", text, None, row.crossed >= max(FEW_OUTCOMES, TWO_ARMS_SHARE * units))
+
+
+def _declared_split(row: ExperimentRow) -> str:
+    if not row.config.weights:
+        return "propensities that its exposures bring"
+    arms = zip(row.config.arms, row.units, row.config.weights, strict=True)
+    arm, units, weight = max(arms, key=lambda each: abs(each[1] - each[2] * sum(row.units)) / each[2] ** 0.5)
+    return f"weights: {arm} has {units / sum(row.units):.1%} of the units, and a weight of {weight:.1%}"
+
+
+def _past_guardrails(facts: Facts) -> Iterator[DataWarning]:
+    config = facts.row.config
+    for index, arm in np.argwhere(facts.past_guardrail).tolist():
+        metric = config.metrics[index]
+        text = (
+            f"{config.arms[arm]} is proven to harm {metric.name} past its guardrail of "
+            f"{wording.setting_percent(metric.guardrail or 0)}. Take it out in the system that assigns it."
+        )
+        yield DataWarning("past_guardrail", text, metric.name, holds_back=False)
 
 
 class _MetricCheck:

@@ -38,6 +38,7 @@ class Facts:
     race: Race
     # By metric and arm but the control, as shares of its mean: since the arm's fresh start, and lately.
     harms: tuple[Interval, Interval]
+    past_guardrail: Bools  # by metric and arm, of an external experiment. Any other's arm is disabled
     is_fresh: Bools  # by metric and arm: whether all-time effects hold a time when the pair was broken
     has_restarted: bool  # whether the race leaves out some of the all-time effects' units
     now_ms: int
@@ -95,6 +96,9 @@ def facts_of(row: ExperimentRow) -> Facts:
             None,
         )
         evidence = [(list(range(metrics)), learner.evidence)]
+    past_guardrail = np.zeros((metrics, arms), bool)
+    if config.is_external and isinstance(learner, CalendarLearner):
+        past_guardrail = learner.past_guardrails()[0]
     closed = Scores(*np.zeros((3, metrics, arms)))
     for ids, own in evidence:
         closed.units[ids], closed.sums[ids] = own.counts, own.sums * own.spans
@@ -112,6 +116,7 @@ def facts_of(row: ExperimentRow) -> Facts:
         enabled,
         race,
         harms,
+        past_guardrail,
         is_fresh,
         has_restarted,
         now_ms,

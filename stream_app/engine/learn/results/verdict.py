@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stream_app.engine.learn.results import sentences
 from stream_app.engine.learn.results.facts import Facts
 from stream_app.model import wording
+from stream_app.model.config import WEIGHTED_POLICIES
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import DataWarning, Harm, Lead, Verdict, VerdictKind
 from stream_app.stats.race import NOBODY
@@ -41,8 +42,11 @@ def verdict_of(facts: Facts, warnings: list[DataWarning]) -> Verdict:
         )
         headline = f"{ending} on {wording.date_and_time(row.epoch_ms).split()[0]}"
         next_step = f"Every unit gets {arms[row.shipped_arm]}; remove the other arms from your code."
+        if row.config.is_external:
+            next_step = "No more units are counted. The other system still chooses their arms."
     elif row.state == "paused":
-        details.append(f"The experiment is paused: new units get {arms[0]} and are not counted.")
+        given = "" if row.config.is_external else f"get {arms[0]} and "
+        details.append(f"The experiment is paused: new units {given}are not counted.")
         if kind in ("waiting", "racing", "ahead", "changed"):
             next_step = f"To learn more, resume it: {_command(facts, 'resume')}"
     text = " ".join([f"{headline}.", *details, next_step])
@@ -89,7 +93,8 @@ def _racing(facts: Facts) -> _Finding:
     if facts.has_restarted:
         details = [f"The race on {name} has started again, and no arm has beaten every other since."]
     if beaten := [config.arms[arm] for arm in np.flatnonzero(facts.enabled & ~contest.active)]:
-        details.append(f"Beaten so far, and given little traffic: {wording.names(beaten)}.")
+        starved = "" if config.policy in WEIGHTED_POLICIES else ", and given little traffic"
+        details.append(f"Beaten so far{starved}: {wording.names(beaten)}.")
     if facts.enabled.sum() == 2 and not facts.has_restarted:
         details.append(sentences.effect(facts, 0, int(np.flatnonzero(facts.enabled)[1]), 0))
     elif contest.deficit[facts.enabled].any():
@@ -106,7 +111,7 @@ def _named(facts: Facts, arm: int, warnings: list[DataWarning]) -> _Finding:
         _harms(facts, arm),
     )
     # What is lost from a metric may be the harm.
-    doubted = {warning.metric for warning in warnings if warning.code != "wide_range"}
+    doubted = {warning.metric for warning in warnings if warning.code not in ("wide_range", "past_guardrail")}
     doubted |= {metric.name for metric in compress(config.metrics, facts.stopped.alone[:, arm])}
     harms = tuple(replace(harm, at_most=None) if harm.metric in doubted else harm for harm in harms)
     details = [sentences.lead(config, name, lead), *(sentences.harm(facts, name, harm) for harm in harms)]
@@ -115,10 +120,11 @@ def _named(facts: Facts, arm: int, warnings: list[DataWarning]) -> _Finding:
             "This is by the units since the race started again. The all-time effects include earlier ones."
         )
     ship = _command(facts, "ship", name) if arm else _command(facts, "stop")
+    it = "it in the system that assigns it, and then here" if config.is_external else "it"
     kind: VerdictKind
     if race.winner == arm:
         kind, headline = "ship", f"{name} is the best arm for {metric}"
-        step = f"Ship it: {ship}" if arm else f"Keep it: {ship}"
+        step = f"Ship {it}: {ship}" if arm else f"Keep {it}: {ship}"
     elif race.good_enough == arm:
         kind, headline = (
             "good_enough",
@@ -127,13 +133,15 @@ def _named(facts: Facts, arm: int, warnings: list[DataWarning]) -> _Finding:
         details.insert(
             0, "No arm can be better by enough to matter, so there is no need to wait for a winner."
         )
-        step = f"{'Ship' if arm else 'Keep'} it: {ship}"
+        step = f"{'Ship' if arm else 'Keep'} {it}: {ship}"
     else:
         kind, headline, step = "ahead", f"{name} is ahead on {metric} so far", _keep_running(facts)
         details.append("A winner is named only at the end of a whole cycle, since its days may differ.")
     if harmed := [harm.metric for harm in harms if harm.proven]:
         kind, headline = "trade_off", f"{headline}, but harms {wording.names(harmed)}"
-        step = f"Weigh the gain against the harm. To take {name} out: {_command(facts, 'disable', name)}"
+        step = "Weigh the gain against the harm."
+        if not config.is_external:
+            step += f" To take {name} out: {_command(facts, 'disable', name)}"
     return _Finding(kind, arm, headline, details, step, lead, harms)
 
 

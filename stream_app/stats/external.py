@@ -1,0 +1,91 @@
+"""Units that another system drew. Each tells the propensity of its own arm, and no other.
+
+The engine's sums weigh a unit by the propensities of both arms of a pair. Here each arm's *floor*, the least
+propensity that it has lately had, stands in for those, and a unit counts floor / propensity times. With fixed
+weights that is once. docs/methods.md says what is proven.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from stream_app.stats.arrays import Floats
+from stream_app.stats.evidence import Errors
+from stream_app.stats.memory import Remembered
+from stream_app.stats.sample_ratio import sample_ratio_p
+
+# The rows of a tally's inverse sums, [row, arm], where v is 1 / propensity and r a reward: the least
+# propensity, or 1 if it has no unit; the sums of v and of v^2; and by metric those of rv, rv^2 and (rv)^2.
+LEAST, V, VV = range(3)
+RV, RVV, RRVV = (slice(first, None, 3) for first in range(3, 6))
+
+# A floor is the least propensity in an arm's latest draws: so many, or up to twice as many.
+_DRAWS_REMEMBERED = 500
+# With three arms or more, a floor is at most this many times the tally's own least propensity,
+_MOST_OVER_LEAST = 4
+# and this many times the arm's share of the units since it was last seen.
+_MOST_OVER_SHARE = 8
+
+
+def rows_of(metrics: Iterable[int]) -> list[int]:
+    """Those that the sums of these metrics take from the sums of all."""
+    return [LEAST, V, VV, *(3 * (metric + 1) + row for metric in metrics for row in range(3))]
+
+
+def added(one: Floats, other: Floats) -> Floats:
+    both = one + other
+    both[LEAST] = np.minimum(one[LEAST], other[LEAST])
+    return both
+
+
+class Floors(Remembered):
+    REMEMBERED = ("least", "draws", "unseen")
+
+    def __init__(self, arms: int) -> None:
+        self.least = np.ones((2, arms))  # in the last whole run of draws, and in the current one
+        self.draws, self.unseen = np.zeros((2, arms))
+
+    def take(self, counts: Floats, inverse: Floats, weights: Floats | None) -> Floats:
+        """Those for this tally, which then joins the earlier ones."""
+        floors, own, units = self.least.min(axis=0), inverse[LEAST], counts.sum()
+        if len(counts) == 2:  # every unit tells both propensities, so its own draw cannot move them
+            floors, counts = np.minimum(floors, own), np.full(2, units)
+        else:
+            floors = floors * (floors < 1) if weights is None else np.minimum(floors, weights)
+            floors = np.minimum(floors, _MOST_OVER_LEAST * own)
+            if weights is None:
+                floors = np.minimum(floors, _MOST_OVER_SHARE * (counts + 1) / (units + self.unseen))
+        self.least[1], self.draws = np.minimum(self.least[1], own), self.draws + counts
+        self.unseen = (self.unseen + units) * (counts == 0)
+        whole = self.draws >= _DRAWS_REMEMBERED
+        self.least[0, whole], self.least[1, whole], self.draws[whole] = self.least[1, whole], 1, 0
+        return np.asarray(floors)
+
+
+def reweighted(tally: Errors, inverse: Floats, spans: Floats) -> Errors:
+    """`tally` was made with the floors as its propensities."""
+    floors, predicted = tally.propensities, tally.predicted
+    errors = inverse[RV] / spans - predicted * inverse[V]
+    squares = inverse[RRVV] / spans**2 - 2 * predicted * inverse[RVV] / spans + predicted**2 * inverse[VV]
+    return replace(tally, errors=floors * errors, squared_errors=floors**2 * np.maximum(squares, 0))
+
+
+class SplitCheck(Remembered):
+    """The sample-ratio test of the other system. It takes units as they enter, and so waits for no window."""
+
+    REMEMBERED = ("floors", "counts", "expected", "variance")
+
+    def __init__(self, arms: int) -> None:
+        self.floors = Floors(arms)
+        self.counts, self.expected, self.variance = np.zeros((3, arms))
+
+    def enter(self, counts: Floats, inverse: Floats, weights: Floats | None) -> None:
+        floors = self.floors.take(counts, inverse, weights)
+        expected = counts.sum() * floors
+        seen = floors**2 * (inverse[VV] - inverse[V]) * (inverse[LEAST] < floors)
+        self.counts, self.expected = self.counts + floors * inverse[V], self.expected + expected
+        self.variance = self.variance + np.maximum(expected * (1 - floors), seen)
+
+    def p_value(self) -> Floats:
+        return sample_ratio_p(self.counts, self.expected, self.variance)
