@@ -356,14 +356,13 @@ class CalendarLearner(Learner, Remembered):
         in_cycle = bool(cycle) and place.epoch >= cycle.first_epoch
         if is_first and in_cycle and (number := cycle.number(place.drawn_ms)) > cycle.closing:
             self._end_cycle(number)
-        if tally.inverse is not None:
+        plain = tally.counts, tally.sums, tally.squares
+        if tally.inverse is None:
+            errors = window.evidence.errors_of(tally.propensities, *plain)
+        else:
             declared = self._declared(tally.propensities)
-            floors = self._external_floors[window].take(tally.counts, tally.inverse, declared)
-            tally = tally._replace(propensities=floors)
-        errors = window.evidence.errors_of(tally.propensities, tally.counts, tally.sums, tally.squares)
-        if tally.inverse is not None:
-            errors = external.reweighted(errors, tally.inverse, window.evidence.spans)
-        efficient = weighted = errors.pair_sums(pairs.efficient_shares(tally.propensities))
+            errors = self._external_floors[window].errors_of(window.evidence, plain, tally.inverse, declared)
+        efficient = weighted = errors.pair_sums(pairs.efficient_shares(errors.propensities))
         if in_cycle and self.policy.steers:
             weighted = errors.pair_sums(pairs.level_shares(tally.propensities, tally.floors))
         window.evidence.add(errors, weighted)

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from stream_app.stats.arrays import Floats
-from stream_app.stats.evidence import Errors
+from stream_app.stats.evidence import Errors, Evidence
 from stream_app.stats.memory import Remembered
 from stream_app.stats.sample_ratio import sample_ratio_p
 
@@ -62,13 +62,20 @@ class Floors(Remembered):
         self.least[0, whole], self.least[1, whole], self.draws[whole] = self.least[1, whole], 1, 0
         return np.asarray(floors)
 
-
-def reweighted(tally: Errors, inverse: Floats, spans: Floats) -> Errors:
-    """`tally` was made with the floors as its propensities."""
-    floors, predicted = tally.propensities, tally.predicted
-    errors = inverse[RV] / spans - predicted * inverse[V]
-    squares = inverse[RRVV] / spans**2 - 2 * predicted * inverse[RVV] / spans + predicted**2 * inverse[VV]
-    return replace(tally, errors=floors * errors, squared_errors=floors**2 * np.maximum(squares, 0))
+    def errors_of(
+        self,
+        evidence: Evidence,
+        plain: tuple[Floats, Floats, Floats],
+        inverse: Floats,
+        weights: Floats | None,
+    ) -> Errors:
+        """`plain` is the tally's counts, sums and squares. The floors become its propensities."""
+        floors, spans = self.take(plain[0], inverse, weights), evidence.spans
+        tally = evidence.errors_of(floors, *plain)
+        predicted = tally.predicted
+        errors = inverse[RV] / spans - predicted * inverse[V]
+        squares = inverse[RRVV] / spans**2 - 2 * predicted * inverse[RVV] / spans + predicted**2 * inverse[VV]
+        return replace(tally, errors=floors * errors, squared_errors=floors**2 * np.maximum(squares, 0))
 
 
 class SplitCheck(Remembered):
@@ -82,6 +89,8 @@ class SplitCheck(Remembered):
 
     def enter(self, counts: Floats, inverse: Floats, weights: Floats | None) -> None:
         floors = self.floors.take(counts, inverse, weights)
+        if len(counts) > 2 and weights is None:  # the units that are least likely to get an arm go unseen
+            floors = floors / _MOST_OVER_LEAST
         expected = counts.sum() * floors
         seen = floors**2 * (inverse[VV] - inverse[V]) * (inverse[LEAST] < floors)
         self.counts, self.expected = self.counts + floors * inverse[V], self.expected + expected

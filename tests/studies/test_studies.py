@@ -6,7 +6,7 @@ from scipy.optimize import minimize
 
 from stream_app.simulation.world import World
 from stream_app.stats.learner import Learner
-from tools.studies import exp3eg_claims, held_out, ucb_inf_claims, upworthy
+from tools.studies import exp3eg_claims, external, held_out, ucb_inf_claims, upworthy
 from tools.studies.baselines import GrowthBook, study, without_a_cycle
 from tools.studies.comparison import INSTANCES, least_price
 
@@ -44,6 +44,16 @@ def test_least_price_matches_a_numerical_search(means):
 def test_regret_and_error_follow_the_papers_rates(policy):
     *_, slopes = exp3eg_claims.rates(policy, 0.25, runs=400, units=10**12, epochs=100)
     assert slopes == pytest.approx([0.75, -0.375, 0], abs=0.03)
+
+
+@pytest.mark.parametrize("arms", [2, 3])
+@pytest.mark.parametrize("system", ["A ramp: 1%, 10%, even", "By unit, 10% to 90%"])
+def test_another_systems_propensities_undo_what_misleads_plain_means(system, arms):
+    runs = [external.run(external.SYSTEMS[system], arms, seed) for seed in range(40)]
+    missed, alarmed, error, plain, _ = np.mean(runs, axis=0)
+    assert missed <= 0.05
+    assert not alarmed
+    assert abs(error) < 0.003 < 0.02 < plain
 
 
 def test_printed_estimate_is_unbiased_through_elimination():
