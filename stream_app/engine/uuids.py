@@ -2,9 +2,14 @@
 
 import re
 
+import numpy as np
+
+from stream_app.engine.texts import Texts
+
 _DASHED = rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _UUID = re.compile(rb"(%s|[0-9a-f]{32})|\{(%s)\}|urn:uuid:(%s)" % (_DASHED, _DASHED, _DASHED))
 _LENGTHS = frozenset({32, 36, 38, 45})
+_IS_LENGTH = np.isin(np.arange(max(_LENGTHS) + 2), list(_LENGTHS))
 
 
 def folded(unit: bytes) -> bytes:
@@ -13,14 +18,13 @@ def folded(unit: bytes) -> bytes:
     return found[found.lastindex or 0] if found else unit
 
 
-def may_have_one(units: list[bytes]) -> bool:
-    return not _LENGTHS.isdisjoint(map(len, units))
+def may_have_one(units: Texts) -> bool:
+    return len(units.joined) >= min(_LENGTHS) and bool(_IS_LENGTH.take(units.lengths, mode="clip").any())
 
 
-def all_folded(units: list[bytes]) -> list[bytes]:
-    joined = b"".join(units)
-    is_plain = joined == joined.lower() and b"{" not in joined and b"urn:" not in joined
-    return list(map(folded, units)) if not is_plain and may_have_one(units) else units
+def may_need_folding(units: Texts) -> bool:
+    joined = units.joined
+    return may_have_one(units) and (joined != joined.lower() or b"{" in joined or b":" in joined)
 
 
 def spellings(unit: bytes) -> list[bytes]:

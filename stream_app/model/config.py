@@ -24,6 +24,7 @@ UNIT_MS = {"ms": 1, "s": 1_000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 MAX_WINDOW_MS = 366 * UNIT_MS["d"]
 MAX_GRACE_MS = 30 * UNIT_MS["d"]
 MAX_SKEW_MS = UNIT_MS["h"]
+MAX_EXTERNAL_WAIT_MS = 2 * UNIT_MS["h"]
 MIN_CYCLE_MS = UNIT_MS["s"]
 MAX_CYCLE_MS = 366 * UNIT_MS["d"]
 DEFAULT_CYCLE = "7d"
@@ -91,6 +92,11 @@ class ExperimentConfig(msgspec.Struct, frozen=True):
     def allocation(self) -> str:
         """The policy of its epochs. If it is external, they serve exposures with no propensity."""
         return "uniform" if self.is_external else self.policy
+
+    @property
+    def least_wait_ms(self) -> int:
+        """How long an outcome waits for its exposure at any grace. Another system's may be batched."""
+        return min(max(self.windows()), MAX_EXTERNAL_WAIT_MS) if self.is_external else 0
 
     @property
     def slot_ms(self) -> int:

@@ -159,6 +159,18 @@ def test_a_window_starts_at_the_earliest_exposure_whichever_is_read_first(is_sig
     assert (green.closed, green.totals["revenue"], green.so_far["revenue"]) == (1, 320, 320)
 
 
+def test_outcomes_wait_for_an_hourly_export_of_exposures():
+    rig, minute = Rig(external(weights=[1, 1], window="7d", grace="1m")), 60_000
+    rig.record("u", "purchase", at=5 * minute)
+    rig.record("stranger", "purchase", at=5 * minute)
+    rig.advance(64 * minute)
+    rig.expose("u", at=65 * minute, arm="green", ts=T0)
+    assert (rig.advance(66 * minute).arms[1].so_far["purchase"], rig.unmatched) == (1, 0)
+    rig.advance(126 * minute)
+    assert rig.unmatched == 1
+    assert total(rig.advance(10**9), "purchase") == 1
+
+
 @pytest.mark.parametrize(
     ("config", "fields", "field", "cause"),
     [

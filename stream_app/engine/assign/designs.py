@@ -17,7 +17,7 @@ def describe(row: Rows, config: ExperimentConfig) -> None:
     if not 1 <= len(spans) <= MAX_WINDOWS:
         raise FormatError(f"{config.name!r} has {len(spans)} lengths of window")
     row["salt"], row["metrics"], row["spans"] = name_hash(config.name), len(config.metrics), len(spans)
-    row["external_arms"] = len(config.arms) * config.is_external
+    row["external_arms"], row["least_wait"] = len(config.arms) * config.is_external, config.least_wait_ms
     for span, (window_ms, ids) in enumerate(spans):
         row["window"][span], row["span_of"][ids] = window_ms, span
     for index, metric in enumerate(config.metrics):

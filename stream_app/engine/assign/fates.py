@@ -59,10 +59,21 @@ def allowances(outcome: Rows, window: Rows, window_ms: int) -> tuple[int, int]:
 
 
 @compiled
-def waits_for(outcome: Rows, window: Rows, window_ms: int) -> bool:
-    """Whether the two meet at all. An arrival that is a producer's stamp is as skewed as its clock."""
-    patience_ms = window["grace"] if outcome["exact_arrival"] else max(window["grace"], window["skew"])
-    return bool(outcome["arrival"] >= arrival_of(window, window_ms) - np.int64(patience_ms))
+def patience_ms(grace_ms: int, skew_ms: int, least_ms: int, exact_arrival: bool) -> int:
+    """How long an outcome waits for its exposure. An arrival that is a producer's stamp is as skewed as its
+    clock."""
+    return max(grace_ms, least_ms, 0 if exact_arrival else skew_ms)
+
+
+@compiled
+def waits_for(outcome: Rows, window: Rows, experiment: Rows) -> bool:
+    """Whether the two meet at all."""
+    grace_ms, skew_ms = int(np.int64(window["grace"])), int(np.int64(window["skew"]))
+    waited_ms = arrival_of(window, experiment["window"][window["span"]]) - outcome["arrival"]
+    return bool(
+        waited_ms
+        <= patience_ms(grace_ms, skew_ms, int(experiment["least_wait"]), outcome["exact_arrival"] != 0)
+    )
 
 
 @compiled

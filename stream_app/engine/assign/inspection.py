@@ -3,6 +3,7 @@
 import numpy as np
 
 from stream_app.engine.assign import tables
+from stream_app.engine.assign.fates import patience_ms
 from stream_app.engine.assign.trace import DRAW, Closed, Trace, TracedShard
 from stream_app.engine.hashing import metric_keys
 from stream_app.engine.log.records import NEVER_MS, RESPELT, Rows
@@ -73,8 +74,8 @@ class InspectedShard(TracedShard):
     def waits_from_ms(self, experiment: int, exact_arrival: bool) -> int:
         """An outcome that arrived before this can no longer meet a new unit of the experiment."""
         config = self.configs[experiment]
-        patience_ms = max(config.grace_ms, 0 if exact_arrival else config.skew_ms)
-        return NEVER_MS if self.has_ended(experiment) else self.watermark_ms - patience_ms
+        wait_ms = patience_ms(config.grace_ms, config.skew_ms, config.least_wait_ms, exact_arrival)
+        return NEVER_MS if self.has_ended(experiment) else self.watermark_ms - wait_ms
 
 
 def _with_key(rows: Rows, key: int | None) -> Rows | slice:

@@ -131,7 +131,7 @@ def _join_windows(
             metric = metric_id(experiment, outcome["metric"])
             if metric < 0 or experiment["span_of"][metric] != window["span"]:
                 continue
-            if waits_for(outcome, window, experiment["window"][window["span"]]):
+            if waits_for(outcome, window, experiment):
                 if count == len(pairs):
                     return number, count_before
                 pairs[count, WINDOW], pairs[count, UNIT] = number, window["unit"]
@@ -176,7 +176,7 @@ def _join_outcomes(
                 found = max(len(windows) - (len(units) - row) * experiment["spans"] + span, 0)
                 if windows[found]["unit"] != row or windows[found]["span"] != span:
                     found = find_window(windows, row, span)
-                if not waits_for(outcome, windows[found], experiment["window"][span]):
+                if not waits_for(outcome, windows[found], experiment):
                     continue
             if count == len(pairs):
                 return number, count_before

@@ -12,7 +12,7 @@ import numpy as np
 from stream_app.engine.assign import joins
 from stream_app.engine.assign.decisions import NEW
 from stream_app.engine.assign.fates import Fate, allowances, arrival_of, delay_for, fate_of, waits_for
-from stream_app.engine.assign.joins import METRIC, NO_WINDOW, OUTCOME, UNIT, WINDOW
+from stream_app.engine.assign.joins import METRIC, NO_WINDOW, OUTCOME, UNIT, WINDOW, metric_id
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import EPOCH_ARM_BITS, Heads, KeyedTable, find_or_add, mixed
 from stream_app.engine.compiled import compiled, inlined
@@ -162,8 +162,7 @@ def _add_pairs(
             late, just_after = _after_close(outcome, int(np.int64(unit["ts_s"])), experiment, window_ms)
         else:
             window = windows[pairs[number, WINDOW]]
-            keys = experiment["metric"][metric], experiment["own_metric"][metric]
-            copy = _first_copy(outcome, keys, window, window_ms, outcomes) if outcome["id"] else _NO_COPY
+            copy = _first_copy(outcome, metric, window, experiment, outcomes) if outcome["id"] else _NO_COPY
             fate = fate_of(outcome, window, window_ms, copy >= 0 and not _precedes(outcome, outcomes[copy]))
             counted = fate == Fate.COUNTED
             # One that also arrived first did happen first, and is no sign of a wrong clock.
@@ -231,9 +230,7 @@ def _is_just_after(delay_ms: int, window_ms: int) -> bool:
 
 
 @inlined
-def _first_copy(
-    outcome: Rows, metric_keys: tuple[int, int], window: Rows, window_ms: int, outcomes: Rows
-) -> int:
+def _first_copy(outcome: Rows, metric: int, window: Rows, experiment: Rows, outcomes: Rows) -> int:
     """Of the rows with its id that were held before it, the one that closing would take."""
     first, link, seen = _NO_COPY, np.int64(outcome["next"]), 0
     while link and seen < LOOK_BACK:
@@ -241,8 +238,8 @@ def _first_copy(
         # Other units' rows are not counted: which of them share a chain depends on the table's size.
         if other["key"] == outcome["key"]:
             seen += 1
-            is_copy = other["id"] == outcome["id"] and other["metric"] in metric_keys
-            if is_copy and waits_for(other, window, window_ms):
+            is_copy = other["id"] == outcome["id"] and metric_id(experiment, other["metric"]) == metric
+            if is_copy and waits_for(other, window, experiment):
                 first = int(link - 1) if first < 0 or not _precedes(outcomes[first], other) else first
         link = np.int64(other["next"])
     return first

@@ -41,7 +41,10 @@ def _waiting_since(state: ShardState, by_metric: bool) -> tuple[NDArray[np.uint6
     """
     experiments = state.experiments.rows
     live = np.flatnonzero(experiments["reason"] < STOPPED)
-    grace_ms, skew_ms = experiments["grace"][live], experiments["skew"][live]
+    grace_ms, skew_ms = (
+        np.maximum(experiments["grace"], experiments["least_wait"])[live],
+        experiments["skew"][live],
+    )
     keys = np.hstack([experiments["metric"][live], experiments["own_metric"][live]])
     patience_ms = np.stack([np.maximum(grace_ms, skew_ms), grace_ms], axis=1)
     if not by_metric:

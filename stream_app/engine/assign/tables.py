@@ -19,6 +19,7 @@ EXPERIMENT = np.dtype(
         ("window", "<i8", (MAX_WINDOWS,)),  # by span
         ("grace", "<i8"),
         ("skew", "<i8"),
+        ("least_wait", "<i8"),
         ("closed", "<i8", (MAX_WINDOWS,)),
         ("late", "<i8"),  # outcomes since the last report
         ("outside_window", "<i8"),

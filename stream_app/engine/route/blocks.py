@@ -76,14 +76,18 @@ class Columns:
 def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) -> Columns:
     events, known = decoded.events, decoded.experiments
     spelt, names = _as_bytes([event.unit for event in events]), [event.experiment for event in events]
-    named = {name: known[name] for name in set(names) if name in known}
-    units = uuids.all_folded(spelt)
-    if units is not spelt and (unfolded := {name for name, row in named.items() if not row.folds_uuids}):
-        units = [each[name in unfolded] for name, *each in zip(names, units, spelt, strict=True)]
+    hashes = {name: hashing.name_hash(name) for name in set(names)}
+    named = {name: known[name] for name in hashes if name in known}
+    units, texts = spelt, [Texts.of(spelt)]
+    if uuids.may_need_folding(texts[0]):
+        as_spelt = {name for name, row in named.items() if not row.folds_uuids}
+        units = [
+            each if name in as_spelt else uuids.folded(each) for name, each in zip(names, spelt, strict=True)
+        ]
+        texts = texts if units == spelt else [Texts.of(units), *texts]
     rows, shard_of = _placed_rows(EXPOSURE_ROW, decoded, origins, units, shards)
-    salts, rows["salt"] = _name_hashes(names)
+    salts, rows["salt"] = _each_of(names, hashes)
     rows["ticket"] = hashing.draw_tickets(units, salts)
-    texts = [Texts.of(units)] if units is spelt or units == spelt else [Texts.of(units), Texts.of(spelt)]
     flags = None if origins.exact else _flags(decoded, False)
     columns = Columns(Exposures, rows, shard_of, texts, origins.exact, flags)
     if any(row.config.is_external for row in named.values()):
@@ -94,20 +98,22 @@ def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) 
 
 
 def outcome_columns(decoded: Decoded[Outcome], origins: Origins, shards: int) -> Columns:
-    spelt = _as_bytes([event.unit for event in decoded.events])
+    units = _as_bytes([event.unit for event in decoded.events])
+    unit_texts = Texts.of(units)
     is_copy: NDArray[np.bool_] | bool = False
-    if uuids.may_have_one(spelt) and not all(map(_folds_or_has_ended, decoded.experiments.values())):
-        decoded, units, is_copy = _in_every_spelling(decoded, spelt)
-    else:
-        units = uuids.all_folded(spelt)
+    if uuids.may_have_one(unit_texts) and not all(map(_folds_or_has_ended, decoded.experiments.values())):
+        decoded, units, is_copy = _in_every_spelling(decoded, units)
+        unit_texts = Texts.of(units)
+    elif uuids.may_need_folding(unit_texts):
+        unit_texts = Texts.of(units := list(map(uuids.folded, units)))
     events = decoded.events
     ids = _as_bytes(["" if event.id is None else event.id for event in events])
     metrics = [e.metric if e.experiment is None else e.metric + ONLY_FOR + e.experiment for e in events]
     rows, shard_of = _placed_rows(OUTCOME_ROW, decoded, origins, units, shards)
-    rows["metric"] = _name_hashes(metrics)[1]
+    rows["metric"] = _each_of(metrics, {name: hashing.name_hash(name) for name in set(metrics)})[1]
     rows["id"] = hashing.id_keys(ids)
     rows["value"] = [event.value for event in events]
-    texts = [Texts.of(column) for column in (units, ids, _as_bytes(metrics))]
+    texts = [unit_texts, Texts.of(ids), Texts.of(_as_bytes(metrics))]
     timed = origins.timed_by_worker[decoded.indices]
     is_plain = origins.exact and not timed.any() and is_copy is False
     flags = None if is_plain else (_flags(decoded, timed) | is_copy * RESPELT).astype(np.uint8)
@@ -239,8 +245,7 @@ def _as_bytes(ids: list[Any]) -> list[bytes]:
         return [str(text_or_number).encode() for text_or_number in ids]
 
 
-def _name_hashes(names: list[str]) -> tuple[list[int], NDArray[np.uint64]]:
-    hashes = {name: hashing.name_hash(name) for name in set(names)}
+def _each_of(names: list[str], hashes: dict[str, int]) -> tuple[list[int], NDArray[np.uint64]]:
     if len(hashes) == 1:
         only = hashes[names[0]]
         return [only] * len(names), np.full(len(names), only, np.uint64)
