@@ -91,6 +91,10 @@ class Mapper:
         problems.sort(key=lambda problem: problem.index)
         return Mapped(exposures, outcomes, drafts, problems, matched, len(records) - matched - len(problems))
 
+    def matching(self, records: Values) -> list[int]:
+        """The places of the records that match a rule. They need hold only the paths in `where`."""
+        return self._match(records)[0]
+
     def rule_name(self, rule: int) -> str:
         exposures = len(self.source.exposures)
         return (
