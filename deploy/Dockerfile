@@ -6,7 +6,7 @@ WORKDIR /source
 COPY constraints.txt pyproject.toml README.md LICENSE ./
 COPY stream_app stream_app
 RUN python -m venv /opt/armstream \
-    && /opt/armstream/bin/pip install --no-cache-dir --constraint constraints.txt .
+    && /opt/armstream/bin/pip install --no-cache-dir --constraint constraints.txt '.[avro,protobuf]'
 
 FROM python:3.11.14-slim-bookworm
 COPY --from=build /opt/armstream /opt/armstream

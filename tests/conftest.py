@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.programs import give_up
 from tools.kafka.local import KafkaUnavailable, LocalKafka
+from tools.kafka.registry import LocalRegistry
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +16,17 @@ def kafka():
         give_up(str(error))
     with broker:
         yield broker
+
+
+@pytest.fixture(scope="session")
+def registry():
+    """A real schema registry that the whole run shares, so each test names its own subjects."""
+    try:
+        server = LocalRegistry()
+    except KafkaUnavailable as error:
+        give_up(str(error))
+    with server:
+        yield server
 
 
 def pytest_collection_modifyitems(items):

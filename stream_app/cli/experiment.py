@@ -49,7 +49,12 @@ def apply(
     from stream_app.runtime.clock import wall_ms
 
     defined = read_definitions(file)
-    for caution in defined.cautions():
+    cautions = list(defined.cautions())
+    if target.broker:
+        from stream_app.runtime.kafka.registry import catalog
+
+        cautions += catalog.cautions(defined.sources, target.kafka().registry)
+    for caution in cautions:
         typer.echo(f"Warning: {caution}", err=True)
     if target.is_undecided:
         typer.echo(

@@ -70,6 +70,16 @@ class Target:
     oauth_extensions: Annotated[
         str | None, setting("oauth-extensions", "For the broker, joined by commas.", "NAME=VALUE")
     ] = None
+    schema_registry: Annotated[
+        str | None, setting("schema-registry", "For Avro and Protobuf sources.", "URL")
+    ] = dataclasses.field(default=None, repr=False)
+    schema_registry_login: Annotated[
+        str | None,
+        setting("schema-registry-login", "Prefer ARMSTREAM_SCHEMA_REGISTRY_LOGIN.", "USER:PASSWORD"),
+    ] = dataclasses.field(default=None, repr=False)
+    schema_registry_ca_file: Annotated[
+        Path | None, setting("schema-registry-ca-file", "Certificates to trust for it (PEM).", "FILE")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.broker == "":
@@ -88,7 +98,7 @@ class Target:
 
     def kafka(self) -> "KafkaSettings":
         from stream_app.cli.logs import quiet_libraries
-        from stream_app.runtime.kafka.settings import KafkaSettings, Security, Topics
+        from stream_app.runtime.kafka.settings import KafkaSettings, RegistrySettings, Security, Topics
 
         quiet_libraries()
         if not self.broker:
@@ -113,7 +123,14 @@ class Target:
             self.oauth_extensions,
         )
         brokers = tuple(broker.strip() for broker in self.broker.split(","))
-        return KafkaSettings(brokers, topics, self.topic_prefix, security)
+        registry = None
+        if self.schema_registry:
+            registry = RegistrySettings(
+                self.schema_registry, self.schema_registry_login, self.schema_registry_ca_file
+            )
+        elif self.schema_registry_login or self.schema_registry_ca_file:
+            raise ArmstreamError("a registry's login or CA file needs --schema-registry URL")
+        return KafkaSettings(brokers, topics, self.topic_prefix, security, registry)
 
     def open(
         self,

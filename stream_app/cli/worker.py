@@ -76,6 +76,10 @@ def worker(
         command = Apply(wall_ms(), defined.experiments, defined.sources, by="--config") if defined else None
         for caution in defined.cautions() if defined else ():
             logs.log.warning("%s", caution)
+        if target.broker:
+            from stream_app.runtime.kafka.registry.catalog import refuse_unreadable
+
+            refuse_unreadable(defined.sources if defined else (), target.kafka().registry)
         with target.open(
             create=True,
             shards=creation.shards,

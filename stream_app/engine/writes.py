@@ -23,6 +23,7 @@ class DeadLetter:
     offset: int
     problem: Problem
     source: str | None
+    format: str = "json"
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
@@ -16,8 +16,10 @@ MAX_RULES = 200
 MAX_UNIT_PATHS = 4
 MAX_PATH_KEYS = 16
 TOPIC_NAME = r"[A-Za-z0-9_.-]{1,249}"
+SCHEMA_ID = r"0|[1-9][0-9]{0,9}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 Scalar = str | bool | int | float
+Format = Literal["json", "avro", "protobuf"]
 
 
 class Rule(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,12 +51,18 @@ class ExposureRule(Rule, frozen=True, kw_only=True):
 class Source(msgspec.Struct, frozen=True):
     name: str
     topic: str = ""
-    format: Literal["json"] = "json"
+    format: Format = "json"
     start: Literal["latest", "earliest"] = "latest"
     ts: str | None = None
     id: str | None = None
     exposures: tuple[ExposureRule, ...] = ()
     outcomes: tuple[OutcomeRule, ...] = ()
+    lost_schemas: tuple[int | str, ...] = ()  # ids and GUIDs whose records are dead letters, and hold nothing
+
+    @property
+    def needs_registry(self) -> bool:
+        """Over HTTP a record is JSON, whatever the format."""
+        return bool(self.topic) and self.format != "json"
 
     @property
     def rules(self) -> list[ExposureRule | OutcomeRule]:
@@ -87,8 +95,8 @@ def build_source(name: str, table: Any) -> Source:
     with naming(f"source {name!r}"):
         check_table("sources", name, table, Source.__struct_fields__[1:])
         words = {key: str(table[key]).lower() for key in ("format", "start") if key in table}
-        if words.get("format", "json") != "json":
-            raise ArmstreamError(f'format is {table["format"]!r}; the only format is "json"')
+        if words.get("format", "json") not in get_args(Format):
+            raise ArmstreamError(f'format is {table["format"]!r}; write "json", "avro" or "protobuf"')
         rules = {
             "exposures": _rules(name, "exposures", table, ExposureRule),
             "outcomes": _rules(name, "outcomes", table, OutcomeRule),
@@ -100,6 +108,11 @@ def build_source(name: str, table: Any) -> Source:
             )
         for path in filter(lambda path: path is not None, (source.ts, source.id)):
             keys_of(str(path))
+        for id_ in source.lost_schemas:
+            if not re.fullmatch(SCHEMA_ID, str(id_)):
+                raise ArmstreamError(
+                    f"lost_schemas has {id_!r}; write ids as the log gives them, such as [17]"
+                )
         check_range("the number of rules", len(source.rules), 1, MAX_RULES)
         check_range(
             "the size of its definition, in bytes,", len(msgspec.json.encode(source)), 0, MAX_SOURCE_BYTES

@@ -34,6 +34,7 @@ class Health(Collector):
         # Plain mappings, since they change with every fetch and are read only by a scrape.
         self.lag: dict[tuple[str, int], int] = {}
         self.watermarks_ms: dict[int, int] = {}
+        self.held: dict[tuple[str, str], int] = {}  # partitions, by source and cause
         self.cut_deadline_ms: int | None = None
         registry.register(self)
         self.decision_latency = Histogram(
@@ -75,7 +76,14 @@ class Health(Collector):
         )
         for shard, watermark_ms in self.watermarks_ms.copy().items():
             watermark.add_metric([str(shard)], watermark_ms / 1000)
-        yield from (lag, watermark)
+        held = GaugeMetricFamily(
+            "armstream_source_held_partitions",
+            "Partitions of a source that wait for a schema which cannot be had. No window closes meanwhile.",
+            labels=["source", "cause"],
+        )
+        for labels, partitions in self.held.copy().items():
+            held.add_metric(labels, partitions)
+        yield from (lag, watermark, held)
         if (cut_deadline_ms := self.cut_deadline_ms) is not None:
             text = "When the logs must next be cut, or they will hold events older than the retention."
             yield GaugeMetricFamily("armstream_cut_deadline_timestamp_seconds", text, cut_deadline_ms / 1000)

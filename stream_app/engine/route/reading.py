@@ -45,6 +45,8 @@ class Chunk:
     stamp_ms: NDArray[np.int64]
     stamped_by_broker: NDArray[np.int64]
     by_http: NDArray[np.int64]  # whether a worker's gateway wrote it
+    # By place, the header of each record that names its schema in one. Few sources ask.
+    schema_headers: Callable[[], Mapping[int, bytes]] = dict
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,13 +22,17 @@ from stream_app.engine.route.blocks import (
     split_into_blocks,
 )
 from stream_app.engine.route.decoding import Decoded, Lines, decode_exposures, decode_outcomes
-from stream_app.engine.route.mapping import Mappers
+from stream_app.engine.route.formats.framing import SchemaId, Schemas
+from stream_app.engine.route.formats.holds import Hold, Missing
+from stream_app.engine.route.formats.transcoding import Transcoder
+from stream_app.engine.route.mapping import Mapped, Mappers
 from stream_app.engine.route.progress import REPLICATION_MARGIN_MS, InputProgress
 from stream_app.engine.route.reading import Chunk, Fetch, Share, Survey, TopicFacts
 from stream_app.engine.route.sending import ask_for_reports, packed_by_shard, to_shards
 from stream_app.engine.writes import Commit, DeadLetter, Partition, Round, Writes
 from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.model.events import MAX_TS_MS, MIN_TS_MS, Problem
+from stream_app.model.sources import Source
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +49,7 @@ class _Routed:
     blocks: list[Routed] = field(default_factory=list)
     dead_letters: list[DeadLetter] = field(default_factory=list)
     counts: Counts = field(default_factory=Counter)
+    holds: dict[Partition, Hold] = field(default_factory=dict)
 
 
 class InputsChangedError(UnavailableError):
@@ -59,9 +64,17 @@ class RouteStage:
         table: PolicyTable,
         share: Share,
         published: Callable[[int], int | None],
+        schemas: Schemas | None = None,
     ) -> None:
-        """`own_topics` are those of exposures and of outcomes. `published` is the worker's assign stage's."""
+        """`own_topics` are those of exposures and of outcomes. `published` is the worker's assign stage's.
+
+        The runtime adds to `schemas` those that `holds` lack, and then calls `release`.
+        """
         self.counts: Counts = Counter()
+        self.holds: dict[Partition, Hold] = {}
+        self._missing: dict[Partition, Missing] = {}
+        self._schemas = {} if schemas is None else schemas
+        self._transcoders: dict[str, Transcoder] = {}  # by source
         self._shards, self._own_topics, self._table, self._share = pacer.shards, own_topics, table, share
         self._pacer, self._published = pacer, published
         self._mappers = Mappers()
@@ -116,6 +129,15 @@ class RouteStage:
         by_time = sorted(self._inputs.items(), key=lambda item: item[1].mark_ms)
         return {partition: progress.position for partition, progress in by_time}
 
+    def to_fetch(self) -> dict[Partition, int]:
+        return {partition: at for partition, at in self.positions().items() if partition not in self.holds}
+
+    def release(self, partition: Partition, hold: Hold, missing: Collection[SchemaId]) -> None:
+        """Have it fetched again. The hold's records of the `missing` ids will be dead letters."""
+        if self.holds.get(partition) is hold:
+            del self.holds[partition]
+            self._missing[partition] = Missing(frozenset(missing), hold.end_offset)
+
     def watermark_is_due(self, now_ms: int) -> bool:
         return bool(self._pacer.due(now_ms, self._table, REPLICATION_MARGIN_MS)) and self._has_loaded()
 
@@ -149,14 +171,18 @@ class RouteStage:
         if not all(self._route(fetch, now_ms, table_is_complete, routed) for fetch in fetches if fetch.reads):
             return None
         self.counts += routed.counts
+        self._hold(routed.holds)
         commits = {}
         for fetch in fetches:
             for read in (*fetch.reads, *fetch.empty_reads):
                 progress = self._inputs[fetch.topic, read.number]
-                progress.fetched(
-                    read.next_offset, read.high_watermark, read.asked_at_ms, read.broker_stamp_ms
-                )
-                commits[fetch.topic, read.number] = read.next_offset, self._facts[fetch.topic].id
+                if hold := routed.holds.get((fetch.topic, read.number)):
+                    progress.position = hold.offset
+                else:
+                    progress.fetched(
+                        read.next_offset, read.high_watermark, read.asked_at_ms, read.broker_stamp_ms
+                    )
+                commits[fetch.topic, read.number] = progress.position, self._facts[fetch.topic].id
         if survey:
             self._surveyed_at_ms = survey.at_ms
             for partition in survey.log_ends.keys() & self._inputs.keys():
@@ -180,6 +206,12 @@ class RouteStage:
                 records[shard].append(pack(watermark))
         return writes
 
+    def _hold(self, new: dict[Partition, Hold]) -> None:
+        """A changed source may no longer need what its partitions waited for."""
+        if self.holds or new:
+            sources = self._table.sources.by_topic()
+            self.holds = {at: hold for at, hold in self.holds.items() if hold.source == sources[at[0]]} | new
+
     def _has_loaded(self) -> bool:
         return all(self._published(shard) is not None for shard in self._share.shards)
 
@@ -196,10 +228,11 @@ class RouteStage:
         inputs = [(self._facts[topic].id, read.number) for read in fetch.reads]
         earliest_ms = np.array([self._inputs[topic, read.number].earliest_arrival_ms for read in fetch.reads])
         columns: dict[str, list[Columns]] = {"exposure": [], "outcome": []}
+        holds: dict[int, Hold] = {}  # by read
         for chunk in fetch.chunks():
             by_kind: dict[str, Decoded[Any]]
             if source:
-                mapped = self._mappers.of(source).map(chunk.values, self._table.experiments)
+                mapped = self._map(source, fetch, chunk, holds)
                 by_kind, problems = (
                     {"exposure": mapped.exposures, "outcome": mapped.outcomes},
                     mapped.problems,
@@ -223,12 +256,25 @@ class RouteStage:
                     int(chunk.offset[problem.index]),
                 )
                 routed.dead_letters.append(
-                    DeadLetter(partition, offset, problem, source.name if source else None)
+                    DeadLetter(partition, offset, problem, source.name, source.format)
+                    if source
+                    else DeadLetter(partition, offset, problem, None)
                 )
                 counts["dead_letters", problem.reason] += 1
         for parts in filter(None, columns.values()):
             routed.blocks += split_into_blocks(parts, inputs, may_lag=True)
+        routed.holds |= {(topic, fetch.reads[read].number): hold for read, hold in holds.items()}
         return True
+
+    def _map(self, source: Source, fetch: Fetch, chunk: Chunk, holds: dict[int, Hold]) -> Mapped:
+        mapper = self._mappers.of(source)
+        if source.format == "json":
+            return mapper.map(chunk.values, self._table.experiments)
+        transcoder = self._transcoders.get(source.name)
+        if transcoder is None or transcoder.mapper is not mapper:
+            transcoder = self._transcoders[source.name] = Transcoder(mapper, self._schemas)
+        missing = [self._missing.get((fetch.topic, read.number), Missing()) for read in fetch.reads]
+        return transcoder.map(chunk, self._table.experiments, missing, holds)
 
     def _decode(self, topic: str, values: Lines) -> tuple[dict[str, Decoded[Any]], list[Problem]]:
         if topic == self._own_topics[0]:

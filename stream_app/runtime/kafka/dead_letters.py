@@ -20,6 +20,7 @@ def letter_for(letter: DeadLetter, record: KafkaRecord, max_bytes: int) -> Messa
         "offset": letter.offset,
         "timestamp": record.timestamp_ms,
         **({"source": letter.source} if letter.source else {}),
+        **({"format": letter.format} if letter.format != "json" else {}),
     }
     ours = [(HEADER_PREFIX + name, str(fact).encode()) for name, fact in facts.items()]
     whole: Message = record.key, record.value, [*record.headers, *ours]

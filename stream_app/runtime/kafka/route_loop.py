@@ -17,6 +17,8 @@ from stream_app.runtime.kafka.bookmarks import Bookmarks
 from stream_app.runtime.kafka.dead_letters import letter_for
 from stream_app.runtime.kafka.loop import Context, Loop
 from stream_app.runtime.kafka.policies import Policies
+from stream_app.runtime.kafka.registry.catalog import Catalog
+from stream_app.runtime.kafka.registry.lookups import Lookups
 from stream_app.runtime.kafka.wire.batches import Opened
 from stream_app.runtime.kafka.wire.bulk import chunks
 from stream_app.runtime.kafka.wire.connection import Connection, Fetched, MissingOffsetError, connect
@@ -51,6 +53,7 @@ class RouteLoop(Loop):
         self._pacer, self._published, self._is_serving = pacer, published, is_serving
         self._failures_surveyed = self._letter_bytes = 0
         self._emptied_at_s: dict[Partition, float] = {}
+        self._lookups = Lookups(Catalog(context.settings.registry), context.health)
 
     async def run(self) -> None:
         await self._policies.reach_command(self.start_position)
@@ -59,6 +62,8 @@ class RouteLoop(Loop):
                 await self._route()
             except InputsChangedError as change:  # HTTP does not depend on the inputs, so it stays ready
                 log.info("%s; reading the inputs afresh", change)
+            finally:
+                self._lookups.stop()
 
     async def _route(self) -> None:
         context, topics, admin = self.context, self.topics, self.context.admin
@@ -68,6 +73,7 @@ class RouteLoop(Loop):
             self._policies.table,
             self.share,
             self._published,
+            self._lookups.schemas,
         )
         letter_settings = (await asyncio.to_thread(admin.configs, [topics.dead_letters]))[topics.dead_letters]
         self._letter_bytes = int(letter_settings["max.message.bytes"])
@@ -111,7 +117,7 @@ class RouteLoop(Loop):
     async def _step(self, connection: Connection, wait_ms: int) -> None:
         stage, now_ms, failures = self.stage, self.carrier.clock.now_ms, connection.failures
         try:
-            fetched = await connection.fetch(stage.positions(), wait_ms, FETCH_BYTES, PARTITION_BYTES)
+            fetched = await connection.fetch(stage.to_fetch(), wait_ms, FETCH_BYTES, PARTITION_BYTES)
         except MissingOffsetError as error:
             raise UnavailableError(str(error)) from None
         fetches, survey = self._by_topic(fetched), None
@@ -131,6 +137,11 @@ class RouteLoop(Loop):
             self.context.health.lag[part.partition] = max(0, part.end_offset - part.opened.next_offset)
             if part.opened.next_offset >= part.end_offset:
                 self._emptied_at_s[part.partition] = part.asked_at_s
+        for partition, hold in stage.holds.items():
+            fetched_end = [part.end_offset for part in fetched if part.partition == partition]
+            if end := max([*fetched_end, survey.log_ends.get(partition, 0) if survey else 0]):
+                self.context.health.lag[partition] = max(0, end - hold.offset)
+        self._lookups.attend(stage)
 
     def _by_topic(self, fetched: list[Fetched]) -> list[Fetch]:
         reads: dict[str, tuple[list[Read], list[Read]]] = defaultdict(lambda: ([], []))

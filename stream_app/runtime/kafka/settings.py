@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from stream_app.errors import ArmstreamError
 from stream_app.model.sources import TOPIC_NAME
@@ -138,11 +138,48 @@ def _parse_extensions(text: str | None) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
+class RegistrySettings:
+    """No message quotes the URL or the login."""
+
+    url: str = field(repr=False)
+    login: str | None = field(default=None, repr=False)
+    ca_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        # A password with a bare "/", "?" or "#" would otherwise be taken for a host and a path.
+        form = r"https?://([^/?#\s]*@)?([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[^?#@\s]*)?"
+        if not re.fullmatch(form, self.url, re.IGNORECASE):
+            raise ArmstreamError(
+                "--schema-registry is one URL, written http[s]://[USER:PASSWORD@]HOST[:PORT][/PATH]; "
+                "percent-encode any punctuation in a password"
+            )
+        if self.login is not None and ("@" in self.url or ":" not in self.login):
+            raise ArmstreamError("--schema-registry-login is written USER:PASSWORD, with none in the URL")
+        if self.ca_file and not self.url.lower().startswith("https"):
+            raise ArmstreamError("--schema-registry-ca-file needs a URL that starts with https")
+
+    @property
+    def address(self) -> str:
+        return re.sub("//.*@", "//", self.url).rstrip("/")
+
+    @property
+    def credentials(self) -> str | None:
+        """As USER:PASSWORD."""
+        if in_url := re.search("//(.*)@", self.url):
+            return unquote(in_url[1] if ":" in in_url[1] else f"{in_url[1]}:")
+        return self.login and self.login.strip()  # a secret that was made with echo ends in a newline
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        return Security("SSL", ca_file=self.ca_file).ssl_context()
+
+
+@dataclass(frozen=True)
 class KafkaSettings:
     brokers: tuple[str, ...]
     topics: Topics = field(default_factory=Topics.named)
     group: str = "armstream"
     security: Security = field(default_factory=Security)
+    registry: RegistrySettings | None = None
 
     def __post_init__(self) -> None:
         for broker in self.brokers:

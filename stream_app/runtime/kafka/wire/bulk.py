@@ -1,12 +1,14 @@
 """Events out of batches and decisions into them, in compiled loops, with no object for each record."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from stream_app.engine.assign.decisions import Decisions
 from stream_app.engine.compiled import allow_in_compiled, compiled, compiled_unchecked
 from stream_app.engine.route.decoding import Lines
+from stream_app.engine.route.formats.framing import SCHEMA_HEADER
 from stream_app.engine.route.reading import Chunk
 from stream_app.engine.texts import Bytes, Integers, copy_bytes
 from stream_app.runtime.kafka.wire import records
@@ -68,7 +70,19 @@ def _chunk(parts: Sequence[Opened], gathered: list[tuple[int, Batch]]) -> Chunk:
         for n, b in gathered
     ]
     text, (ends, *columns) = _split(np.frombuffer(payload, np.uint8), np.array(batches, np.int64))
-    return Chunk(Lines(text, ends), *columns)
+    chunk = Chunk(Lines(text, ends), *columns)
+    chunk.schema_headers = partial(_schema_headers, parts, gathered, payload)
+    return chunk
+
+
+def _schema_headers(
+    parts: Sequence[Opened], gathered: list[tuple[int, Batch]], payload: bytes
+) -> dict[int, bytes]:
+    if SCHEMA_HEADER.encode() not in payload:
+        return {}
+    kept = (each for n, batch in gathered for each in batch.records() if each.offset >= parts[n].position)
+    headers = (dict(record.headers).get(SCHEMA_HEADER) for record in kept)
+    return {place: header for place, header in enumerate(headers) if header is not None}
 
 
 @compiled

@@ -1,0 +1,1 @@
+"""Gets the schemas that route lacks from a schema registry."""
