@@ -1,6 +1,7 @@
 """Dead letters as lines that a person can correct, and corrected lines as events again."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -13,6 +14,7 @@ from stream_app.errors import ArmstreamError, FormatError
 from stream_app.model.events import MAX_TS_MS, MIN_TS_MS
 from stream_app.runtime.kafka.dead_letters import DEAD_LETTER_VERSION, HEADER_PREFIX
 from stream_app.runtime.kafka.deployment import KafkaDeployment
+from stream_app.runtime.kafka.registry.showing import RecordShower
 from stream_app.runtime.kafka.settings import Topics
 from stream_app.runtime.kafka.wire.records import KafkaRecord
 
@@ -50,15 +52,16 @@ def read_letters(deployment: KafkaDeployment, start: int = 0) -> Iterator[Letter
         raise ArmstreamError(f"topic {partition[0]} does not exist; see --dead-letters-topic")
     retained = deployment.admin.offset_ranges([partition])[partition]
     seen: set[Origin] = set()  # a worker that restarts may write a letter again
+    letter_of = partial(_letter_of, RecordShower(deployment))
     for letter in map(
-        _letter_of, deployment.read(partition, range(max(start, retained.start), retained.stop))
+        letter_of, deployment.read(partition, range(max(start, retained.start), retained.stop))
     ):
         if letter.origin not in seen:
             seen.add(letter.origin)
             yield letter
 
 
-def _letter_of(record: KafkaRecord) -> Letter:
+def _letter_of(shower: RecordShower, record: KafkaRecord) -> Letter:
     # The worker's headers come last, so they win over any of the same name that the event had.
     facts = {
         name.removeprefix(HEADER_PREFIX): (value or b"").decode(errors="replace")
@@ -74,7 +77,9 @@ def _letter_of(record: KafkaRecord) -> Letter:
     if not MIN_TS_MS <= stamp_ms < MAX_TS_MS:  # route would have used the time of reading too
         stamp_ms = record.timestamp_ms
     origin = Origin(facts["topic"], int(facts["partition"]), int(facts["offset"]), stamp_ms)
-    return Letter(1, record.offset, facts["reason"], facts["error"], _shown(record.value or b""), origin)
+    format_ = facts.get("format")
+    event = shower.show(record, origin.topic, format_) if format_ else _shown(record.value or b"")
+    return Letter(1, record.offset, facts["reason"], facts["error"], event, origin)
 
 
 def _shown(value: bytes) -> msgspec.Raw:
