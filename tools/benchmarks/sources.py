@@ -1,4 +1,4 @@
-"""Segment's calls of 1 KB through a source: a backlog on Kafka, arrays over HTTP, and `sources try`."""
+"""Segment's calls of 1 KB through a source: a backlog on Kafka in each format, HTTP and `sources try`."""
 
 import random
 import subprocess
@@ -11,9 +11,12 @@ from tools.benchmarks.figures import run_chosen
 from tools.benchmarks.meter import Meter
 from tools.kafka import segment
 from tools.kafka.local import LocalKafka
+from tools.kafka.registry import LocalRegistry
+from tools.kafka.serializers import segment_writer
 from tools.support.workers import ARMSTREAM, Worker, eventually
 
 BATCH_RECORDS = 500
+FORMAT_RECORDS = 300_000
 SHAPES = [
     (100_000, 0.05),
     (1_000_000, 0.05),
@@ -47,16 +50,16 @@ def _rates(records, meter, work):
     }
 
 
-def _config(folder):
-    Path(folder, "experiments.toml").write_text(segment.config("bench.track", 1))
+def _config(folder, format_="json"):
+    Path(folder, "experiments.toml").write_text(segment.config("bench.track", 1, format_))
     return Path(folder, "experiments.toml")
 
 
-def _drain(records, matching):
+def _drain(records, matching, format_="json", registry_url=""):
     """Until every record is mapped and every unit's decision is tallied."""
-    packed, units = [], 0
+    packed, units, write = [], 0, segment_writer(format_, registry_url, "bench.track")
     for number, batch in enumerate(batches(records, matching)):
-        packed.append(pack_batch("track", number % PARTITIONS, [(None, record) for record in batch]))
+        packed.append(pack_batch("track", number % PARTITIONS, [(None, write(record)) for record in batch]))
         units += sum(b"Checkout Started" in record for record in batch)
 
     def is_drained():
@@ -69,9 +72,8 @@ def _drain(records, matching):
 
     with LocalKafka() as kafka:
         create_topics(kafka.address, "bench", ["track"])
-        with Worker(
-            "--broker", kafka.address, "--config", _config(kafka.directory), "--session-timeout", 120
-        ) as worker:
+        flags = "--config", _config(kafka.directory, format_), "--schema-registry", registry_url
+        with Worker("--broker", kafka.address, *flags, "--session-timeout", 120) as worker:
             meter = Meter(worker.process.pid)
             with meter.frozen():
                 load(kafka.address, "bench", packed)
@@ -95,6 +97,16 @@ def kafka_backlog():
     return {f"{records}, {matching:.0%} matching": _drain(records, matching) for records, matching in SHAPES}
 
 
+def kafka_formats():
+    """The same calls in each format. The time includes fetching the schema and importing its library."""
+    with LocalRegistry() as registry:
+        return {
+            f"{format_}, {matching:.0%} matching": _drain(FORMAT_RECORDS, matching, format_, registry.url)
+            for format_ in ("json", "avro", "protobuf")
+            for matching in (0.05, 1)
+        }
+
+
 def embedded_http():
     return {f"{records}, {matching:.0%} matching": _post(records, matching) for records, matching in SHAPES}
 
@@ -116,4 +128,4 @@ def sources_try():
 
 
 if __name__ == "__main__":
-    run_chosen("sources.json", kafka_backlog, embedded_http, sources_try)
+    run_chosen("sources.json", kafka_backlog, kafka_formats, embedded_http, sources_try)

@@ -60,8 +60,9 @@ def new_id(rng):
     return str(uuid.UUID(int=rng.getrandbits(128)))
 
 
-def config(topic, grace_s):
+def config(topic, grace_s, format_="json"):
     text = (REPO / "examples/sources/segment.toml").read_text()
+    text = text.replace("[sources.segment]", f'[sources.segment]\nformat = "{format_}"')
     return text.replace("analytics.track", topic).replace(
         'window = "1h"', f'window = "1s"\ngrace = "{grace_s}s"'
     )

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 FETCH_BYTES = 3 * 1024 * 1024
 PARTITION_BYTES = 768 * 1024
+# Avro and Protobuf take far longer a byte than JSON, and HTTP waits while a fetch is routed.
+SCHEMA_FETCH_BYTES = 256 * 1024
 IDLE_WAIT_MS = 500
 DRAIN_TIMEOUT_S = 3.0
 # Under a steady trickle, fetching no more often than this makes batches worth their fixed cost.
@@ -116,8 +118,10 @@ class RouteLoop(Loop):
 
     async def _step(self, connection: Connection, wait_ms: int) -> None:
         stage, now_ms, failures = self.stage, self.carrier.clock.now_ms, connection.failures
+        sources = self._policies.table.sources.sources.values()
+        max_bytes = SCHEMA_FETCH_BYTES if any(source.needs_registry for source in sources) else FETCH_BYTES
         try:
-            fetched = await connection.fetch(stage.to_fetch(), wait_ms, FETCH_BYTES, PARTITION_BYTES)
+            fetched = await connection.fetch(stage.to_fetch(), wait_ms, max_bytes, PARTITION_BYTES)
         except MissingOffsetError as error:
             raise UnavailableError(str(error)) from None
         fetches, survey = self._by_topic(fetched), None
