@@ -207,7 +207,8 @@ def test_conditions_agree_with_a_plain_look_up(records, asked):
             for bad in ("[]", "{}", "[[1]]", "nan", "2027-01-01")
         ),
         (RULE.replace('"paid"', f'"{"x" * 70_000}"'), "the size of its definition"),
-        ('[sources.web]\nformat = "avro"\n' + RULE, 'the only format is "json"'),
+        ('[sources.web]\nformat = "xml"\n' + RULE, 'write "json", "avro" or "protobuf"'),
+        ('[sources.web]\nlost_schemas = ["latest"]\n' + RULE, "write ids as the log gives them"),
         ('[sources.web]\nstart = "now"\n' + RULE, "Invalid enum value 'now' - at `start`"),
         ('[[sources.web.exposures]]\nunit = ["a", "b"]', "could be drawn twice"),
         ('[sources.web]\ntopic = "a b"\n' + RULE, "topic is 'a b'"),

@@ -17,7 +17,7 @@ def tried(sample, file=SEGMENT, *options):
     return result.returncode, json.loads(result.stdout) if result.stdout else result.stderr
 
 
-@pytest.mark.parametrize("name", ["segment", "snowplow", "posthog"])
+@pytest.mark.parametrize("name", ["segment", "snowplow", "posthog", "shadow"])
 def test_an_example_counts_its_samples_order(name, tmp_path):
     config, records = EXAMPLES / f"{name}.toml", (EXAMPLES / f"{name}.jsonl").read_text().splitlines()
     code, preview = tried("\n".join(records), config)
