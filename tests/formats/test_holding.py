@@ -37,6 +37,7 @@ lost_schemas = %s
 outcomes = [{ where = { event = "paid" }, unit = "user", metric = "purchase" }]
 """
 UNKNOWN_ID = 9_000_000
+BAD_ENUM = {"type": "enum", "name": "E", "symbols": ["a", "a"]}
 
 
 class Routing:
@@ -154,6 +155,7 @@ def routing(registry, monkeypatch):
         ((404, b'{"error_code": 404}'), "unavailable", "not as a schema registry does"),
         (NOT_FOUND, "missing_schema", "may be the wrong one"),
         ((200, b'{"schema": "[7"}'), "bad_schema", "not an Avro schema"),
+        ((200, json.dumps({"schema": json.dumps(BAD_ENUM)}).encode()), "bad_schema", "not an Avro schema"),
     ],
 )
 def test_a_failing_registry_holds_only_what_needs_it_and_loses_nothing(
@@ -287,6 +289,19 @@ def test_text_is_asked_for_where_descriptors_fail(routing, registry):
     routing.partitions[0] += [with_id(id_) + b"\0\x0a\4paid\x12\1u"]
     routing.run_to_the_end()
     assert routing.counted == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("message M { Gone a = 1; }", '"Gone" is not defined'), ('import "gone.proto";', "gone.proto")],
+)
+def test_text_that_does_not_compile_holds_the_source_with_protocs_words(routing, caplog, text, said):
+    answer = json.dumps({"schemaType": "PROTOBUF", "schema": f'syntax = "proto3"; {text}'})
+    routing.proxy.fault = lambda path: (200, answer.encode())
+    routing.apply("protobuf")
+    routing.partitions[0] += [with_id(1) + b"\0"]
+    assert routing.run_until(lambda: routing.health.held) == {("web", "bad_schema"): 1}
+    assert said in caplog.text
 
 
 def test_a_login_and_an_authority_of_its_own(registry, tmp_path):

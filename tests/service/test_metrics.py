@@ -193,6 +193,7 @@ def test_the_reference_lists_every_metric_with_its_labels(shop):
     status.effects[0].recent.upper = 1
     backend.health.lag["topic", 0] = backend.health.watermarks_ms[0] = backend.health.cut_deadline_ms = 1
     backend.health.count({("source_records", "web", "skipped"): 1})
+    backend.health.held["web", "unavailable"] = 1
     backend.health.request_latency.labels("/", 200).observe(1)
     exported = {}
     for family in registry_of(backend, shop=status).collect():

@@ -13,6 +13,7 @@ from uuid import UUID
 
 import fastavro
 import msgspec
+from fastavro.schema import SchemaParseException
 
 from stream_app.engine.route.formats import leaves
 from stream_app.engine.route.formats.framing import UnreadableError
@@ -20,6 +21,7 @@ from stream_app.engine.route.formats.shapes import Array, Choice, Field, Leaf, M
 
 DAY_US = 86_400_000_000
 UUID_BYTES = 16
+_SCHEMA_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError, SchemaParseException)
 
 
 class _Type(NamedTuple):
@@ -59,7 +61,7 @@ class AvroSchema:
             bare, self._shape = types.of(msgspec.json.decode(text), "")
             # Only for a record does fastavro keep what it parsed.
             self._bare = fastavro.parse_schema(_defined(_wrapper("value", bare, "Whole"), set()))
-        except (LookupError, TypeError, AttributeError, RecursionError, msgspec.DecodeError) as error:
+        except _SCHEMA_ERRORS as error:
             raise ValueError(f"it is not an Avro schema ({type(error).__name__}: {error})") from None
 
     def read(self, data: bytes) -> tuple[Shape, Any]:
@@ -113,7 +115,7 @@ class _Types:
             for field in schema["fields"]:
                 key, inner = field["name"], self.of(field["type"], name.rpartition(".")[0])
                 bare["fields"].append({"name": key, "type": inner.bare})
-                fields.append(Field(key, field.get("aliases", ()), itemgetter(key), inner.shape))
+                fields.append(Field(key, list(field.get("aliases") or ()), itemgetter(key), inner.shape))
         return self._named[name]
 
     def _union(self, branches: list[_Type]) -> _Type:

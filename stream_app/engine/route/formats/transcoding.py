@@ -18,7 +18,12 @@ from stream_app.model.events import Problem
 from stream_app.model.sources import Source
 
 # Of picking from a record that could be decoded.
-PICKING_ERRORS = (UnicodeDecodeError, RecursionError)
+_PICKING_FAULTS: dict[type[Exception], str] = {
+    UnicodeDecodeError: "a string is not UTF-8",
+    RecursionError: "the record is nested too deeply",
+    AttributeError: "its schema gives a well-known type other fields",
+}
+PICKING_ERRORS = tuple(_PICKING_FAULTS)
 
 
 class _Opened(NamedTuple):
@@ -109,7 +114,7 @@ def _picked(
 
 
 def picking_fault(error: Exception) -> str:
-    return "the record is nested too deeply" if isinstance(error, RecursionError) else "a string is not UTF-8"
+    return _PICKING_FAULTS[type(error)]
 
 
 def json_form(source: Source | None, shape: Shape, value: Any) -> Any:
