@@ -118,10 +118,13 @@ class RouteLoop(Loop):
 
     async def _step(self, connection: Connection, wait_ms: int) -> None:
         stage, now_ms, failures = self.stage, self.carrier.clock.now_ms, connection.failures
-        sources = self._policies.table.sources.sources.values()
-        max_bytes = SCHEMA_FETCH_BYTES if any(source.needs_registry for source in sources) else FETCH_BYTES
+        positions, max_bytes = stage.to_fetch(), FETCH_BYTES
+        if any(source.needs_registry for source in self._policies.table.sources.sources.values()):
+            # One partition's backlog fills so small a fetch, so inputs that are up to date go before it.
+            lag, max_bytes = self.context.health.lag, SCHEMA_FETCH_BYTES
+            positions = dict(sorted(positions.items(), key=lambda item: lag.get(item[0]) != 0))
         try:
-            fetched = await connection.fetch(stage.to_fetch(), wait_ms, max_bytes, PARTITION_BYTES)
+            fetched = await connection.fetch(positions, wait_ms, max_bytes, PARTITION_BYTES)
         except MissingOffsetError as error:
             raise UnavailableError(str(error)) from None
         fetches, survey = self._by_topic(fetched), None
