@@ -35,6 +35,8 @@ def analyze(
     arm: str,
     reward: str,
     propensity: str | None = None,
+    unit: str | None = None,
+    independent_rows: bool = False,
     control: str | None = None,
     split: Split | None = None,
     reward_range: tuple[float, float] | None = None,
@@ -49,8 +51,8 @@ def analyze(
 ) -> Analysis:
     """Every pair's effect in a CSV, JSON Lines or Parquet log. All intervals hold together at `confidence`.
 
-    `arm`, `reward`, `propensity`, `count` and `order` name columns. The parameters are the options of
-    `armstream analyze`, which docs/analyze.md describes. Bad input raises `ArmstreamError`.
+    `arm`, `reward`, `propensity`, `unit`, `count` and `order` name columns. The parameters are the options
+    of `armstream analyze`, which docs/analyze.md describes. Bad input raises `ArmstreamError`.
     """
     shares = _shares(split)
     reading = Reading(
@@ -59,7 +61,10 @@ def analyze(
         propensity=propensity,
         count=count,
         order=order,
+        unit=unit,
+        independent_rows=independent_rows,
         totals=totals,
+        has_split=split is not None,
         declared_arms=list(shares),
         control=control,
         reward_range=reward_range,
@@ -95,7 +100,7 @@ def analyze(
         effects=pair_effects(reward, observed.arms, rows.by_arm(observed.count * held), fit, scale),
         sample_ratio=fit.check,
         weighting=None if observed.propensity is None else _weighting(observed, observed.propensity, held),
-        notes=[fit.note, "Assumes that no unit is counted twice.", *notes],
+        notes=[fit.note, *([] if unit else ["Assumes that no unit is counted twice."]), *notes],
     )
 
 
@@ -125,8 +130,10 @@ def _check_settings(reading: Reading, split: Split | None, confidence: float) ->
         raise ArmstreamError("give --split or --propensity, not both: each says how arms were assigned")
     if reading.min_propensity is not None and reading.propensity is None:
         raise ArmstreamError("--min-propensity needs --propensity")
-    if reading.order is not None and split is None:
-        raise ArmstreamError("--order needs --split; without it the rows' order makes no difference")
+    if reading.order is not None and split is None and reading.unit is None:
+        raise ArmstreamError("--order needs --split or --unit; otherwise the rows' order makes no difference")
+    if reading.unit is not None and (reading.count is not None or reading.independent_rows):
+        raise ArmstreamError("--unit cannot go with --count or --independent-rows: each says what a row is")
     if reading.totals and (reading.count is None or reading.reward_range is None):
         raise ArmstreamError("--totals needs --count, and one unit's --range: for clicks, --range 0,1")
 

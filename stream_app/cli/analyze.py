@@ -15,10 +15,14 @@ def _column(holds: str) -> Any:
 
 
 def analyze(
-    file: Annotated[Path, typer.Argument(help="CSV, JSON Lines or Parquet, with one row a unit.")],
+    file: Annotated[Path, typer.Argument(help="CSV, JSON Lines or Parquet.")],
     arm: Annotated[str, _column("the arm that was shown")],
     reward: Annotated[str, _column("the reward")],
     propensity: Annotated[str | None, _column("the chance that the shown arm had")] = None,
+    unit: Annotated[str | None, _column("the id of the unit, whose rows are then one observation")] = None,
+    independent_rows: Annotated[
+        bool, typer.Option("--independent-rows", help="Each row had a draw of its own, though ids repeat.")
+    ] = False,
     control: Annotated[str | None, typer.Option(metavar="ARM", help="The arm to compare against.")] = None,
     split: Annotated[
         str | None,
@@ -31,7 +35,7 @@ def analyze(
     confidence: Annotated[float, typer.Option(help="The chance that all intervals hold.")] = 0.95,
     count: Annotated[str | None, _column("the number of units in a row, whose reward is their mean")] = None,
     totals: Annotated[bool, typer.Option("--totals", help="With --count: the reward is their sum.")] = False,
-    order: Annotated[str | None, _column("times or sequence numbers, for use with --split")] = None,
+    order: Annotated[str | None, _column("times or sequence numbers, for use with --split or --unit")] = None,
     min_propensity: Annotated[
         float | None, typer.Option(help="The least chance that any arm ever had, shown or not.")
     ] = None,
@@ -50,6 +54,8 @@ def analyze(
         arm=arm,
         reward=reward,
         propensity=propensity,
+        unit=unit,
+        independent_rows=independent_rows,
         control=control,
         split=None if split is None else _parse_split(split),
         reward_range=None if reward_range is None else _parse_range(reward_range),

@@ -62,6 +62,40 @@ def test_parquet_types_give_the_same_means(study, kind):
     assert means(study({"arm": pa.array(ARMS).dictionary_encode(), "reward": reward})) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    "words", ["t f", "T F", "Y N", "yes no", "TRUE FALSE", "True False", "on off", "b'1' b'0'"]
+)
+def test_booleans_as_databases_export_them(read, words):
+    yes, no = words.split()
+    text = f"arm,reward\ncontrol,{yes}\ncontrol,{no}\nnew,{yes}\nnew,{yes}\n"
+    assert means(read(text)) == [("control", 2, 0.5), ("new", 2, 1)]
+
+
+@pytest.mark.parametrize("null", ["\\N", "NULL", "(null)", "[NULL]", "<NA>", "nil", "."])
+def test_nulls_as_databases_export_them_are_missing(read, null):
+    text = f"arm,reward\na,t\na,{null}\nb,f\n"
+    with pytest.raises(ArmstreamError, match=r"line 3: .*--missing-reward"):
+        read(text)
+    assert means(read(text, missing_reward=0)) == [("a", 2, 0.5), ("b", 1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [
+        ("2026-01-31 12:00:00+02", "2026-01-31 11:00:00.5+00"),
+        ("2026-01-31 09:00:00", "2026-01-31 11:00:00.123456"),
+        ("2026-01-31 09:00:00 UTC", "2026-01-31 11:00:00.123 UTC"),
+        ("2026-01-31 12:00:00.000 +0100", "2026-01-31 11:00:00.000 -0800"),
+        ("2026-01-31 12:00:00.1234567 +05:30", "2026-01-31 11:00:00.000 Z"),
+        ("2026-01-31 12:00:00 +0200 EET", "2026-01-31 11:00:00 +0000 UTC"),
+        ("2026-01-31T12:00+02:00[Europe/Riga]", "2026-01-31T11:00Z[UTC]"),
+    ],
+)
+def test_times_as_databases_export_them_keep_their_order(read, earlier, later):
+    text = f"id,arm,reward,t\n1,b,1,{later}\n1,a,0,{earlier}\n2,b,0,{later}\n"
+    assert means(read(text, unit="id", order="t")) == [("a", 1, 1), ("b", 1, 0)]
+
+
 def test_json_types_may_change_between_blocks(read):
     text = json_lines([0] * 60_000 + ["b", "0"], [1] * 60_000 + [0.5, True])
     assert means(read(text)) == [("0", 60_001, 1.0), ("b", 1, 0.5)]

@@ -16,7 +16,7 @@ MAX_ARMS = 500
 _SPELLINGS_PER_ARM = 4
 _CONTROL_NAMES = ("control", "ctrl", "baseline", "holdout", "original")
 _TOTAL_NAMES = ("total", "totals", "grand total", "sum")
-_MISSING_NAMES = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "\\N")
+_MISSING_NAMES = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "\\N", "(null)", "[NULL]", "<NA>")
 
 
 def read_arms(

@@ -14,9 +14,11 @@ from stream_app.analysis.reading.file_columns import (
     UTF_8,
     Column,
     FileColumns,
+    IsWanted,
     open_text,
     position,
     positions,
+    with_others,
     within_limit,
 )
 from stream_app.errors import ArmstreamError
@@ -54,8 +56,9 @@ class _Layout:
         return f"line {next(islice(self.rows(), row, None))[0]}"
 
 
-def read_delimited(path: Path, names: Sequence[str], encoding: str) -> FileColumns:
+def read_delimited(path: Path, names: Sequence[str], encoding: str, others: IsWanted) -> FileColumns:
     layout = _find_header(path, names, encoding)
+    names = with_others(names, layout.header, others)
     wanted = [position(name, layout.header) for name in names]
     columns = None
     if encoding == UTF_8:

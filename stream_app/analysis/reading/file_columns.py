@@ -18,6 +18,7 @@ SHOWN_CHARS = 60
 _SHOWN_NAMES = 30
 
 Column = Any  # a pyarrow array; pyarrow has no type information
+IsWanted = Callable[[str], bool]  # of a column's name
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,13 @@ def position(name: str, header: Sequence[str]) -> int:
     if not found:
         raise no_such_column(name, header)
     return found[0]
+
+
+def with_others(names: Sequence[str], header: Sequence[str], is_wanted: IsWanted) -> list[str]:
+    """The names, and then those of the other columns that are wanted."""
+    named = {place for name in names for place in positions(name, header)}
+    others = [tidy(each) for place, each in enumerate(header) if place not in named and is_wanted(each)]
+    return [*names, *(name for name in others if others.count(name) == 1)]
 
 
 def no_such_column(name: str, header: Sequence[str]) -> ArmstreamError:

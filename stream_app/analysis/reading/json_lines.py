@@ -12,26 +12,30 @@ import pyarrow as pa
 from stream_app.analysis.reading.file_columns import (
     Column,
     FileColumns,
+    IsWanted,
     no_such_column,
     open_text,
     positions,
+    with_others,
     within_limit,
 )
 from stream_app.errors import ArmstreamError
 
 _BLOCK_CHARS = 1 << 20
+_HEADER_LINES = 1_000
 
 
-def read_json_lines(path: Path, names: Sequence[str], encoding: str) -> FileColumns:
+def read_json_lines(path: Path, names: Sequence[str], encoding: str, others: IsWanted) -> FileColumns:
     def lines() -> Iterator[tuple[int, str]]:
         with open_text(path, encoding) as text:
             yield from ((number, line) for number, line in enumerate(text, 1) if line.strip())
 
-    first = next(lines(), None)
-    if first is None:
+    if next(lines(), None) is None:
         raise ArmstreamError("the file is empty")
-    header = list(_decode(msgspec.json.Decoder(dict[str, msgspec.Raw]), *first))
-    # Another letter case is taken from the first object; a key that it lacks may still come later.
+    any_keys = msgspec.json.Decoder(dict[str, msgspec.Raw])
+    header = list({key: None for line in islice(lines(), _HEADER_LINES) for key in _decode(any_keys, *line)})
+    names = with_others(names, header, others)
+    # Another letter case is taken from the first objects; a key that they lack may still come later.
     keys = {name: next((header[i] for i in positions(name, header)), name) for name in names}
     fields = {key: f"field{index}" for index, key in enumerate(keys.values())}
     record = msgspec.defstruct(

@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from stream_app.analysis.reading import telltales
 from stream_app.analysis.reading.arms import read_arms
 from stream_app.analysis.reading.file_columns import FileColumns, tidy
 from stream_app.analysis.reading.formats import read_columns
 from stream_app.analysis.reading.numbers import DecimalMark, read_numbers, read_order
+from stream_app.analysis.reading.units import NOBODY, read_units
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import MAX_VALUE
 from stream_app.stats.arrays import Bools, Floats, Ints
@@ -29,7 +31,10 @@ class Reading:
     propensity: str | None
     count: str | None
     order: str | None
+    unit: str | None
+    independent_rows: bool
     totals: bool
+    has_split: bool
     declared_arms: Sequence[str]
     control: str | None
     reward_range: tuple[float, float] | None
@@ -37,6 +42,12 @@ class Reading:
     missing_reward: float | None
     decimal: DecimalMark | None
     encoding: str
+
+    def suspects(self, name: str) -> bool:
+        """Whether a column that no option names has to be looked at."""
+        if telltales.names_units(name):
+            return self.unit is None and not self.independent_rows
+        return self.propensity is None and telltales.names_propensities(name)
 
 
 @dataclass(frozen=True)
@@ -49,15 +60,23 @@ class Observations:
     order: Floats | None
     notes: list[str]
 
+    def only(self, rows: Bools | Ints) -> "Observations":
+        propensity, order = (None if each is None else each[rows] for each in (self.propensity, self.order))
+        return Observations(
+            self.arms, self.arm[rows], self.reward[rows], self.count[rows], propensity, order, self.notes
+        )
+
 
 def read_observations(path: Path, reading: Reading) -> Observations:
-    named = (reading.arm, reading.reward, reading.propensity, reading.count, reading.order)
+    named = (reading.arm, reading.reward, reading.propensity, reading.count, reading.order, reading.unit)
     names = [name for name in named if name is not None]
     if len(set(map(tidy, names))) < len(names):
         raise ArmstreamError(f"each option needs a column of its own, but they name {names}")
     notes: list[str] = []
-    file = _without_blank_rows(read_columns(path, names, reading.encoding), notes)
+    file = _without_blank_rows(read_columns(path, names, reading.encoding, reading.suspects), names, notes)
     arms, arm = read_arms(file, reading.arm, reading.declared_arms, reading.control)
+    for name in list(file.columns)[len(names) :]:
+        _check_unused(file, name, arm, reading, notes)
     count = np.ones(len(arm))
     if reading.count is not None:
         count = read_numbers(file, reading.count, reading.decimal)
@@ -79,9 +98,53 @@ def read_observations(path: Path, reading: Reading) -> Observations:
     if reading.order is not None:
         order = read_order(file, reading.order, reading.decimal)
         _require(file, reading.order, np.isfinite(order), "give every row its time or number")
-    rows = slice(None) if count.all() else count > 0
-    propensity, order = (None if column is None else column[rows] for column in (propensity, order))
-    return Observations(arms, arm[rows], reward[rows], count[rows], propensity, order, notes)
+    observed = Observations(arms, arm, reward, count, propensity, order, notes)
+    if reading.unit is not None:
+        return _by_unit(file, reading.unit, observed, reading.reward_range)
+    return observed if count.all() else observed.only(count > 0)
+
+
+def _check_unused(file: FileColumns, name: str, arm: Ints, reading: Reading, notes: list[str]) -> None:
+    if telltales.names_units(name):
+        telltales.refuse_repeated_units(file, name)
+    elif telltales.varies_within_an_arm(file, name, arm):
+        doubt = f"{name!r} looks like propensities that changed, and plain means would then be biased"
+        if not reading.has_split:
+            raise ArmstreamError(
+                f"column {doubt}; give --propensity {name!r} or, if it holds something else, "
+                "the fixed split, as in --split even"
+            )
+        notes.append(f"Column {doubt}. Unless it holds something else, give --propensity, not --split.")
+
+
+def _by_unit(
+    file: FileColumns, name: str, rows: Observations, reward_range: tuple[float, float] | None
+) -> Observations:
+    """As in the engine, a unit has the draw of its first row and the rewards of all."""
+    unit = read_units(file, name)
+    fix = "that is a placeholder or a rounded number, which many units may share: give the row its unit's id"
+    _require(file, name, unit != NOBODY, f"{fix}, or remove it")
+    units, is_first = int(unit.max()) + 1, np.ones(len(unit), bool)
+    if rows.order is not None:
+        earliest = np.full(units, np.inf)
+        np.minimum.at(earliest, unit, rows.order)
+        is_first = rows.order == earliest[unit]
+    first = np.full(units, len(unit))
+    np.minimum.at(first, unit[is_first], np.flatnonzero(is_first))
+    for what, drawn in (("arm", rows.arm), ("propensity", rows.propensity)):
+        if drawn is not None and (differs := drawn != drawn[first][unit]).any():
+            fix = "give --order, by which its first row counts" if rows.order is None else "break the tie"
+            problem = f"the unit has another {what} on an earlier line, and neither is known to be first"
+            _require(file, name, ~(differs & is_first), f"{problem}; {fix}")
+            rows.notes.append(
+                f"Units with more than one {what}, which count with their first: "
+                f"{len(np.unique(unit[differs])):,}. Effects are those of the first draw."
+            )
+    reward = np.asarray(np.bincount(unit, rows.reward), np.float64)
+    converts = tuple(reward_range or (0, 1)) == (0, 1) and bool(np.isin(rows.reward, (0, 1)).all())
+    rule = "1 if any of its rows has 1" if converts else "the sum of its rows"
+    rows.notes.append(f"{len(unit):,} rows are {units:,} units. A unit's reward is {rule}.")
+    return replace(rows.only(first), reward=np.minimum(reward, 1) if converts else reward)
 
 
 def _rewards(file: FileColumns, reading: Reading, count: Floats, notes: list[str]) -> Floats:
@@ -117,9 +180,9 @@ def _require(file: FileColumns, name: str, good: Bools, problem: str) -> None:
         raise file.refusal(name, int(good.argmin()), problem)
 
 
-def _without_blank_rows(file: FileColumns, notes: list[str]) -> FileColumns:
+def _without_blank_rows(file: FileColumns, names: Sequence[str], notes: list[str]) -> FileColumns:
     blank = np.ones(len(next(iter(file.columns.values()))), dtype=bool)
-    for column in file.columns.values():
+    for column in (file.columns[name] for name in names):
         empty = (
             pc.equal(pc.utf8_trim_whitespace(column), "") if column.type == pa.string() else column.is_null()
         )
