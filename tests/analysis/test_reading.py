@@ -84,6 +84,7 @@ def test_nulls_as_databases_export_them_are_missing(read, null):
     [
         ("2026-01-31 12:00:00+02", "2026-01-31 11:00:00.5+00"),
         ("2026-01-31 09:00:00", "2026-01-31 11:00:00.123456"),
+        ("2026/01/31 09:00:00", "2026/02/01 08:00:00"),
         ("2026-01-31 09:00:00 UTC", "2026-01-31 11:00:00.123 UTC"),
         ("2026-01-31 12:00:00.000 +0100", "2026-01-31 11:00:00.000 -0800"),
         ("2026-01-31 12:00:00.1234567 +05:30", "2026-01-31 11:00:00.000 Z"),
@@ -121,6 +122,8 @@ REFUSED = {
     "open quote": ('arm,reward,x\na,1,\nb,1,"oh\na,0,\nb,0,\n', {}, "line 3: a quote is not closed"),
     "infinity": (PLAIN + "control,inf\n", {}, "line 6: 'reward' is 'inf'"),
     "arm's case": (PLAIN + "Control,1\n", {}, "line 6: 'arm' is 'Control'; .*'control': spell them alike"),
+    "arm with a full stop": (PLAIN + "control.,1\n", {}, "line 6: .*spell them alike"),
+    "arm in wide letters": (PLAIN + "\uff43ontrol,1\n", {}, "line 6: .*spell them alike"),
     "arm as a float": ("arm,reward\n1,0\n2,0\n1.0,1\n", {}, "line 4: 'arm' is '1.0'; an earlier row has '1'"),
     "missing arm": (PLAIN + ",1\n", {}, "line 6: 'arm' is empty"),
     "total row": (PLAIN + "Total,1236\n", {}, "line 6: 'arm' is 'Total'; remove rows of totals"),

@@ -110,7 +110,9 @@ def test_parquet_types_of_id(study, ids):
     assert means(study({"unit": ids, "arm": list("aab"), "reward": [0, 1, 0]})) == [(1, 1), (1, 0)]
 
 
-@pytest.mark.parametrize("nobody", ["undefined", "null", "NULL", "\\N", "None", "", None, "1.23457E+15"])
+@pytest.mark.parametrize(
+    "nobody", ["undefined", "null", "NULL", "\\N", "None", "[object Object]", "", None, "1.23457E+15"]
+)
 def test_a_placeholder_is_no_unit(saved, nobody):
     columns = {"user_id": ["u1", nobody, nobody, "u2"], "arm": list("aabb"), "reward": [0, 1, 0, 1]}
     with pytest.raises(ArmstreamError, match="; that is a placeholder") as refusal:
@@ -174,6 +176,11 @@ def test_a_nested_column_is_not_taken_for_ids(tmp_path):
     columns = {"user": [{"plan": plan} for plan in "xyxy"], "arm": list("aabb"), "reward": [0, 1, 0, 1]}
     pyarrow.parquet.write_table(pa.table(columns), tmp_path / "log.parquet")
     assert analyze(tmp_path / "log.parquet", arm="arm", reward="reward").units == 4
+
+
+def test_a_unit_is_found_across_the_blocks_of_a_large_file(read):
+    rows = "".join(f"user-{i % 100_000},{'ab'[i % 2]},{int(i >= 100_000)}\n" for i in range(150_000))
+    assert means(read("id,arm,reward\n" + rows, unit="id")) == [(50_000, 0.5), (50_000, 0.5)]
 
 
 def test_ids_that_a_float_has_rounded_are_refused(study):

@@ -18,6 +18,12 @@ from stream_app.analysis import analyze
 
 FORMATS = ("csv", "jsonl", "parquet")
 REPEATS = 3
+ROWS_A_UNIT = 5
+SPEED_CASES = {
+    "rows": {"independent_rows": True, "split": "even"},
+    "propensity": {"independent_rows": True, "propensity": "propensity"},
+    "unit": {"unit": "unit", "split": "even", "reward_range": (0, ROWS_A_UNIT)},
+}
 WIDTH_UNITS = 20_000
 # Each arm's chances in the log's first and second half, one conversion's worth, and options to compare.
 WIDTH_CASES = {
@@ -52,10 +58,11 @@ def print_widths(path):
 def write_logs(folder, rows):
     random = np.random.default_rng(0)
     chances = random.dirichlet([8] * 4, size=100).repeat(-(-rows // 100), axis=0)[:rows]
-    arm, propensity = draw_arms(random, chances)
+    draws = draw_arms(random, chances[::ROWS_A_UNIT])
+    arm, propensity = (each.repeat(ROWS_A_UNIT)[:rows] for each in draws)
     table = pa.table(
         {
-            "unit": np.arange(rows),
+            "unit": np.arange(rows) // ROWS_A_UNIT,
             "arm": pa.array(["control", "green", "blue", "red"]).take(arm),
             "click": (random.random(rows) < 0.03 + 0.005 * arm).astype(np.int64),
             "propensity": propensity.round(6),
@@ -68,14 +75,16 @@ def write_logs(folder, rows):
             file.write(msgspec.json.Encoder().encode_lines(batch.to_pylist()))
 
 
-def measure(path, propensity):
+def measure(path, options):
     """The least CPU time of the repeats, over all threads, and the process's peak memory in MB."""
     seconds = []
     for _ in range(REPEATS):
         start = time.process_time()
-        result = analyze(path, arm="arm", reward="click", propensity=propensity)
+        result = analyze(path, arm="arm", reward="click", **options)
         seconds.append(time.process_time() - start)
-    assert result.effects[2].lower < 0.015 < result.effects[2].upper
+    assert (
+        result.effects[2].lower < 0.015 * (ROWS_A_UNIT if "unit" in options else 1) < result.effects[2].upper
+    )
     return min(seconds), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
@@ -85,17 +94,16 @@ def main():
     small = parser.parse_args().rows
     with tempfile.TemporaryDirectory() as folder:
         print_widths(Path(folder, "log.parquet"))
-    print("\nformat        rows  propensity  million rows a CPU second  peak MB")
+    print("\nformat        rows     read as  million rows a CPU second  peak MB")
     # A process for each step, so that each peak is its own.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for rows in (small, 10 * small):
             with tempfile.TemporaryDirectory() as folder:
                 pool.submit(write_logs, Path(folder), rows).result()
                 for name in FORMATS:
-                    for propensity in (None, "propensity"):
-                        seconds, peak = pool.submit(measure, Path(folder, f"log.{name}"), propensity).result()
-                        weighted = "yes" if propensity else "no"
-                        print(f"{name:8}{rows:10,}{weighted:>12}{rows / seconds / 1e6:27.1f}{peak:9.0f}")
+                    for case, options in SPEED_CASES.items():
+                        seconds, peak = pool.submit(measure, Path(folder, f"log.{name}"), options).result()
+                        print(f"{name:8}{rows:10,}{case:>12}{rows / seconds / 1e6:27.1f}{peak:9.0f}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Cells as arms, in an order that does not depend on the rows' order."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -70,7 +71,8 @@ def _check_number(name: str, number: int, limit: int) -> None:
 
 
 def _likeness(arm: str) -> str:
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(arm.casefold().split()))
+    words = unicodedata.normalize("NFKC", arm).casefold().rstrip(".").split()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(words))
 
 
 def _natural_order(arm: str) -> tuple[bool, list[str], str]:

@@ -13,11 +13,11 @@ from stream_app.stats.arrays import Floats
 DecimalMark = Literal["point", "comma"]
 
 _NULLS = ["null", "\\n", "(null)", "[null]", "<null>", "none", "nil", "undefined"]
-MISSING = pa.array(["", ".", "na", "n/a", "#n/a", "<na>", "nan", "nat", *_NULLS])
+_MISSING = pa.array(["", ".", "na", "n/a", "#n/a", "<na>", "nan", "nat", *_NULLS])
 # In pairs of no and yes.
 _WORDS = pa.array(["false", "true", "f", "t", "no", "yes", "n", "y", "off", "on", "b'0'", "b'1'"])
-# What databases write after a time, as ISO 8601 has it. A zone's name says nothing beside its offset.
-_ZONES = {r" ?([+-]\d\d:?\d\d|Z)( [A-Z]+|\[.*\])?$": r"\1", r" (UTC|GMT)$": "Z"}
+# How databases write a time, as ISO 8601 has it. A zone's name says nothing beside its offset.
+_TIME_FORMS = {r" ?([+-]\d\d:?\d\d|Z)( [A-Z]+|\[.*\])?$": r"\1", r" (UTC|GMT)$": "Z", "/": "-"}
 _PLAIN = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
 _SPACES = " '\u00a0\u202f\u2019"
 _MARKS = {"point": (".", ","), "comma": (",", ".")}  # before the fraction, and between thousands
@@ -54,9 +54,9 @@ def read_order(file: FileColumns, name: str, decimal: DecimalMark | None) -> Flo
         return read_numbers(file, name, decimal)
     except ArmstreamError as error:
         text = pc.utf8_trim_whitespace(as_text(file, name))
-        text = pc.if_else(pc.is_in(pc.ascii_lower(text), MISSING), None, text)
-        if pc.any(pc.match_substring_regex(text, r":[\d.]+ |\]$")).as_py():
-            for written, standard in _ZONES.items():
+        text = pc.if_else(pc.is_in(pc.ascii_lower(text), _MISSING), None, text)
+        if pc.any(pc.match_substring_regex(text, r":[\d.]+ |\]$|/")).as_py():
+            for written, standard in _TIME_FORMS.items():
                 text = pc.replace_substring_regex(text, written, standard)
         for zone in (None, "UTC"):
             try:
@@ -81,7 +81,7 @@ def _parse(file: FileColumns, name: str, decimal: DecimalMark | None) -> Column:
     # Each distinct spelling is worked out once.
     distinct = pc.unique(text)
     cells = pc.utf8_lower(pc.utf8_trim_whitespace(distinct))
-    cells = pc.replace_substring(pc.if_else(pc.is_in(cells, MISSING), None, cells), "\u2212", "-")
+    cells = pc.replace_substring(pc.if_else(pc.is_in(cells, _MISSING), None, cells), "\u2212", "-")
     cells = pc.coalesce(pc.bit_wise_and(pc.index_in(cells, _WORDS), 1).cast(pa.string()), cells)
     plain = cells if decimal is None else _without_marks(cells, decimal)
     bad = first_true(pc.invert(pc.match_substring_regex(plain, _PLAIN)))

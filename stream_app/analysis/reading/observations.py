@@ -13,7 +13,7 @@ from stream_app.analysis.reading.arms import read_arms
 from stream_app.analysis.reading.file_columns import FileColumns, tidy
 from stream_app.analysis.reading.formats import read_columns
 from stream_app.analysis.reading.numbers import DecimalMark, read_numbers, read_order
-from stream_app.analysis.reading.units import NOBODY, read_units
+from stream_app.analysis.reading.units import is_nobody, read_units
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import MAX_VALUE
 from stream_app.stats.arrays import Bools, Floats, Ints
@@ -121,10 +121,10 @@ def _by_unit(
     file: FileColumns, name: str, rows: Observations, reward_range: tuple[float, float] | None
 ) -> Observations:
     """As in the engine, a unit has the draw of its first row and the rewards of all."""
-    unit = read_units(file, name)
+    unit, ids = read_units(file, name)
     fix = "that is a placeholder or a rounded number, which many units may share: give the row its unit's id"
-    _require(file, name, unit != NOBODY, f"{fix}, or remove it")
-    units, is_first = int(unit.max()) + 1, np.ones(len(unit), bool)
+    _require(file, name, ~np.array(list(map(is_nobody, ids.to_pylist())))[unit], f"{fix}, or remove it")
+    units, is_first = len(ids), np.ones(len(unit), bool)
     if rows.order is not None:
         earliest = np.full(units, np.inf)
         np.minimum.at(earliest, unit, rows.order)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stream_app.analysis.reading.file_columns import FileColumns
 from stream_app.analysis.reading.numbers import read_numbers
-from stream_app.analysis.reading.units import NOBODY, read_units
+from stream_app.analysis.reading.units import is_nobody, read_units
 from stream_app.errors import ArmstreamError
 from stream_app.stats.arrays import Floats, Ints
 
@@ -38,15 +38,16 @@ def names_propensities(name: str) -> bool:
 
 def refuse_repeated_units(file: FileColumns, name: str) -> None:
     try:
-        unit = read_units(file, name)
+        unit, ids = read_units(file, name)
     except ArmstreamError:  # it holds no ids
         return
-    rows = np.bincount(unit[unit != NOBODY])
-    if len(rows) > 1 and rows.max() > 1:  # one id throughout is the owner of the log
+    rows = np.bincount(unit)
+    repeated = next((each for each in np.flatnonzero(rows > 1) if not is_nobody(ids[each].as_py())), None)
+    if repeated is not None and len(ids) > 1:  # one id throughout is the owner of the log
         raise file.refusal(
             name,
-            int(np.flatnonzero(unit == rows.argmax())[1]),
-            f"that id is on {rows.max():,} rows, and counting each row as a unit would give false "
+            int(np.flatnonzero(unit == repeated)[1]),
+            f"that id is on {rows[repeated]:,} rows, and counting each row as a unit would give false "
             f"certainty. Give --unit {name!r} to make a unit's rows one observation, or "
             "--independent-rows if an arm was drawn afresh for every row",
         )

@@ -1,23 +1,30 @@
-"""Cells as units, which are told apart as the engine tells them."""
+"""Cells as units."""
 
+import re
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_app.analysis.reading.file_columns import Column, FileColumns
-from stream_app.analysis.reading.numbers import MISSING, as_text
+from stream_app.analysis.reading.numbers import as_text
 from stream_app.engine.uuids import all_folded
+from stream_app.model.placeholders import is_placeholder
 from stream_app.stats.arrays import Ints
 
-NOBODY = -1
 _SHORTEST_UUID = 32
-_PLACEHOLDERS = pa.concat_arrays([MISSING, pa.array(["undefined"])])
+# A spreadsheet or a float has dropped its last digits.
+_ROUNDED = re.compile(r"\d(\.\d+)?[eE]\+\d+")
 
 
-def read_units(file: FileColumns, name: str) -> Ints:
-    """A number for each row's unit, or NOBODY where the id is a placeholder."""
+class Units(NamedTuple):
+    of_row: Ints
+    ids: Column  # each once
+
+
+def read_units(file: FileColumns, name: str) -> Units:
     column = file.columns[name]
     if isinstance(column.type, pa.BaseExtensionType):  # such as Parquet's UUID
         column = column.cast(column.type.storage_type)
@@ -28,23 +35,23 @@ def read_units(file: FileColumns, name: str) -> Ints:
             column = whole
     if pa.types.is_integer(column.type) or pa.types.is_fixed_size_binary(column.type):
         return _numbered(column)
-    ids = pc.utf8_trim_whitespace(as_text(file, name))
-    ids = pc.if_else(pc.is_in(pc.ascii_lower(ids), _PLACEHOLDERS), None, ids)
-    if pc.any(pc.match_substring(ids, "+")).as_py():
-        # A spreadsheet or a float has rounded these, so that one may stand for many units.
-        ids = pc.if_else(pc.match_substring_regex(ids, r"^\d(\.\d+)?[eE]\+\d+$"), None, ids)
-    if pc.any(pc.ends_with(ids, ".0")).as_py():
-        ids = pc.replace_substring_regex(ids, r"^(-?\d+)\.0$", r"\1")
-    if (pc.max(pc.binary_length(ids)).as_py() or 0) >= _SHORTEST_UUID:
-        ids = pa.chunked_array([_with_uuids_folded(chunk) for chunk in ids.chunks], pa.binary())
-    return _numbered(ids)
+    text = pc.utf8_trim_whitespace(as_text(file, name).fill_null(""))
+    if pc.any(pc.ends_with(text, ".0")).as_py():
+        text = pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
+    if pc.max(pc.binary_length(text)).as_py() >= _SHORTEST_UUID:
+        chunks = (all_folded(chunk.cast(pa.binary()).to_pylist()) for chunk in text.chunks)
+        text = pa.chunked_array([pa.array(chunk, pa.string()) for chunk in chunks])
+    return _numbered(text)
 
 
-def _with_uuids_folded(ids: Column) -> Column:
-    folded = all_folded(ids.fill_null("").cast(pa.binary()).to_pylist())
-    return pc.if_else(ids.is_null(), None, pa.array(folded, pa.binary()))
+def is_nobody(id_: str | bytes | int | None) -> bool:
+    """Whether any number of units may have this id."""
+    if isinstance(id_, str):
+        return is_placeholder(id_) or _ROUNDED.fullmatch(id_) is not None
+    return id_ is None or (isinstance(id_, bytes) and not any(id_))
 
 
-def _numbered(ids: Column) -> Ints:
-    chunks = ids.dictionary_encode().chunks
-    return np.concatenate([chunk.indices.fill_null(NOBODY).to_numpy() for chunk in chunks], dtype=np.int64)
+def _numbered(ids: Column) -> Units:
+    chunks = ids.dictionary_encode(null_encoding="encode").chunks
+    of_row = np.concatenate([chunk.indices.to_numpy() for chunk in chunks], dtype=np.int64)
+    return Units(of_row, chunks[-1].dictionary)
