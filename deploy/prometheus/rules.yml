@@ -37,6 +37,17 @@ groups:
         annotations:
           summary: Events were refused as {{ $labels.reason }} in the last 15 minutes.
 
+      # The cause is looked up and not kept as a label, so that a change of it does not fire this again.
+      - alert: ArmstreamDeadLettersPilingUp
+        expr: max by (job, topic) (armstream_piled_dead_letters)
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ printf "%.0f" $value }} records of {{ $labels.topic }} were refused in the last 30 minutes, most often since
+            {{ with printf "armstream_piled_dead_letters{job=%q, topic=%q}" $labels.job $labels.topic | query -}}
+            {{ . | first | label "cause" }}{{ end }}.
+          next_step: List them with `armstream dead-letters`. Records of another shape need a source.
+
       - alert: ArmstreamInputExpired
         expr: |
           sum by (job) (

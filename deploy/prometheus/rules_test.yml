@@ -86,6 +86,22 @@ tests:
       - { alertname: ArmstreamPipelineStalled, eval_time: 10m }
       - { alertname: ArmstreamPipelineStalled, eval_time: 11m, exp_alerts: [*learn-stalled] }
 
+  - name: dead letters pile up, and then stop
+    interval: 1m
+    input_series:
+      - series: 'armstream_piled_dead_letters{job="armstream", instance="a", topic="track", cause="they lack the field unit"}'
+        values: _x5 1200x10 stale
+    alert_rule_test:
+      - { alertname: ArmstreamDeadLettersPilingUp, eval_time: 3m }
+      - alertname: ArmstreamDeadLettersPilingUp
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: armstream, topic: track }
+            exp_annotations:
+              summary: 1200 records of track were refused in the last 30 minutes, most often since they lack the field unit.
+              next_step: List them with `armstream dead-letters`. Records of another shape need a source.
+      - { alertname: ArmstreamDeadLettersPilingUp, eval_time: 17m }
+
   - name: one dead letter and one expired record, on an old worker
     interval: 1m
     input_series:

@@ -1,26 +1,34 @@
 """Where `status` and `report` take their figures from."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
 from stream_app.cli.options import Target
 from stream_app.cli.replay import refuse_two_targets
+from stream_app.errors import ArmstreamError
 
 if TYPE_CHECKING:
     from stream_app.audit.logs import Extent
     from stream_app.audit.selection import Selection
     from stream_app.engine.policy_table import PolicyTable
+    from stream_app.runtime.deployment import Deployment
+    from stream_app.views.piles import Pile
 
 
-def table_and_time(target: Target, context: typer.Context, archive: Path | None) -> tuple["PolicyTable", int]:
-    """The experiments' rows, and when they were current."""
+class Figures(NamedTuple):
+    table: "PolicyTable"
+    as_of_ms: int
+    piles: list["Pile"]
+
+
+def read_figures(target: Target, context: typer.Context, archive: Path | None) -> Figures:
     from stream_app.runtime.clock import wall_ms
 
     if archive is None:
         with target.open(uses_topics=False) as deployment:
-            return deployment.table(), wall_ms()
+            return Figures(deployment.table(), wall_ms(), _piles(deployment))
     from stream_app.audit.archive import MANIFEST, read_experiments
 
     refuse_two_targets(context)
@@ -33,7 +41,16 @@ def table_and_time(target: Target, context: typer.Context, archive: Path | None)
         say_what_is_gone(manifest.extent, manifest.selection)
     if not manifest.digest:
         typer.echo("This archive's export found a difference, so these figures are unchecked.", err=True)
-    return table, manifest.exported_ms or (archive / MANIFEST).stat().st_mtime_ns // 1_000_000
+    return Figures(table, manifest.exported_ms or (archive / MANIFEST).stat().st_mtime_ns // 1_000_000, [])
+
+
+def _piles(deployment: "Deployment") -> list["Pile"]:
+    """Whoever may read results need not be allowed to read dead letters."""
+    try:
+        return deployment.piles()
+    except ArmstreamError as error:
+        typer.echo(f"Cannot tell whether dead letters are piling up: {error}", err=True)
+        return []
 
 
 def say_what_is_gone(extent: "Extent", selection: "Selection") -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stream_app.cli.figures import table_and_time
+from stream_app.cli.figures import read_figures
 from stream_app.cli.options import AsJson, Target, with_option_groups
 from stream_app.cli.output import console, print_json
 from stream_app.cli.replay import FromArchive
@@ -24,11 +24,12 @@ def report(
     """Write an experiment's report as one HTML file that needs no network."""
     from stream_app.engine.learn.status import status_of
     from stream_app.views.html.pages import report_page
+    from stream_app.views.piles import with_piles
     from stream_app.views.terminal import verdict_view
 
-    table, as_of_ms = table_and_time(target, context, archive)
+    table, as_of_ms, piles = read_figures(target, context, archive)
     row = table.find(name)
-    status = status_of(row)
+    status = with_piles(status_of(row), piles)
     try:
         out.write_text(report_page(row, status, as_of_ms), "utf-8")
     except OSError as error:

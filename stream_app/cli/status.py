@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from stream_app.cli.figures import table_and_time
+from stream_app.cli.figures import read_figures
 from stream_app.cli.options import AsJson, Target, with_option_groups
 from stream_app.cli.output import console, print_json
 from stream_app.cli.replay import FromArchive
@@ -20,14 +20,18 @@ def status(
 ) -> None:
     """Show the verdict, traffic, outcomes so far, and effects with their intervals."""
     from stream_app.engine.learn.status import status_of
+    from stream_app.views.piles import with_piles
     from stream_app.views.terminal import status_view
 
-    table, _ = table_and_time(target, context, archive)
+    table, _, piles = read_figures(target, context, archive)
     chosen = list(map(table.find, sorted(table.experiments) if name is None else [name]))
+    statuses = (with_piles(status_of(row), piles) for row in chosen)
     if as_json:
-        statuses = list(map(status_of, chosen))
-        print_json(statuses if name is None else statuses[0])
+        print_json(list(statuses) if name is None else next(statuses))
     elif chosen:
-        console().print(*(status_view(row.config, status_of(row)) for row in chosen))
+        console().print(*map(status_view, (row.config for row in chosen), statuses))
     else:
         typer.echo("There are no experiments.")
+    if not chosen:
+        for pile in piles:
+            typer.echo(f"Warning: {pile.warning().text}", err=as_json)

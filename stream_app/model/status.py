@@ -17,6 +17,7 @@ WarningCode = Literal[
     "wide_range",
     "similar_metric",
     "sample_ratio",
+    "dead_letters",
 ]
 
 

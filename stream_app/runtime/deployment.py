@@ -10,6 +10,7 @@ from stream_app.engine.log.records import Command
 from stream_app.engine.log.savepoints import Savepoint
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError
+from stream_app.views.piles import Pile
 
 COMMAND_TIMEOUT_S = 15.0
 POLL_S = 0.1
@@ -61,6 +62,10 @@ class Deployment(ABC):
     def await_inputs(self) -> dict[str, int]:
         """Give running workers a while to log all that has arrived. Returns what is left, by topic id."""
         return {}
+
+    def piles(self) -> list[Pile]:
+        """Of dead letters, which only Kafka has."""
+        return []
 
     def topics_left_alone(self) -> list[str]:
         """Those with units' ids that no cut reaches."""

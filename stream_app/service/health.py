@@ -9,6 +9,7 @@ from prometheus_client.metrics import disable_created_metrics
 from prometheus_client.registry import Collector
 
 from stream_app.model.reasons import Fault
+from stream_app.views.piles import Pile
 
 LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600)
 COUNTERS = {
@@ -35,6 +36,7 @@ class Health(Collector):
         self.lag: dict[tuple[str, int], int] = {}
         self.watermarks_ms: dict[int, int] = {}
         self.cut_deadline_ms: int | None = None
+        self.piles: list[Pile] = []  # of the whole deployment's dead letters
         registry.register(self)
         self.decision_latency = Histogram(
             "armstream_decision_latency_seconds",

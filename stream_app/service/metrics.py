@@ -17,6 +17,7 @@ from stream_app.model.status import Status, WarningCode
 from stream_app.service.backend import Backend
 from stream_app.service.statuses import StatusCache
 from stream_app.views.effects import against_control, finding
+from stream_app.views.piles import Pile, with_piles
 
 # With more arms times metrics, only the optimised metric has series by arm, apart from proven harm.
 MAX_ARM_METRICS = 200
@@ -39,6 +40,7 @@ FAMILIES = {
     "verdict": "1, with the present verdict's kind and arm.",
     "verdict_info": "1, with the present verdict's headline and next step.",
     "warning": "1 while the experiment's data has a warning with this code.",
+    "piled_dead_letters": "A topic's recent dead letters, with their commonest cause, while they pile up.",
     "winner": "1 for the winner, while the claim stands.",
     "winner_beaten": "1 from the withdrawal of a winner until there is a new one.",
     "effect_estimate": "The effect of arm over versus.",
@@ -88,9 +90,10 @@ class ExperimentCollector(Collector):
             if row.state not in FINAL_STATES or row.epoch_ms > kept_since_ms
         }
         samples: Samples = defaultdict(list)
-        _add(samples, _deployment_readings(table.checkpoint))
+        piles = backend.health.piles
+        _add(samples, _deployment_readings(table.checkpoint, piles))
         for name, status in self._statuses.overview(rows.values()).items():
-            _add(samples, _readings(rows[name], status), experiment=name)
+            _add(samples, _readings(rows[name], with_piles(status, piles)), experiment=name)
         for name, text in FAMILIES.items():
             kind = "counter" if name.endswith("_total") else "gauge"
             family = Metric(_NAMES[name].removesuffix("_total"), text, kind)
@@ -112,7 +115,9 @@ def _metrics_by_arm(config: ExperimentConfig) -> set[str]:
     return {metric.name for metric in config.metrics[: 1 if is_wide else None]}
 
 
-def _deployment_readings(checkpoint: Checkpoint) -> Iterator[Reading]:
+def _deployment_readings(checkpoint: Checkpoint, piles: list[Pile]) -> Iterator[Reading]:
+    for pile in piles:
+        yield "piled_dead_letters", {"topic": pile.topic, "cause": pile.cause}, pile.letters
     yield "unmatched_outcomes_total", {}, checkpoint.unmatched
     if checkpoint.earliest_close_ms < NEVER_MS:
         yield "next_close_timestamp_seconds", {}, checkpoint.earliest_close_ms / 1000

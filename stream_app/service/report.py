@@ -11,6 +11,7 @@ from stream_app.service.backend import Backend
 from stream_app.service.replies import RequestError
 from stream_app.service.statuses import StatusCache
 from stream_app.views.html import pages
+from stream_app.views.piles import with_piles
 
 PATH = "/"
 HEADERS = {
@@ -53,13 +54,14 @@ def error_page(error: RequestError) -> web.Response:
 
 
 def _page(backend: Backend, statuses: StatusCache, name: str | None, page: str | None) -> str:
-    experiments, ready = backend.table.experiments.copy(), backend.ready
+    experiments, ready, piles = backend.table.experiments.copy(), backend.ready, backend.health.piles
     if name is None and page is None and len(experiments) == 1:
         (name,) = experiments
     if name is not None:
         row = backend.table.find(name)
-        return pages.report_page(row, statuses.brief(row), int(time.time() * 1000), live=True, ready=ready)
+        status = with_piles(statuses.brief(row), piles)
+        return pages.report_page(row, status, int(time.time() * 1000), live=True, ready=ready)
     last = pages.page_count(len(experiments))
     if page is not None and page not in map(str, range(1, last + 1)):
         raise ArmstreamError(f"page is {page!r}; it must be from 1 to {last}")
-    return pages.list_page(experiments, statuses.overview, int(page or 1), ready=ready)
+    return pages.list_page(experiments, statuses.overview, int(page or 1), ready=ready, piles=piles)

@@ -24,6 +24,7 @@ from stream_app.service.replies import (
     json_response,
 )
 from stream_app.service.statuses import StatusCache
+from stream_app.views.piles import with_piles
 
 
 class Api:
@@ -86,7 +87,8 @@ class Api:
             row = self.backend.table.find(name)
         except ArmstreamError as error:
             raise RequestError(404, str(error)) from None
-        return json_response(await asyncio.to_thread(self.statuses.of, row))
+        status = await asyncio.to_thread(self.statuses.of, row)
+        return json_response(with_piles(status, self.backend.health.piles))
 
     async def metrics(self, _: web.Request) -> web.Response:
         # In a thread, so that a large scrape does not hold up decisions for all of its length.

@@ -58,6 +58,26 @@ def test_a_log_that_expires_is_warned_of(kafka, admin, caplog):
     assert warning.startswith(f"topic {tallies} has retention.ms=86400000")
 
 
+@pytest.mark.parametrize(
+    ("outcomes", "days"), [({}, 7), ({"retention.ms": "-1"}, 7), ({"retention.ms": "86400000"}, 1)]
+)
+def test_dead_letters_expire_with_the_inputs(kafka, admin, outcomes, days):
+    topics = admin.settings.topics
+    make_by_hand(kafka, topics.outcomes, outcomes)
+    create_missing_topics(admin, shards=1)
+    (found,) = admin.configs([topics.dead_letters]).values()
+    assert (found["cleanup.policy"], int(found["retention.ms"])) == ("delete", days * 86_400_000)
+
+
+def test_dead_letters_that_outlast_the_inputs_are_warned_of(kafka, admin, caplog):
+    letters = admin.settings.topics.dead_letters
+    make_by_hand(kafka, letters, {"retention.ms": "-1"})
+    create_missing_topics(admin, shards=1)
+    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert warning.startswith(f"topic {letters} has retention.ms=-1")
+    assert warning.endswith("set its retention.ms to 604800000")
+
+
 def test_more_replicas_than_brokers_are_refused_when_asked_for(admin):
     with pytest.raises(ArmstreamError, match="only 1 broker"):
         create_missing_topics(admin, replicas=3)

@@ -9,6 +9,7 @@ from stream_app.engine.learn.status import status_of
 from stream_app.service import statuses
 from stream_app.service.metrics import KEEP_FINISHED_S, ExperimentCollector
 from stream_app.service.statuses import MAX_ARMS_FOR_ALL_PAIRS
+from stream_app.views.piles import Pile
 from tests.support.prometheus import promtool
 from tests.support.statuses import FIRST_RESULTS_MS, Overruled, eventful
 from tools.kafka.local import REPO
@@ -193,6 +194,7 @@ def test_the_reference_lists_every_metric_with_its_labels(shop):
     status.effects[0].recent.upper = 1
     backend.health.lag["topic", 0] = backend.health.watermarks_ms[0] = backend.health.cut_deadline_ms = 1
     backend.health.count({("source_records", "web", "skipped"): 1})
+    backend.health.piles = [Pile("topic", None, 5, False, 1, "they are too large", False)]
     backend.health.request_latency.labels("/", 200).observe(1)
     exported = {}
     for family in registry_of(backend, shop=status).collect():

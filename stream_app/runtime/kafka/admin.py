@@ -96,12 +96,23 @@ class Admin:
         return {(each.topic, each.partition): range(first[each].offset, end[each].offset) for each in asked}
 
     def offsets_from(self, partitions: Sequence[Partition], since_ms: int) -> dict[Partition, int]:
-        """Of each one's first record that is stamped then or later, or else of its end."""
-        ends = self.offset_ranges(partitions)  # first, so that a record that comes meanwhile is not passed
-        asked = {TopicPartition(*partition): since_ms for partition in partitions}
-        found = self._retrying("list offsets of", lambda: self._client.list_partition_offsets(asked))
-        offsets = {tuple(each): at.offset for each, at in found.items() if at and at.offset >= 0}
-        return {partition: offsets.get(partition, ends[partition].stop) for partition in partitions}
+        return {partition: span.start for partition, span in self.ranges_from(partitions, since_ms).items()}
+
+    def ranges_from(self, partitions: Sequence[Partition], since_ms: int) -> dict[Partition, range]:
+        """From each one's first record that is stamped then or later, or else from its end, to its end."""
+        asked = [TopicPartition(*partition) for partition in partitions]
+        if not asked:
+            return {}
+        # The ends first, so that a record that comes meanwhile is not passed.
+        ends, found = self._with_new_client(
+            "list offsets of",
+            lambda client: [
+                client.list_partition_offsets(dict.fromkeys(asked, spec))
+                for spec in (OffsetSpec.LATEST, since_ms)
+            ],
+        )
+        starts = ends | {each: at for each, at in found.items() if at and at.offset >= 0}
+        return {(each.topic, each.partition): range(starts[each].offset, ends[each].offset) for each in asked}
 
     def commit(self, commits: Mapping[Partition, Commit]) -> None:
         """For the workers, of which none may be running."""

@@ -32,3 +32,12 @@ def letter_for(letter: DeadLetter, record: KafkaRecord, max_bytes: int) -> Messa
             [*ours, (HEADER_PREFIX + "truncated", b"%d" % size)],
         )
     return whole
+
+
+def facts_of(record: KafkaRecord) -> dict[str, str]:
+    # The worker's headers come last, so they win over any of the same name that the event had.
+    return {
+        name.removeprefix(HEADER_PREFIX): (value or b"").decode(errors="replace")
+        for name, value in record.headers
+        if name.startswith(HEADER_PREFIX)
+    }

@@ -22,12 +22,14 @@ from stream_app.model.sources import Source
 from stream_app.runtime.deployment import POLL_S, Deployment, InputOffsets
 from stream_app.runtime.kafka import bookmarks, inputs_read, trimming
 from stream_app.runtime.kafka.admin import REQUEST_TIMEOUT_MS, Admin
-from stream_app.runtime.kafka.pinning import check_pin, pin
+from stream_app.runtime.kafka.piles import find_piles
+from stream_app.runtime.kafka.pinning import check_pin, pin, pinned_topics
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
 from stream_app.runtime.kafka.wire.batches import Opened, batches_of
 from stream_app.runtime.kafka.wire.connection import MissingOffsetError, connect
 from stream_app.runtime.kafka.wire.records import KafkaRecord, Message
+from stream_app.views.piles import Pile
 
 STALL_TIMEOUT_S = 30
 INPUTS_TIMEOUT_S = 10
@@ -229,6 +231,11 @@ class KafkaDeployment(Deployment):
 
     def put_snapshot_parts(self, shard: int, parts: Mapping[bytes, bytes | None]) -> None:
         self.write((self.settings.topics.snapshots, shard), [(*part, []) for part in parts.items()])
+
+    def piles(self) -> list[Pile]:
+        checkpoint = self._last_checkpoint()  # `status` needs no flags for renamed topics
+        topics = pinned_topics(self.settings, checkpoint.headers if checkpoint else [])
+        return asyncio.run(find_piles(self.admin, topics.dead_letters))
 
     def topics_left_alone(self) -> list[str]:
         return trimming.left_alone(self.admin, self.table().sources.by_topic())

@@ -21,14 +21,18 @@ def pin(settings: KafkaSettings) -> Headers:
     return [(HEADER, msgspec.json.encode(renamed))]
 
 
-def check_pin(settings: KafkaSettings, headers: Headers) -> None:
-    """An older release's checkpoint has none."""
+def pinned_topics(settings: KafkaSettings, headers: Headers) -> Topics:
+    """An older release's checkpoint has none, and then the settings' hold."""
     if not (found := dict(headers).get(HEADER)):
-        return
+        return settings.topics
     try:
-        pinned = Topics.named(settings.group, **msgspec.json.decode(found, type=dict[str, str]))
+        return Topics.named(settings.group, **msgspec.json.decode(found, type=dict[str, str]))
     except msgspec.DecodeError as error:
         raise FormatError(f"header {HEADER} of the policy table is damaged: {error}") from None
+
+
+def check_pin(settings: KafkaSettings, headers: Headers) -> None:
+    pinned = pinned_topics(settings, headers)
     differences = [
         f"--{role.replace('_', '-')}-topic {getattr(pinned, role)}, not {getattr(settings.topics, role)}"
         for role in NAMED_BY_USERS

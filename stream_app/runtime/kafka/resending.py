@@ -11,7 +11,7 @@ from stream_app.engine.route.decoding import REGISTRY_HEADER_BYTES, Decoded, dec
 from stream_app.engine.route.mapping import Mappers
 from stream_app.errors import ArmstreamError, FormatError
 from stream_app.model.events import MAX_TS_MS, MIN_TS_MS
-from stream_app.runtime.kafka.dead_letters import DEAD_LETTER_VERSION, HEADER_PREFIX
+from stream_app.runtime.kafka.dead_letters import DEAD_LETTER_VERSION, facts_of
 from stream_app.runtime.kafka.deployment import KafkaDeployment
 from stream_app.runtime.kafka.settings import Topics
 from stream_app.runtime.kafka.wire.records import KafkaRecord
@@ -59,12 +59,7 @@ def read_letters(deployment: KafkaDeployment, start: int = 0) -> Iterator[Letter
 
 
 def _letter_of(record: KafkaRecord) -> Letter:
-    # The worker's headers come last, so they win over any of the same name that the event had.
-    facts = {
-        name.removeprefix(HEADER_PREFIX): (value or b"").decode(errors="replace")
-        for name, value in record.headers
-        if name.startswith(HEADER_PREFIX)
-    }
+    facts = facts_of(record)
     if facts.get("version") != str(DEAD_LETTER_VERSION):
         raise FormatError(
             f"offset {record.offset} of the dead-letter topic is not a letter of version "

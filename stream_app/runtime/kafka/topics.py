@@ -47,7 +47,15 @@ def create_missing_topics(
         )
     inputs = dict.fromkeys([topics.exposures, topics.outcomes], (count, _STAMPED))
     admin.create(inputs, replicas)
-    largest_event = max(int(each["max.message.bytes"]) for each in admin.configs(inputs).values())
+    of_inputs = admin.configs(inputs).values()
+    largest_event = max(int(each["max.message.bytes"]) for each in of_inputs)
+    # A dead letter is a copy of a record, personal data and all, so it expires as the records do.
+    expiries_ms = [ms for each in of_inputs if (ms := int(each["retention.ms"])) >= 0]
+    letters: Configs = {
+        "cleanup.policy": "delete",
+        "retention.ms": min(expiries_ms, default=-1),
+        "max.message.bytes": max(MAX_RECORD_BYTES, largest_event),
+    }
     fixed = {
         topics.shards: (count, shard_log),
         topics.snapshots: (count, _COMPACTED),
@@ -57,7 +65,7 @@ def create_missing_topics(
     }
     free: dict[str, tuple[int, Configs]] = {
         topics.decisions: (count, _LARGE),
-        topics.dead_letters: (1, _FOREVER | {"max.message.bytes": max(MAX_RECORD_BYTES, largest_event)}),
+        topics.dead_letters: (1, letters),
     }
     facts = admin.create(fixed | free, replicas)
     for name, found in admin.configs(fixed).items():
@@ -70,6 +78,13 @@ def create_missing_topics(
         _check_configs(name, found, wanted)
     for name, found in admin.configs(free).items():
         _check_record_size(name, found, MIN_OUTPUT_RECORD_BYTES)
+        if name == topics.dead_letters and expiries_ms and found["retention.ms"] == "-1":
+            log.warning(
+                "topic %s has retention.ms=-1, so unless --retention cuts it, it keeps copies of refused "
+                "records after the inputs have expired; set its retention.ms to %d",
+                name,
+                min(expiries_ms),
+            )
     return count
 
 

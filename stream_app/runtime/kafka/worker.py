@@ -23,6 +23,7 @@ from stream_app.runtime.kafka.gateway import Gateway
 from stream_app.runtime.kafka.group import Group
 from stream_app.runtime.kafka.learn_loop import LearnLoop
 from stream_app.runtime.kafka.loop import Context, until_one_ends
+from stream_app.runtime.kafka.piles import PileWatch
 from stream_app.runtime.kafka.policies import Policies
 from stream_app.runtime.kafka.route_loop import RouteLoop
 from stream_app.runtime.kafka.wire import bulk
@@ -57,6 +58,7 @@ class KafkaWorker:
             AssignLoop(context),
         )
         self._bookmarks, self._learn = Bookmarks(context), LearnLoop(context, self._policies)
+        self._piles = PileWatch(context)
         self._route = RouteLoop(
             context, self._policies, self._bookmarks, pacer, self._assign.published, self._is_serving
         )
@@ -104,6 +106,7 @@ class KafkaWorker:
         self._policies.start()
         self._gateway.start()
         self._bookmarks.start()
+        self._piles.start()
         work = asyncio.create_task(self._work())
         try:
             # The work goes on meanwhile, since Faust has to run for the worker to leave its group.
@@ -117,7 +120,9 @@ class KafkaWorker:
         finally:
             self._stopping = True
             await self.on_revoked()
-            await asyncio.gather(self._gateway.stop(), self._policies.stop(), self._bookmarks.stop())
+            await asyncio.gather(
+                self._gateway.stop(), self._policies.stop(), self._bookmarks.stop(), self._piles.stop()
+            )
             await asyncio.wait([asyncio.create_task(self._group.stop())], timeout=LEAVE_TIMEOUT_S)
             work.cancel()
 

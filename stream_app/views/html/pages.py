@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 from urllib.parse import urlencode
@@ -19,6 +19,7 @@ from stream_app.views.effects import effects_table
 from stream_app.views.html import charts
 from stream_app.views.html.colours import arm_colours
 from stream_app.views.html.listing import Group, StatusesOf, in_order
+from stream_app.views.piles import Pile
 from stream_app.views.regret import regret_sentence
 from stream_app.views.so_far import first_results, so_far
 from stream_app.views.verdict_style import details_beside_warnings, tone_of
@@ -84,7 +85,12 @@ def page_count(experiments: int) -> int:
 
 
 def list_page(
-    experiments: Mapping[str, ExperimentRow], statuses_of: StatusesOf, page: int, *, ready: bool = True
+    experiments: Mapping[str, ExperimentRow],
+    statuses_of: StatusesOf,
+    page: int,
+    *,
+    ready: bool = True,
+    piles: Sequence[Pile] = (),
 ) -> str:
     groups: dict[Group, list[Status]] = {}
     start = (page - 1) * EXPERIMENTS_A_PAGE
@@ -98,6 +104,7 @@ def list_page(
         "list.html",
         source=f"?page={page}",
         ready=ready,
+        piles=piles,
         groups=groups,
         total=len(experiments),
         page=page,
