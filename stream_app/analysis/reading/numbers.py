@@ -12,8 +12,12 @@ from stream_app.stats.arrays import Floats
 
 DecimalMark = Literal["point", "comma"]
 
-_MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
-_WORDS = pa.array(["false", "true", "no", "yes"])
+_NULLS = ["null", "\\n", "(null)", "[null]", "<null>", "none", "nil", "undefined"]
+_MISSING = pa.array(["", ".", "na", "n/a", "#n/a", "<na>", "nan", "nat", *_NULLS])
+# In pairs of no and yes.
+_WORDS = pa.array(["false", "true", "f", "t", "no", "yes", "n", "y", "off", "on", "b'0'", "b'1'"])
+# How databases write a time, as ISO 8601 has it. A zone's name says nothing beside its offset.
+_TIME_FORMS = {r" ?([+-]\d\d:?\d\d|Z)( [A-Z]+|\[.*\])?$": r"\1", r" (UTC|GMT)$": "Z", "/": "-"}
 _PLAIN = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
 _SPACES = " '\u00a0\u202f\u2019"
 _MARKS = {"point": (".", ","), "comma": (",", ".")}  # before the fraction, and between thousands
@@ -50,7 +54,10 @@ def read_order(file: FileColumns, name: str, decimal: DecimalMark | None) -> Flo
         return read_numbers(file, name, decimal)
     except ArmstreamError as error:
         text = pc.utf8_trim_whitespace(as_text(file, name))
-        text = pc.if_else(pc.equal(text, ""), None, text)
+        text = pc.if_else(pc.is_in(pc.ascii_lower(text), _MISSING), None, text)
+        if pc.any(pc.match_substring_regex(text, r":[\d.]+ |\]$|/")).as_py():
+            for written, standard in _TIME_FORMS.items():
+                text = pc.replace_substring_regex(text, written, standard)
         for zone in (None, "UTC"):
             try:
                 times = text.cast(pa.timestamp("ns", zone)).cast(pa.int64())
