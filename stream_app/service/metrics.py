@@ -148,8 +148,7 @@ def _readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
         yield "winner", labels, arm.arm == status.winner
         for metric in by_arm:
             yield "so_far", labels | {"metric": metric}, arm.so_far[metric]
-    if row.config.is_external:
-        yield "units_in_two_arms_total", {}, status.units_in_two_arms
+    yield "units_in_two_arms_total", {}, status.units_in_two_arms
     yield from _verdict_readings(status)
     yield from _metric_readings(row, status, by_arm)
     yield from _pair_readings(row, status, by_arm)
