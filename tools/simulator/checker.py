@@ -4,6 +4,8 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from fractions import Fraction
+from math import isclose
+from struct import iter_unpack
 
 from stream_app.engine.learn.figures import figures_of
 from stream_app.engine.learn.learning import Learn
@@ -15,6 +17,7 @@ from stream_app.engine.policy_table import PolicyTable
 from stream_app.model.config import RULES, with_current_rules
 from tools.simulator.cluster import compacted
 from tools.simulator.oracle import demand, expect
+from tools.simulator.spellings import copies
 
 
 def check(cluster):
@@ -26,6 +29,7 @@ def check(cluster):
     # A reader who starts after compaction sees only the last row of each key.
     table = PolicyTable(compacted(cluster.policies))
     _check_inputs(cluster, expected, table)
+    _check_copies(cluster, expected, table)
     _check_results(table, expected)
     _check_commands(records, table, expected)
     _check_replay(records, cluster)
@@ -61,6 +65,18 @@ def _check_inputs(cluster, expected, table):
     demand(refused.issuperset(cluster.dead_letters), "a valid event was refused", cluster.dead_letters)
 
 
+def _check_copies(cluster, expected, table):
+    """Every table has had the first experiments. One of the first rules needs copies until it ends."""
+    first = [table.experiments[name] for name, is_first in expected.unfolded.items() if is_first]
+    if not any(row.state in ("running", "paused") for row in first):
+        return
+    for id_, number, offset, kind, index in expected.rows:
+        if kind == "outcomes" and not cluster.topics[id_].deleted:
+            event = cluster.topics[id_].partitions[number][offset].events[kind][index]
+            for unit in copies(str(event["unit"])):
+                demand((id_, number, offset, kind, index, unit) in expected.copies, "a copy was lost", event)
+
+
 def _check_decisions(cluster, expected):
     published = {}
     for line in dict.fromkeys(cluster.decisions):
@@ -94,6 +110,39 @@ def _check_tallies(records, expected):
         _demand_equal(f"tallies of {name}", numbers, getattr(expected, name))
     _check_sightings(firsts.values(), expected)
     _check_drawn_times(firsts.values(), expected)
+    _check_inverse_sums([tally for record in firsts.values() for tally in record.tallies], expected)
+
+
+def _check_inverse_sums(tallies, expected):
+    got, wanted = (
+        defaultdict(list),
+        defaultdict(list),
+    )  # by cell: lists of the six numbers of a tally or a unit
+    for tally in tallies:
+        config, arms = expected.configs[tally.experiment], len(tally.tickets)
+        demand(bool(tally.packed_inverse) == config.is_external, "inverse sums are misplaced", tally)
+        has_closed = cells.cells_of(tally)[:, cells.CLOSED].any()
+        metrics = [config.metrics[id_].name for id_ in tally.metrics] if has_closed else [None]
+        for arm, numbers in enumerate(zip(*iter_unpack(f"<{arms}d", tally.packed_inverse), strict=True)):
+            for index, metric in enumerate(metrics):
+                own = numbers[3 + 3 * index :][:3] if has_closed else (0, 0, 0)
+                got[tally.experiment, tally.epoch, arm, metric].append((*numbers[:3], *own))
+    for (name, epoch, arm, metric), units in expected.weighed.items():
+        for p, reward in units:
+            wanted[name, epoch, arm, metric].append(
+                (p, 1 / p, p**-2, reward / p, reward / p**2, (reward / p) ** 2)
+            )
+            if len(expected.configs[name].arms) == 2:  # it tells the other arm's propensity too
+                wanted[name, epoch, 1 - arm, metric].append((1 - p, 0, 0, 0, 0, 0))
+    for cell in dict.fromkeys([*wanted, *got]):
+        pair = _added_up(got[cell]), _added_up(wanted[cell])
+        is_close = all(isclose(*each, rel_tol=1e-9, abs_tol=1e-8) for each in zip(*pair, strict=True))
+        demand(is_close, "inverse sums differ (where, published, expected)", cell, *pair)
+
+
+def _added_up(inverse_sums):
+    least, *others = zip((1, 0, 0, 0, 0, 0), *inverse_sums, strict=True)
+    return min(least), *map(sum, others)
 
 
 def _check_sightings(records, expected):
@@ -147,6 +196,8 @@ def _check_results(table, expected):
             wanted[tuple(cell[index] for index in kept)] += number
         _demand_equal(f"results for {name}", got[name], wanted)
     _check_so_far(so_far, table, expected)
+    in_two_arms = {name: status_of(row).units_in_two_arms for name, row in table.experiments.items()}
+    _demand_equal("units in two arms", in_two_arms, expected.in_two_arms)
     _demand_equal("results for late", got["late"], expected.late)
     _demand_equal("results outside the window", got["outside"], expected.outside_window)
     unmatched = table.checkpoint.unmatched
@@ -188,7 +239,8 @@ def _is_allowed(command, experiments):
                 own.is_live or own.state == (command.state, command.arm)
             )
         case Switch():
-            return experiments[command.experiment].is_live
+            own = experiments[command.experiment]
+            return own.is_live and not own.config.is_external
     return True
 
 
@@ -238,11 +290,10 @@ def _check_commands(records, table, expected):
             arm == epoch.shipped_arm if state[0] in ("stopped", "shipped") else tickets / 10**9
             for arm, tickets in enumerate(epoch.tickets)
         ]
-        demand(
-            (live.epoch, list(live.propensities.values())) == (row.epoch, shares),
-            "a live policy is stale",
-            live,
-        )
+        # With no weights, another system's split is given as it was when the row was written.
+        is_unknown = own.is_live and row.config.is_external and not row.config.weights
+        is_current = is_unknown or list(live.propensities.values()) == shares
+        demand(live.epoch == row.epoch and is_current, "a live policy is stale", live)
 
 
 def _check_replay(records, cluster):

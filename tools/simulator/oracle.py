@@ -1,18 +1,28 @@
 """What the documents say the results must be, in plain Python, from the events that users sent.
 
 It shares no logic with the engine. From the shard log it takes only what the documents leave to chance:
-the order of records, and the arrival of a row that no broker stamped, which it holds within bounds.
+the order of records; the arrival of a row that no broker stamped, which it holds within bounds; and whether
+route, whose table may lag, still copied a UUID's outcomes.
 """
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
-from stream_app.engine.log.records import Delayed, Epochs, Exposures, Outage, Watermark, read_shard_record
+from stream_app.engine.log.records import (
+    RESPELT,
+    Delayed,
+    Epochs,
+    Exposures,
+    Outage,
+    Watermark,
+    read_shard_record,
+)
+from tools.simulator.spellings import copies, folded
 from tools.simulator.window import Window
 
 FOREVER = float("inf")
@@ -46,7 +56,8 @@ class Enrolment:
     position: int
     config: object  # as it was then
     decision: str
-    hindrances: list = field(default_factory=list)  # each one's position, kind, start and end
+    changes: list = field(default_factory=list)  # to its windows: each one's position, kind and two times
+    is_in_two_arms: bool = False
 
 
 @dataclass
@@ -62,6 +73,7 @@ class Sent:
     exact: bool  # a broker stamped it
     dated: bool
     timed_by_worker: bool
+    experiment: str | None
     matched: bool = False
 
 
@@ -83,10 +95,15 @@ class Expected:
     arrivals: dict = field(default_factory=lambda: defaultdict(list))  # by shard, experiment and epoch
     late: Counter = field(default_factory=Counter)
     outside_window: Counter = field(default_factory=Counter)
+    in_two_arms: Counter = field(default_factory=Counter)
+    # Of external units, by experiment, epoch, arm and metric: each one's propensity and reward.
+    # With no metric, of all that entered.
+    weighed: dict = field(default_factory=lambda: defaultdict(list))
     unmatched: int = 0
-    rows: set = field(
-        default_factory=set
-    )  # the topic, partition, offset, kind and index of each event that was logged
+    rows: set = field(default_factory=set)  # each logged event's topic, partition, offset, kind and index
+    copies: set = field(default_factory=set)  # the same, and a unit that got it
+    # The experiments that began under the first rules, and whether each was there before route started.
+    unfolded: dict = field(default_factory=dict)
     cases: Counter = field(default_factory=Counter)  # which rules the run exercised
 
 
@@ -113,6 +130,9 @@ class _ShardReading:
         self.outcomes = defaultdict(list)  # by unit
         self.unconfirmed = []  # enrolments
         self.heard, self.excused_until = 0, 0
+        self.records = set()  # of the inputs, with the kind of event that was taken from each
+        self.last_offsets = {}  # of outcomes, by input
+        self.adopted = []  # each config, after its position
 
     def take(self, position, record):
         if isinstance(record, Watermark):
@@ -120,39 +140,37 @@ class _ShardReading:
             self.reports.append((position, dict(self.configs), self.watermark))
         elif isinstance(record, Epochs):
             for epoch in record.epochs:
-                self._adopt(position, epoch)
+                self._adopt(position, epoch, is_first_command=record.position == 0)
         elif isinstance(record, Delayed):
             for each in (each for each in self.unconfirmed if record.first <= each.position < record.stop):
-                self.expected.cases["delayed again"] += any(
-                    kind == "delay" for _, kind, *_ in each.hindrances
-                )
-                each.hindrances.append((position, "delay", record.since_ms, record.until_ms))
+                self.expected.cases["delayed again"] += any(kind == "delay" for _, kind, *_ in each.changes)
+                each.changes.append((position, "delay", record.since_ms, record.until_ms))
         elif isinstance(record, Outage):
             since = max(record.since_ms or self.heard, self.declared_at, self.excused_until)
             self.excused_until = max(self.excused_until, record.until_ms)
             for each in self.enrolled.values():
-                each.hindrances.append((position, "outage", since, record.until_ms))
+                each.changes.append((position, "outage", since, record.until_ms))
         else:
             if record.reports:
                 self.reports.append((position, dict(self.configs), self.watermark))
                 self.expected.cases["a block reported"] += 1
-            for index, event, entry, arrival in self._first_copies(record):
+            for index, (event, unit, is_copy), entry, arrival in self._first_copies(record):
                 self.heard = max(self.heard, arrival * record.reports)
                 exact = entry is None or self.cluster.topics[record.inputs[0][0]].stamped_by_broker
-                unit = str(event["unit"])
                 row = record.rows[index]
                 own_mark = 0 if exact else self.marks[tuple(record.inputs[row["input"]])]
                 ts = event.get("ts", max(int(row["arrival"]), own_mark))
                 demand(shard_of(unit, len(self.cluster.shard_logs)) == self.shard, "wrong shard", unit)
                 if isinstance(record, Exposures):
-                    self._decide(position, index, event["experiment"], unit, ts, arrival)
+                    self._decide(position, index, event, unit, ts, arrival)
                 else:
                     id_ = str(event["id"]) if "id" in event else None
                     value = Fraction(str(event.get("value", 1)))
                     timed = entry.by_http or record.rows["arrival"][index] < entry.stamp_ms
-                    self.outcomes[unit].append(
-                        Sent(event["metric"], value, id_, ts, arrival, position, exact, "ts" in event, timed)
-                    )
+                    times = ts, arrival, position, exact, "ts" in event, timed
+                    # A copy is not expected to find a unit.
+                    sent = Sent(event["metric"], value, id_, *times, event.get("experiment"), matched=is_copy)
+                    self.outcomes[unit].append(sent)
 
     def _advance(self, record):
         if record.at_ms >= self.declared_at:
@@ -175,7 +193,7 @@ class _ShardReading:
             self.exposed, min(self.marks[i, n] for i in others for n in range(self.declared[i]))
         )
 
-    def _adopt(self, position, epoch):
+    def _adopt(self, position, epoch, is_first_command):
         name = epoch.experiment
         first = self.expected.epochs.setdefault((name, epoch.number), epoch)
         demand(first == epoch, "an epoch was repeated with other contents", first, epoch)
@@ -187,36 +205,91 @@ class _ShardReading:
             demand(name not in self.ended, "a final state was left", epoch)
             self.current[name] = epoch
             self.expected.configs[name] = self.configs[name] = epoch.config or self.configs[name]
+            self.adopted.append((position, self.configs[name]))
+            if epoch.number == 0 and self.configs[name].rules == 1:
+                self.expected.unfolded[name] = is_first_command
+            self._check_weights(epoch, self.configs[name])
             self.expected.first_rules[name, epoch.number] = self.configs[name].rules == 1
             if self.configs[name].rules > 1:
                 self.upgraded.setdefault(name, position)
             if epoch.state in ("stopped", "shipped"):
                 self.ended[name] = position, self.watermark
 
+    def _check_weights(self, epoch, config):
+        if config.weights and epoch.state in ("running", "paused"):
+            enabled = [weight * bool(n) for weight, n in zip(config.weights, epoch.tickets, strict=True)]
+            for weight, tickets in zip(enabled, epoch.tickets, strict=True):
+                demand(abs(weight / sum(enabled) - tickets / 10**9) < 1e-8, "not the weights", epoch, config)
+            self.expected.cases[f"{config.policy} weights"] += 1
+
+    def _unit_of(self, exposure):
+        unit = str(exposure["unit"])
+        is_unfolded = exposure["experiment"] in self.expected.unfolded
+        self.expected.cases["UUID drawn as spelt" if is_unfolded else "UUID folded"] += folded(unit) != unit
+        return unit if is_unfolded else folded(unit)
+
+    def _events_of(self, block, indices, place, entry):
+        """For these rows of one input record: the event, the unit that gets it, and whether it is a copy."""
+        events, shards = entry.events[place[-1]], len(self.cluster.shard_logs)
+        spelt = [(number, str(event["unit"])) for number, event in enumerate(events)]
+        if isinstance(block, Exposures):
+            ways = [[(number, self._unit_of(event), False) for number, event in enumerate(events)]]
+        else:
+            ways = [[(number, folded(unit), False) for number, unit in spelt]]
+            if self.expected.unfolded:
+                ways.append([(number, each, each != unit) for number, unit in spelt for each in copies(unit)])
+        ways = [[each for each in way if shard_of(each[1], shards) == self.shard] for way in ways]
+        units, flags = block.units, block.packed_flags or bytes(len(block.rows))
+        logged = [(units[index].decode(), bool(flags[index] & RESPELT)) for index in indices]
+        way = next((way for way in ways if [each[1:] for each in way] == logged), None)
+        demand(way, "a record gave other rows", place, logged, ways)
+        for number, unit, is_copy in way:
+            self.expected.copies.add((*place, number, unit))
+            if isinstance(block, Exposures) or unit == folded(unit):
+                self.expected.rows.add((*place, number))
+            self.expected.cases["later event of a record"] += number > 0
+            self.expected.cases["outcome copied"] += is_copy
+        return [(events[number], unit, is_copy) for number, unit, is_copy in way]
+
+    def _are_spare(self, units):
+        """Copies that no experiment needs. A zombie may send them at any time, if its table is another."""
+        is_needed = any(
+            is_first and name not in self.ended for name, is_first in self.expected.unfolded.items()
+        )
+        return not is_needed and all(unit != folded(unit) for unit in units)
+
     def _first_copies(self, block):
-        """Each new row's index, the event as it was sent, its input record and its arrival."""
+        """Each new row's index, its event as `_events_of` gives it, its input record and its arrival."""
         kind = "exposures" if isinstance(block, Exposures) else "outcomes"
-        for index, row in enumerate(block.rows):
-            input_id, offset = tuple(block.inputs[row["input"]]), int(row["offset"])
-            name = *input_id, offset, kind, int(row["index"])
+        places = [(*block.inputs[row["input"]], int(row["offset"]), kind) for row in block.rows]
+        for place, group in groupby(range(len(places)), places.__getitem__):
+            indices, input_id, offset = list(group), place[:2], place[2]
+            row = block.rows[indices[0]]
             arrival = max(int(row["arrival"]), self.marks[input_id], self.watermark)
             arrival = max(arrival, self.exposed) if kind == "exposures" else arrival
             if offset < 0:
                 request = self.cluster.requests[block.reply_to]
                 demand(request.sent_ms <= arrival <= request.landed_ms, "wrong arrival", arrival, request)
                 demand(row["arrival"] == request.sent_ms, "wrong stamp", row, request)
-                self.expected.cases["HTTP exposure"] += 1
-                yield index, request.events[index], None, arrival
-            elif name in self.expected.rows:
+                self.expected.cases["HTTP exposure"] += len(indices)
+                for index, event in enumerate(request.events):
+                    yield index, (event, self._unit_of(event), False), None, arrival
+            elif place in self.records:
                 self.expected.cases["repeated row"] += 1
             else:
-                self.expected.rows.add(name)
+                self.records.add(place)
                 topic = self.cluster.topics[input_id[0]]
                 entry = topic.partitions[input_id[1]][offset]
                 demand(entry.events and entry.state == "committed", "a bad event was logged", entry)
+                events = self._events_of(block, indices, place, entry)
+                is_spare = kind == "outcomes" and self._are_spare([unit for _, unit, _ in events])
+                if is_spare and offset < self.last_offsets.get(input_id, 0):
+                    continue
+                if kind == "outcomes":
+                    self.last_offsets[input_id] = offset
                 # Only a deleted topic stops holding the watermark. Otherwise a stamp that is not from the
                 # future is never moved back, nor on past the moment when the record really came.
-                if not topic.deleted and entry.stamp_ms <= entry.appended_ms:
+                if not (topic.deleted or is_spare) and entry.stamp_ms <= entry.appended_ms:
                     came_ms = entry.appended_ms if topic.stamped_by_broker else entry.visible_ms
                     if topic.name == "tracks":  # it holds the watermark from the moment that it is a source
                         came_ms = max(came_ms, self.cluster.source_published_ms)
@@ -228,41 +301,64 @@ class _ShardReading:
                     self.expected.cases[
                         "future stamp" if entry.stamp_ms > entry.appended_ms else "past stamp"
                     ] += 1
-                self.expected.cases["later event of a record"] += name[-1] > 0
-                yield index, entry.events[kind][name[-1]], entry, arrival
+                for index, event in zip(indices, events, strict=True):
+                    yield index, event, entry, arrival
 
-    def _decide(self, position, index, name, unit, ts, arrival):
-        id_ = f"{self.shard}-{position}-{index}"
+    def _decide(self, position, index, event, unit, ts, arrival):
+        id_, name = f"{self.shard}-{position}-{index}", event["experiment"]
         demand(name in self.current, "an exposure came before its experiment's first epoch", name)
         epoch, config, known = self.current[name], self.configs[name], self.enrolled.get((name, unit))
+        shown = config.arms.index(event["arm"]) if config.is_external else None
         if name in self.ended or (epoch.state == "paused" and not known):
             reason, number, propensity = epoch.state, epoch.number, None
-            arm = epoch.shipped_arm if epoch.state == "shipped" else 0
+            arm = shown if config.is_external else epoch.shipped_arm if epoch.state == "shipped" else 0
+            self.expected.cases["external and not counted"] += config.is_external
         elif known and not epoch.tickets[known.arm]:
             reason, number, propensity, arm = "disabled", epoch.number, None, 0
         else:
             reason = "sticky" if known else "new"
             if not known:
-                arm = draw(name, unit, epoch.tickets)
-                known = Enrolment(
-                    epoch.number, arm, epoch.tickets[arm] / 10**9, ts, arrival, position, config, id_
-                )
+                arm = shown if config.is_external else draw(name, unit, epoch.tickets)
+                propensity = event.get("propensity", epoch.tickets[arm] / 10**9)
+                known = Enrolment(epoch.number, arm, propensity, ts, arrival, position, config, id_)
                 self.enrolled[name, unit] = known
-                self.unconfirmed.append(known)
+                if config.is_external:  # nobody waits for its decision
+                    self.expected.weighed[name, epoch.number, arm, None].append((propensity, 0))
+                else:
+                    self.unconfirmed.append(known)
                 self.expected.entered[name, epoch.number, arm] += 1
                 self.expected.arrivals[self.shard, name, epoch.number].append(arrival)
+            elif config.is_external:
+                self._return(position, known, shown, ts, arrival)
             arm, number, propensity = known.arm, known.epoch, known.propensity
         self.expected.cases[reason] += 1
         self.expected.decisions[id_] = {
             "id": id_,
             "experiment": name,
-            "unit": unit,
+            "unit": str(event["unit"]),
             "arm": config.arms[arm],
             "propensity": propensity,
             "epoch": number,
             "reason": reason,
             "ts": ts,
         }
+
+    def _return(self, position, enrolment, shown, ts, arrival):
+        """Another system has shown a unit an arm once more."""
+        expected, name = self.expected, enrolment.config.name
+        if shown != enrolment.arm and not enrolment.is_in_two_arms:
+            enrolment.is_in_two_arms = True
+            expected.in_two_arms[name] += 1
+            expected.cases["in two arms"] += 1
+        windows = [Window(enrolment, metric) for metric in enrolment.config.metrics]
+        earlier = {"ts": ts < windows[0].ts, "arrival": arrival < windows[0].arrival}
+        if any(earlier.values()) and arrival < min(window.closes for window in windows):
+            enrolment.changes.append((position, "exposure", ts, arrival))
+            expected.arrivals[self.shard, name, enrolment.epoch].append(arrival)
+            expected.cases.update(f"moved to an earlier {what}" for what, is_so in earlier.items() if is_so)
+            expected.cases["several windows moved"] += len({window.length for window in windows}) > 1
+        elif any(earlier.values()):
+            expected.cases["too late to move a window"] += 1
 
     def close_windows(self):
         for (name, unit), enrolment in self.enrolled.items():
@@ -273,7 +369,12 @@ class _ShardReading:
                 sent = [
                     o for o in self.outcomes[unit] if o.metric == metric.name and o.position < end_position
                 ]
-                self._check_delay(window)
+                self.expected.cases["for another experiment"] += any(
+                    o.experiment not in (None, name) for o in sent
+                )
+                sent = [o for o in sent if o.experiment in (None, name)]
+                if not enrolment.config.is_external:
+                    self._check_delay(window)
                 self._sight(cell, window, sent, end_position)
                 if window.closes > end_watermark:
                     self.expected.cases["window dropped"] += 1
@@ -296,27 +397,36 @@ class _ShardReading:
             expected.outside_window[name] += fate in ("early", "after the window")
             expected.cases[fate] += 1
             expected.cases.update(filter(None, [window.excuse(sent, fate)]))
-            expected.cases["skew allowed"] += fate == "counted" and sent.ts < window.enrolment.ts
+            expected.cases["skew allowed"] += fate == "counted" and sent.ts < window.ts
+            expected.cases["counted for the experiment that it named"] += fate == "counted" and bool(
+                sent.experiment
+            )
         reward, capped = window.reward(outcomes)
         expected.closed[cell] += 1
         expected.sums[cell] += reward
         expected.squares[cell] += reward**2
         expected.capped[cell] += capped
+        if window.enrolment.config.is_external:
+            expected.weighed[cell].append((window.enrolment.propensity, reward))
         expected.cases["capped"] += capped
         expected.cases["a metric's own window"] += window.metric.window_ms is not None
 
     def _sight(self, cell, window, outcomes, end_position):
         """An outcome is seen at the first report after it, its exposure and the upgrade, and is judged by the
-        window as it stands then."""
+        window as it stands then, or after the last exposure that moved it."""
         expected, (name, _, arm, metric), enrolment = self.expected, cell, window.enrolment
         since, seen, total = max(enrolment.position, self.upgraded.get(name, FOREVER)), [], 0
         if self.upgraded.get(name, 0) > enrolment.position and window.closes <= self.watermark_at(since):
             return
+        moved = max((at for at, kind, *_ in enrolment.changes if kind == "exposure"), default=0)
         for sent in outcomes:
             report = bisect_left(self.reports, max(since, sent.position), key=lambda report: report[0])
             if report == len(self.reports) or self.reports[report][0] > end_position:
                 break
             position, configs, _ = self.reports[report]
+            if position < moved:
+                position, configs = moved, {each.name: each for at, each in self.adopted if at < moved}
+                expected.cases["sighted again"] += 1
             then = Window(enrolment, window.metric, position)
             rivals = [
                 (other, fate)

@@ -7,6 +7,7 @@ from unittest.mock import patch
 from stream_app.engine.assign import snapshots
 from stream_app.engine.assign.stage import AssignStage
 from stream_app.engine.learn.learning import Learn
+from stream_app.engine.policy_table import PolicyTable
 from tools.simulator import workers
 from tools.simulator.cluster import GRAIN_MS, Cluster
 from tools.simulator.traffic import Traffic, encode
@@ -34,7 +35,7 @@ class Simulation:
             for n in range(routers)
         }
         self._owners = {role: start() for role, start in self._starters.items()}
-        self._frozen, self._strays, self._open = [], [], []
+        self._frozen, self._strays, self._open, self._table = [], [], [], PolicyTable()
 
     def run(self, steps):
         with patch.object(snapshots, "MIN_WORK_BETWEEN_SNAPSHOTS", self.rng.choice([200, 1_000, 5_000])):
@@ -98,7 +99,8 @@ class Simulation:
     def _request(self):
         if self.traffic.configs.keys() <= dict(self.cluster.policies).keys():
             events = [self.traffic.exposure() for _ in range(self.rng.randint(1, 4))]
-            self._strays.append(workers.gateway(self.cluster, events, [encode(e, self.rng) for e in events]))
+            values = [encode(event, self.rng) for event in events]
+            self._strays.append(workers.gateway(self.cluster, self._table, events, values))
 
     def _end_transaction(self):
         if self._open:

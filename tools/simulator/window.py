@@ -12,16 +12,21 @@ def whole_seconds(ms):
 
 
 class Window:
-    """As it stands before `position` of its shard's log."""
+    """As it stands after `position` of its shard's log."""
 
     def __init__(self, enrolment, metric, position=float("inf")):
         self.enrolment, self.metric = enrolment, metric
         self.length = metric.window_ms or enrolment.config.window_ms
-        self.on_time_until = enrolment.arrival + self.length + enrolment.config.grace_ms
+        self.ts, self.arrival = enrolment.ts, enrolment.arrival
         self.decided_from, self.delay, self.retried, self.undated = float("inf"), 0, 0, 0
-        for at, kind, since, until in enrolment.hindrances:
-            if at < position:
-                (self._decide_late if kind == "delay" else self._suffer_outage)(since, until)
+        rules = {"delay": self._decide_late, "outage": self._suffer_outage, "exposure": self._start_earlier}
+        for at, kind, *times in enrolment.changes:
+            if at <= position:
+                rules[kind](*times)
+
+    @property
+    def on_time_until(self):
+        return self.arrival + self.length + self.enrolment.config.grace_ms
 
     @property
     def closes(self):
@@ -51,28 +56,28 @@ class Window:
 
     def counter(self, sent, fate, config_now):
         """The one of a sighting's counters that it is in, if any."""
-        ts = self.enrolment.ts + self._allowances(sent)[0]
+        ts = self.ts + self._allowances(sent)[0]
         if fate == "late":
             if self.enrolment.config.rules == 1:
                 return None
-            ts = self.enrolment.ts // 1_000 * 1_000 + self._delay_for(sent)
+            ts = self.ts // 1_000 * 1_000 + self._delay_for(sent)
             may_be_inside = ts - config_now.skew_ms <= sent.ts < ts + 999 + self.length
             if may_be_inside and sent.arrival > sent.ts + config_now.grace_ms:
                 return "late"
         if fate in ("late", "after the window"):
             return "just_after" if 0 <= sent.ts - ts - self.length < max(self.length, MINUTE_MS) else None
-        is_mistimed = fate == "early" and sent.arrival >= self.enrolment.arrival
+        is_mistimed = fate == "early" and sent.arrival >= self.arrival
         return fate if fate == "counted" or is_mistimed else None
 
     def excuse(self, sent, fate):
         """The name of the rule that decided an outcome which is past the window's first limits, if any."""
         is_late = sent.arrival >= self.on_time_until
-        is_after = sent.ts >= self.enrolment.ts + self.length
+        is_after = sent.ts >= self.ts + self.length
         if not (is_late or is_after):
             return None
         if fate == "counted":
             delay = self._delay_for(sent)
-            if sent.ts >= self.enrolment.ts + self.length + delay:
+            if sent.ts >= self.ts + self.length + delay:
                 return "undated and saved by an outage"
             return "saved by a delay" if sent.arrival < self.on_time_until + delay else "on time by an outage"
         if fate in ("late", "after the window") and sent.arrival < self.closes:
@@ -83,8 +88,8 @@ class Window:
         return None
 
     def fate(self, sent, earlier_ids=()):
-        exposure, rules = self.enrolment, self.enrolment.config
-        lead = exposure.arrival - sent.arrival
+        rules = self.enrolment.config
+        lead = self.arrival - sent.arrival
         longer, later = self._allowances(sent)
         if lead > rules.grace_ms and (sent.exact or lead > rules.skew_ms):
             return "waited too long"
@@ -92,19 +97,22 @@ class Window:
             return "late"
         if sent.id in earlier_ids:
             return "repeated id"
-        if sent.ts >= exposure.ts + self.length + longer:
+        if sent.ts >= self.ts + self.length + longer:
             return "after the window"
-        excused = sent.ts > exposure.ts - rules.skew_ms and not (sent.exact and lead > 0)
-        return "counted" if sent.ts >= exposure.ts or excused else "early"
+        excused = sent.ts > self.ts - rules.skew_ms and not (sent.exact and lead > 0)
+        return "counted" if sent.ts >= self.ts or excused else "early"
+
+    def _start_earlier(self, ts, arrival):
+        self.ts, self.arrival = min(self.ts, ts), min(self.arrival, arrival)
 
     def _decide_late(self, since, until):
-        if delay := whole_seconds(until - self.enrolment.arrival):
+        if delay := whole_seconds(until - self.arrival):
             self.delay, self.decided_from = max(self.delay, delay), min(self.decided_from, since)
 
     def _suffer_outage(self, since, until):
-        lost = whole_seconds(until - max(since, self.enrolment.arrival + self.delay))
+        lost = whole_seconds(until - max(since, self.arrival + self.delay))
         if lost and since < self.closes:
-            if since < self.enrolment.ts + self.length + max(self.delay, self.undated):
+            if since < self.ts + self.length + max(self.delay, self.undated):
                 self.undated = max(self.delay, self.undated) + lost
             self.retried = max(self.delay, self.retried) + lost
 

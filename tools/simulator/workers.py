@@ -142,10 +142,10 @@ def _describe(cluster, stage):
     }
 
 
-def gateway(cluster, events, values):
+def gateway(cluster, table, events, values):
     """One HTTP request. Its blocks are never sent twice, but may land late or not at all."""
     origins, shards = Origins.direct(len(values), cluster.now_ms), len(cluster.shard_logs)
-    columns = exposure_columns(decode_exposures(values, None), origins, shards)
+    columns = exposure_columns(decode_exposures(values, cluster.follow(table).experiments), origins, shards)
     request = Request(columns, b"%d" % len(cluster.requests), cluster.pacers.get(0), may_lag=True)
     asked = {
         key: Asked([events[place] for place in places], cluster.now_ms)

@@ -27,7 +27,7 @@ def note_returns(
     """
     epoch_arms, windows = state.epoch_arms, state.windows
     epoch_arms.reserve(len(answers))
-    epoch_arms.size, moves = _returns(
+    epoch_arms.size, moves, before = _returns(
         block.rows,
         block.arms,
         arrivals,
@@ -38,14 +38,13 @@ def note_returns(
         state.units.store,
         state.units.heads,
         windows.rows,
+        windows.earliest,
     )
     if not len(moves):
         return {}
-    moved = np.unique(moves[:, 0])
-    moved = moved[windows.rows["unit"][moved] < state.header.sighted_units]
-    before = windows.rows[moved]
-    _move(moves, windows.rows, windows.earliest, state.experiments.store, epoch_arms.store, state.units.store)
-    return sightings.sight_again(state, before, windows.rows[moved])
+    moved, firsts = np.unique(moves, return_index=True)
+    is_sighted = windows.rows["unit"][moved] < state.header.sighted_units
+    return sightings.sight_again(state, before[firsts[is_sighted]], windows.rows[moved[is_sighted]])
 
 
 def warm_up() -> None:
@@ -53,8 +52,6 @@ def warm_up() -> None:
     state, block = ShardState(ShardHeader(0)), Exposures([], b"", [])
     state.experiments.append(np.zeros(1, state.experiments.store.dtype))
     note_returns(state, block, np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
-    stores = state.experiments.store, state.epoch_arms.store, state.units.store
-    _move(np.zeros((0, 3), np.int64), state.windows.rows, state.windows.earliest, *stores)
     sightings.sight_again(state, state.windows.rows, state.windows.rows)
 
 
@@ -86,9 +83,14 @@ def _returns(
     units: Rows,
     heads: Heads,
     windows: Rows,
-) -> tuple[int, Integers]:
-    """The new number of epoch arms; and each window that starts too late, with a `ts` and an arrival."""
-    moves, count = np.empty((len(rows) * experiments["spans"].max(), 3), np.int64), 0
+    earliest: Integers,
+) -> tuple[int, Integers, Rows]:
+    """The new number of epoch arms; and for each move, its window's row and what that held before.
+
+    A window moves at once: whether the next exposure is in time must not depend on where its block began.
+    """
+    moved, count = np.empty(len(rows) * experiments["spans"].max(), np.int64), 0
+    before = np.empty(len(moved), windows.dtype)
     for number in range(len(rows)):
         if answers[number, 1] != STICKY or not arms[number]:
             continue
@@ -115,22 +117,17 @@ def _returns(
             window, experiment["window"][0]
         )
         if is_earlier and arrivals[number] < shortest["close_at"]:
-            for span in range(experiment["spans"]):
-                moves[count, 0], moves[count, 1], moves[count, 2] = first + span, row["ts"], arrivals[number]
+            for place in range(first, first + experiment["spans"]):
+                moved[count], before[count] = place, windows[place]
                 count += 1
-    return epoch_arm_count, moves[:count]
+                _move(windows[place], experiment, row["ts"], arrivals[number])
+                segment = place // SEGMENT_ROWS
+                earliest[segment] = min(earliest[segment], windows[place]["close_at"])
+            unit["ts_s"] = window["ts"] // 1_000 if window["ts"] // 1_000 <= MAX_TS_S else 0
+    return epoch_arm_count, moved[:count], before[:count]
 
 
 @compiled
-def _move(
-    moves: Integers, windows: Rows, earliest: Integers, experiments: Rows, epoch_arms: Rows, units: Rows
-) -> None:
-    for number in range(len(moves)):
-        at, ts, arrival_ms = moves[number]
-        window = windows[at]
-        unit = units[window["unit"]]
-        experiment = experiments[epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]]
-        window["close_at"] -= max(arrival_of(window, experiment["window"][window["span"]]) - arrival_ms, 0)
-        window["ts"] = min(window["ts"], ts)
-        unit["ts_s"] = window["ts"] // 1_000 if window["ts"] // 1_000 <= MAX_TS_S else 0
-        earliest[at // SEGMENT_ROWS] = min(earliest[at // SEGMENT_ROWS], window["close_at"])
+def _move(window: Rows, experiment: Rows, ts: int, arrival_ms: int) -> None:
+    window["close_at"] -= max(arrival_of(window, experiment["window"][window["span"]]) - arrival_ms, 0)
+    window["ts"] = min(window["ts"], ts)
