@@ -28,6 +28,8 @@ class DrawnUnits:
         self._enrolled: list[bytes] = []
         self._enrolled_rows = 0
         self._dropped: list[Rows] = []
+        # An earlier exposure may move an external unit's windows, until they close.
+        self._shard, self._ended = shard, list[Rows]()
         # By key: where it was erased, as positions in the log and as the numbers of units until then.
         self._erased_at: dict[int, list[int]] = defaultdict(list)
         self._erased_as: dict[int, int] = {}  # by stand-in, which events that were still on their way got
@@ -40,6 +42,13 @@ class DrawnUnits:
             if self._enrolled_rows >= tables.BATCH_ROWS:
                 self._pack()
         self._dropped += (np.stack([each["serial"], each["window_ms"]]) for each in trace.dropped)
+        for windows in (*trace.dropped, *(closed.units for closed in trace.closed)):
+            self.note_ends(windows)
+
+    def note_ends(self, windows: Rows) -> None:
+        """Of windows that can move no more."""
+        if len(windows := windows.compress(self._shard.are_external(windows["experiment"]))):
+            self._ended.append(np.stack([windows["serial"], windows["ts"], _drawn(windows)["late_from"]]))
 
     def erase(self, position: int, stand_ins: Mapping[int, int]) -> None:
         self._pack()
@@ -52,6 +61,8 @@ class DrawnUnits:
         """After this it takes no more, and can be asked."""
         self._pack()
         self.rows = np.frombuffer(self._packed, _DRAWN)
+        for serials, times, late_from in self._ended:
+            self.rows["ts"][serials], self.rows["late_from"][serials] = times, late_from
         self._erased, self._stand_ins = (
             np.array(list(each), np.uint64) for each in (self._erased_at, self._erased_as)
         )

@@ -24,14 +24,16 @@ from stream_app.model.events import Decision
 
 def explain(logs: Logs, experiment: str, unit: str, progress: Progress = no_progress) -> Story:
     try:
-        folded, _ = uuids.folded(unit.encode()).decode(), experiment.encode()
+        spellings, _ = [each.decode() for each in uuids.spellings(unit.encode())], experiment.encode()
     except UnicodeEncodeError as error:
         raise ArmstreamError(f"{error.object!r} is not UTF-8 text") from None
     # Only an experiment that does not fold UUIDs can have met one in another spelling.
-    story = _follow(_Watch(experiment, unit, logs), logs, progress)
-    if folded == unit or story.draw or story.decisions:
-        return story
-    return _follow(_Watch(experiment, folded, logs), logs, progress)
+    stories = {}
+    for spelt in dict.fromkeys([unit, *spellings]):
+        stories[spelt] = story = _follow(_Watch(experiment, spelt, logs), logs, progress)
+        if story.draw or story.decisions:
+            return story
+    return stories[spellings[0]]
 
 
 def _follow(watch: "_Watch", logs: Logs, progress: Progress) -> Story:
@@ -167,7 +169,7 @@ class _Watch:
             story.decisions.append(decision)
             if decision.reason == "new":
                 self._recall_unit(decision.id, enrolled)
-            elif story.draw and decisions.block.packed_arms:
+            elif story.draw and self._config.is_external:
                 shown = self._config.arms[decisions.block.arms[row] - 1]
                 if shown not in (story.draw.arm, *story.draw.other_arms):
                     story.draw.other_arms.append(shown)

@@ -82,6 +82,7 @@ class OutcomeRows:
         """It uses the shard up."""
         metrics = _Metrics(self._shard)
         for closed in self._shard.close_everything():
+            self._units.note_ends(closed.units)
             self._settle(closed)
         self._flush_blocks()
         self._flush_settled()

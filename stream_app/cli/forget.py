@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, BinaryIO
 
 import typer
@@ -37,13 +37,14 @@ def forget(
     given = _ids(units or [], file)
     ids = set(map(uuids.folded, given))
     with target.open() as deployment:
-        spelt = ids
+        spellings, at_ms = {unit: {unit} for unit in sorted(ids)}, wall_ms()
         if not all(row.folds_uuids for row in deployment.table().experiments.values()):
-            spelt = {each for unit in given for each in uuids.spellings(unit)}
-        command = Forget(wall_ms(), _keys(spelt, deployment.shards), len(ids))
-        execute(deployment, command)
+            for unit in given:
+                spellings[uuids.folded(unit)].update(uuids.usual_spellings(unit))
+        for spelt, count in _in_commands(spellings.values()):
+            execute(deployment, Forget(at_ms, _keys(spelt, deployment.shards), count))
         retention_ms, outside = deployment.table().retention.retention_ms, deployment.topics_left_alone()
-    gone_by_ms = command.at_ms + retention_ms if retention_ms else None
+    gone_by_ms = at_ms + retention_ms if retention_ms else None
     if as_json:
         print_json({"units": len(ids), "gone_by_ms": gone_by_ms, "topics_outside": outside})
     else:
@@ -61,6 +62,18 @@ def _ids(arguments: list[str], file: BinaryIO | None) -> set[bytes]:
     if len(ids) > MAX_UNITS:
         raise ArmstreamError(f"these are {len(ids):,} units; forget at most {MAX_UNITS:,} at a time")
     return ids
+
+
+def _in_commands(spellings: Iterable[set[bytes]]) -> Iterator[tuple[set[bytes], int]]:
+    """As many ids as fit a record, and the number of units whose spellings they are."""
+    ids, units = set[bytes](), 0
+    for own in spellings:
+        if len(ids) + len(own) > MAX_UNITS:
+            yield ids, units
+            ids, units = set(), 0
+        ids |= own
+        units += 1
+    yield ids, units
 
 
 def _keys(ids: set[bytes], shards: int) -> dict[int, list[int]]:

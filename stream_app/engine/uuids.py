@@ -26,5 +26,17 @@ def all_folded(units: list[bytes]) -> list[bytes]:
 def spellings(unit: bytes) -> list[bytes]:
     """The folded one, and then those under which an experiment that does not fold may have drawn it."""
     plain = folded(unit)
-    is_uuid = len(plain) in _LENGTHS and _UUID.fullmatch(plain)
-    return list(dict.fromkeys([plain, plain.upper(), unit])) if is_uuid else [unit]
+    return list(dict.fromkeys([plain, plain.upper(), unit])) if _is_uuid(plain) else [unit]
+
+
+def usual_spellings(unit: bytes) -> list[bytes]:
+    """Those, and the ways in which programs wrap one. Letters of mixed case are too many to list."""
+    own = spellings(unit)
+    if not (_is_uuid(own[0]) and b"-" in unit):
+        return own
+    wrapped = [form % bare for form in (b"{%s}", b"urn:uuid:%s") for bare in (own[0], own[0].upper())]
+    return list(dict.fromkeys([*own, *wrapped, wrapped[-1].upper()]))
+
+
+def _is_uuid(plain: bytes) -> bool:
+    return len(plain) in _LENGTHS and bool(_UUID.fullmatch(plain))

@@ -13,6 +13,7 @@ from stream_app.engine.log.rows import FreshRow
 from tests.audit.forgery import Copy
 from tools.simulator.cluster import compacted
 from tools.simulator.simulation import Simulation
+from tools.simulator.spellings import folded
 from tools.support.queries import status_totals, table_totals
 
 
@@ -75,17 +76,18 @@ def test_forged_fresh_figures_are_caught(forge, complaint):
     assert complaint in replay(logs).difference
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_the_tables_and_the_units_stories_add_up_to_the_status(seed, tmp_path):
+@pytest.mark.parametrize(("seed", "name"), [(0, "steady"), (1, "steady"), (1, "shadow")])
+def test_the_tables_and_the_units_stories_add_up_to_the_status(seed, name, tmp_path):
     cluster = Simulation(seed).run(steps=600)
     logs = logs_of(cluster, compact=True)
     statuses = export(logs, tmp_path / "archive").experiments
     wanted = status_totals(statuses)
     assert table_totals(tmp_path / "archive", wanted) == wanted
 
-    drawn = {d["unit"] for d in map(json.loads, cluster.decisions) if d["experiment"] == "steady"}
-    stories = [explain(logs, "steady", unit) for unit in drawn]
-    (status,) = (each for each in statuses if each.experiment == "steady")
+    drawn = {folded(d["unit"]) for d in map(json.loads, cluster.decisions) if d["experiment"] == name}
+    stories = [explain(logs, name, unit) for unit in drawn]
+    (status,) = (each for each in statuses if each.experiment == name)
+    assert sum(bool(story.draw and story.draw.other_arms) for story in stories) == status.units_in_two_arms
     assert sum(o.fate == "late" for story in stories for o in story.outcomes) == status.late_outcomes
     for arm in status.arms:
         rewards = [reward for s in stories if s.draw and s.draw.arm == arm.arm for reward in s.rewards]

@@ -18,6 +18,7 @@ from stream_app.engine.log.records import Forget, Save
 from tests.audit.archived import rows_of
 from tests.audit.test_faulty_runs import logs_of
 from tools.simulator.simulation import Simulation
+from tools.simulator.spellings import uuid_in
 from tools.support.rig import REVENUE, Rig, design
 
 
@@ -52,17 +53,19 @@ def assert_agrees_with_explain(logs, archive, experiments, units):
         for experiment in experiments:
             story = explain(logs, experiment, unit)
             logged = {o.place: told(asdict(o)) for o in story.outcomes if o.place}
-            paired = {place: each for place, each in logged.items() if story.window_of(each[0])}
+            mine = {place: each for place, each in logged.items() if each[-1] != "other_experiment"}
+            paired = {place: each for place, each in mine.items() if story.window_of(each[0])}
             found = [row for row in own if row["experiment"] == experiment]
             assert list(map(told, found)) == list(paired.values())
             assert all(row["arm"] == story.draw.arm for row in found)
             met |= paired.keys()
-            for place, each in logged.items():
+            for place, each in mine.items():
                 order = ["other_metric", "unmatched", "waiting", "redelivered"]
                 if place not in paired:
                     alone[place] = max(each, alone.get(place, each), key=lambda one: order.index(one[-1]))
         found = [told(row) for row in own if row["experiment"] is None]
-        assert found == [each for place, each in alone.items() if place not in met]
+        in_order = sorted(alone.keys() - met, key=lambda place: list(map(int, place.split("-"))))
+        assert found == [alone[place] for place in in_order]
         seen.update(row["fate"] for row in own)
     return seen
 
@@ -77,7 +80,8 @@ def test_each_row_has_the_fate_that_explain_gives(seed, is_cut, tmp_path, monkey
     assert (report.difference, replay_archive(tmp_path)) == (None, report)
     rows = rows_of(tmp_path, "outcomes")
     assert any(row["unit"] is None for row in rows)
-    units = sorted({row["unit"] for row in rows} - {None})[:25]
+    # Under the first rules a UUID's story may be that of another spelling than its rows have.
+    units = sorted({row["unit"] for row in rows if row["unit"] and not uuid_in(row["unit"])})[:25]
     names = [status.experiment for status in report.experiments]
     assert len(assert_agrees_with_explain(logs, tmp_path, names, units)) >= 4
 

@@ -80,6 +80,11 @@ def cut_if_possible(logs):
     return logs
 
 
+def exposure_of(decision, is_external):
+    fields = ["experiment", "unit", *(["arm", "propensity"] if is_external else [])]
+    return {name: decision[name] for name in fields}
+
+
 def check_moment(earlier, cluster, is_cut, parts, folder):
     """Rows and snapshots are read `earlier` than the logs."""
     logs, path = logs_of(cluster, compact=True), folder.with_suffix(".backup")
@@ -96,12 +101,16 @@ def check_moment(earlier, cluster, is_cut, parts, folder):
         table = pipeline.table
         assert results_of(table) == (by_arm(expected.entered), by_arm(expected.sums))
         assert +Counter({name: row.late for name, row in table.experiments.items()}) == +expected.late
+        assert (
+            +Counter({name: row.crossed for name, row in table.experiments.items()}) == expected.in_two_arms
+        )
         assert table.checkpoint.unmatched == expected.unmatched
         live = {
             name for name, row in table.experiments.items() if row.state == "running" and not row.disabled
         }
         drawn = [d for d in expected.decisions.values() if d["reason"] == "new" and d["experiment"] in live]
-        again = events(*({"experiment": each["experiment"], "unit": each["unit"]} for each in drawn))
+        external = {name for name in live if table.experiments[name].config.is_external}
+        again = events(*(exposure_of(each, each["experiment"] in external) for each in drawn))
         lines = pipeline.assign(again, cluster.now_ms + 2 * DAY_MS) if drawn else []
         for first, second in zip(drawn, map(json.loads, lines), strict=True):
             assert second == first | {"reason": "sticky", "id": second["id"], "ts": second["ts"]}

@@ -23,6 +23,10 @@ class InspectedShard(TracedShard):
     def erased_through(self) -> int:
         return self.header.erased_through
 
+    def are_external(self, experiments: Rows) -> Rows:
+        found: Rows = self.experiments.rows["external_arms"][experiments] > 0
+        return found
+
     def kept_units(self, key: int | None = None) -> Rows:
         """Open and closed ones, in order of serial."""
         chosen = _with_key(self.units.rows, key)

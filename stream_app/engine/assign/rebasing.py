@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from stream_app.engine.assign.sightings import total_key
 from stream_app.engine.assign.state import ShardState
-from stream_app.engine.assign.tables import EPOCH_ARM_BITS, PLACE_BITS
+from stream_app.engine.assign.tables import EPOCH_ARM_BITS, PLACE_BITS, UNREPORTED
 from stream_app.engine.log.records import NEVER_MS, Rows
 
 Mask = NDArray[np.bool_]
@@ -38,6 +38,8 @@ def part_of(state: ShardState, number: int, parts: int, owns: Callable[[Rows], M
     experiments["closed"] //= parts
     if number != header.shard:  # learn has heard nothing of it, and must not hear anything twice
         header.shard, header.reported_close_ms, header.similar_names = number, NEVER_MS, {}
+        for counter in UNREPORTED:
+            experiments[counter] = 0
     tables = {
         "experiments": experiments,
         "epoch_arms": state.epoch_arms.rows,

@@ -243,7 +243,7 @@ class Shard(ShardState):
         self.header.closed_windows = 0
 
     def _report(self, position: int, items: Sequence[Tally | Sightings], unmatched: int) -> list[Tallies]:
-        late, outside_window, crossed = map(self._take_counts, (*UNCOUNTED, "crossed"))
+        late, outside_window, crossed = map(self._take_counts, tables.UNREPORTED)
         next_close_ms = self.next_close_ms
         if not (items or late or crossed or unmatched) and next_close_ms == self.header.reported_close_ms:
             return []

@@ -42,6 +42,7 @@ EXPERIMENT = np.dtype(
         ("steps", "<f8", (MAX_METRICS,)),
     ]
 )
+UNREPORTED = ("late", "outside_window", "crossed")  # its counts since the last report
 # One arm of one epoch. An epoch's arms stand side by side. An external experiment's units may refer to a
 # variation of one, which has other tickets or is for those who were also shown another arm. Its `original`
 # is the row that it varies, plus one.
