@@ -47,6 +47,11 @@ EXERCISED = {
     *("on time by an outage", "undated and saved by an outage", "a producer's, so no outage helps"),
     *("skew allowed", "a metric's own window", "sighted after an upgrade"),
     *(f"sighted as {counter}" for counter in ("counted", "late", "early", "just_after")),
+    *("uniform weights", "external weights", "external and not counted", "in two arms"),
+    *("moved to an earlier ts", "moved to an earlier arrival", "several windows moved"),
+    *("too late to move a window", "sighted again"),
+    *("counted for the experiment that it named", "for another experiment"),
+    *("UUID folded", "UUID drawn as spelt", "outcome copied"),
 }
 
 

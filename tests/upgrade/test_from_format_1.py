@@ -1,20 +1,14 @@
 """The release that wrote format 1 is installed from git, run, killed, and followed by this code."""
 
 import json
-import os
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
 from kafka import KafkaProducer
 
-from tests.support.programs import give_up
-from tools.kafka.local import REPO
 from tools.kafka.verifier import read_all
 from tools.support.workers import Worker, armstream, eventually, new_prefix
 
-RELEASE = "c6eb725"
 CONFIG = """
 [experiments.quick]
 arms = ["a", "b"]
@@ -37,20 +31,6 @@ SOURCE = '[[sources.web.outcomes]]\nunit = "user"\nmetric = "spend"\nvalue = "to
 UNITS = range(600)
 # Enough work for the old release to write a snapshot of its one shard.
 FILLER = [[{"experiment": "ended", "unit": f"{batch}-{n}"} for n in range(10_000)] for batch in range(42)]
-
-
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    """The options with which a command runs the old release."""
-    folder = tmp_path_factory.mktemp("release")
-    if subprocess.run(["git", "-C", REPO, "archive", RELEASE, "-o", folder / "release.tar"]).returncode:
-        give_up(f"this clone lacks commit {RELEASE}; run git fetch --unshallow")
-    subprocess.run(["tar", "-xf", "release.tar", "--one-top-level"], cwd=folder, check=True)
-    install = ["install", "--quiet", "--no-deps", "--target", folder / "site", folder / "release"]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    options = {"cwd": folder / "site", "env": os.environ | {"PYTHONPATH": str(folder / "site")}}
-    assert "sources" not in armstream("--help", **options).stdout
-    return options
 
 
 def succeeds(*words, **options):
