@@ -49,7 +49,7 @@ EXERCISED = {
     *(f"sighted as {counter}" for counter in ("counted", "late", "early", "just_after")),
     *("uniform weights", "external weights", "external and not counted", "in two arms"),
     *("moved to an earlier ts", "moved to an earlier arrival", "several windows moved"),
-    *("too late to move a window", "sighted again"),
+    *("too late to move a window", "sighted again", "an outage was logged before its exposure"),
     *("counted for the experiment that it named", "for another experiment"),
     *("UUID folded", "UUID drawn as spelt", "outcome copied"),
 }

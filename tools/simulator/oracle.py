@@ -56,7 +56,7 @@ class Enrolment:
     position: int
     config: object  # as it was then
     decision: str
-    changes: list = field(default_factory=list)  # to its windows: each one's position, kind and two times
+    changes: list = field(default_factory=list)  # to its windows: each one's position, kind and times
     is_in_two_arms: bool = False
 
 
@@ -132,6 +132,7 @@ class _ShardReading:
         self.heard, self.excused_until = 0, 0
         self.records = set()  # of the inputs, with the kind of event that was taken from each
         self.last_offsets = {}  # of outcomes, by input
+        self.outages = []  # the start and end of each, but for the time before the very first start
         self.adopted = []  # each config, after its position
 
     def take(self, position, record):
@@ -148,6 +149,7 @@ class _ShardReading:
         elif isinstance(record, Outage):
             since = max(record.since_ms or self.heard, self.declared_at, self.excused_until)
             self.excused_until = max(self.excused_until, record.until_ms)
+            self.outages += [(since, record.until_ms)] if since else []
             for each in self.enrolled.values():
                 each.changes.append((position, "outage", since, record.until_ms))
         else:
@@ -323,6 +325,7 @@ class _ShardReading:
                 known = Enrolment(epoch.number, arm, propensity, ts, arrival, position, config, id_)
                 self.enrolled[name, unit] = known
                 if config.is_external:  # nobody waits for its decision
+                    self._recall_outages(position, known)
                     self.expected.weighed[name, epoch.number, arm, None].append((propensity, 0))
                 else:
                     self.unconfirmed.append(known)
@@ -343,6 +346,12 @@ class _ShardReading:
             "ts": ts,
         }
 
+    def _recall_outages(self, position, enrolment):
+        """They count for an external unit whether they were logged before its exposure or after."""
+        enrolment.changes.append((position, "outages", *self.outages))
+        window = Window(enrolment, enrolment.config.metrics[0])
+        self.expected.cases["an outage was logged before its exposure"] += window.retried > 0
+
     def _return(self, position, enrolment, shown, ts, arrival):
         """Another system has shown a unit an arm once more."""
         expected, name = self.expected, enrolment.config.name
@@ -354,6 +363,8 @@ class _ShardReading:
         earlier = {"ts": ts < windows[0].ts, "arrival": arrival < windows[0].arrival}
         if any(earlier.values()) and arrival < min(window.closes for window in windows):
             enrolment.changes.append((position, "exposure", ts, arrival))
+            if earlier["arrival"]:
+                self._recall_outages(position, enrolment)
             expected.arrivals[self.shard, name, enrolment.epoch].append(arrival)
             expected.cases.update(f"moved to an earlier {what}" for what, is_so in earlier.items() if is_so)
             expected.cases["several windows moved"] += len({window.length for window in windows}) > 1

@@ -20,6 +20,7 @@ class Window:
         self.ts, self.arrival = enrolment.ts, enrolment.arrival
         self.decided_from, self.delay, self.retried, self.undated = float("inf"), 0, 0, 0
         rules = {"delay": self._decide_late, "outage": self._suffer_outage, "exposure": self._start_earlier}
+        rules["outages"] = self._suffer_afresh
         for at, kind, *times in enrolment.changes:
             if at <= position:
                 rules[kind](*times)
@@ -115,6 +116,11 @@ class Window:
             if since < self.ts + self.length + max(self.delay, self.undated):
                 self.undated = max(self.delay, self.undated) + lost
             self.retried = max(self.delay, self.retried) + lost
+
+    def _suffer_afresh(self, *outages):
+        self.retried = self.undated = 0
+        for since, until in outages:
+            self._suffer_outage(since, until)
 
     def _delay_for(self, sent):
         slack = 0 if sent.exact else max(ESTIMATE_SLACK_MS, self.enrolment.config.skew_ms)

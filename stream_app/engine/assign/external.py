@@ -3,9 +3,10 @@
 import numpy as np
 
 from stream_app.engine.assign import sightings
-from stream_app.engine.assign.decisions import STICKY
+from stream_app.engine.assign.decisions import NEW, STICKY
 from stream_app.engine.assign.fates import arrival_of
 from stream_app.engine.assign.joins import find_window
+from stream_app.engine.assign.lengthening import excuse_afresh
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import EPOCH_ARM_BITS, MAX_TS_S, SEGMENT_ROWS, Heads
 from stream_app.engine.compiled import compiled
@@ -23,7 +24,8 @@ def note_returns(
     """Counts the units that come back in another arm, and starts each window at its earliest exposure.
 
     Partitions are read in any order, and a window that began at a later visit would depend on what the unit
-    did in between. Returns the changes to what was sighted, by experiment.
+    did in between. Nor may it matter whether an outage was logged first. Returns the changes to what was
+    sighted, by experiment.
     """
     epoch_arms, windows = state.epoch_arms, state.windows
     epoch_arms.reserve(len(answers))
@@ -38,11 +40,13 @@ def note_returns(
         state.units.store,
         state.units.heads,
         windows.rows,
-        windows.earliest,
+        state.outages.rows,
     )
     if not len(moves):
         return {}
     moved, firsts = np.unique(moves, return_index=True)
+    for start in (np.unique(moved // SEGMENT_ROWS) * SEGMENT_ROWS).tolist():
+        windows.index_rows(start, start + 1)
     is_sighted = windows.rows["unit"][moved] < state.header.sighted_units
     return sightings.sight_again(state, before[firsts[is_sighted]], windows.rows[moved[is_sighted]])
 
@@ -83,7 +87,7 @@ def _returns(
     units: Rows,
     heads: Heads,
     windows: Rows,
-    earliest: Integers,
+    outages: Rows,
 ) -> tuple[int, Integers, Rows]:
     """The new number of epoch arms; and for each move, its window's row and what that held before.
 
@@ -92,7 +96,8 @@ def _returns(
     moved, count = np.empty(len(rows) * experiments["spans"].max(), np.int64), 0
     before = np.empty(len(moved), windows.dtype)
     for number in range(len(rows)):
-        if answers[number, 1] != STICKY or not arms[number]:
+        is_new = answers[number, 1] == NEW
+        if not arms[number] or not (len(outages) > 0 if is_new else answers[number, 1] == STICKY):
             continue
         row, slot = rows[number], epoch_arms[answers[number, 0]]["experiment"]
         at = np.int64(heads[row["key"] & np.uint64(len(heads) - 1)]) - 1
@@ -113,16 +118,15 @@ def _returns(
             continue
         first = find_window(windows, int(at), 0)
         window, shortest = windows[first], windows[first + experiment["spans"] - 1]
-        is_earlier = row["ts"] < window["ts"] or arrivals[number] < arrival_of(
-            window, experiment["window"][0]
-        )
-        if is_earlier and arrivals[number] < shortest["close_at"]:
-            for place in range(first, first + experiment["spans"]):
+        came_earlier = arrivals[number] < arrival_of(window, experiment["window"][0])
+        if is_new or ((came_earlier or row["ts"] < window["ts"]) and arrivals[number] < shortest["close_at"]):
+            stop = first + experiment["spans"]
+            for place in range(first, stop):
                 moved[count], before[count] = place, windows[place]
                 count += 1
                 _move(windows[place], experiment, row["ts"], arrivals[number])
-                segment = place // SEGMENT_ROWS
-                earliest[segment] = min(earliest[segment], windows[place]["close_at"])
+            if is_new or came_earlier:
+                excuse_afresh(windows[first:stop], outages, experiments, epoch_arms, units)
             unit["ts_s"] = window["ts"] // 1_000 if window["ts"] // 1_000 <= MAX_TS_S else 0
     return epoch_arm_count, moved[:count], before[:count]
 

@@ -52,6 +52,15 @@ def excuse(state: ShardState, outage: Outage) -> None:
     header.excused_until_ms = max(header.excused_until_ms, outage.until_ms)
     _excuse(state.windows.rows, since_ms, outage.until_ms, *_stores(state))
     state.windows.index()
+    # Before the very first start, nobody was kept waiting.
+    if since_ms and outage.until_ms - since_ms >= MIN_DELAY_MS:
+        state.outages.append(np.array([(since_ms, outage.until_ms)], tables.OUTAGE))
+
+
+def pass_outages(state: ShardState) -> None:
+    outages = state.outages
+    if outages.size and outages.rows["until"][0] <= state.header.watermark_ms:
+        outages.keep(outages.rows["until"] > state.header.watermark_ms)
 
 
 def warm_up() -> None:
@@ -108,6 +117,20 @@ def _delay(
         window["close_at"] += (added_s(window) - added_before_s) * 1_000
         unit, ts_s = units[window["unit"]], window["ts"] // 1_000 + delay_s
         unit["ts_s"] = ts_s if unit["ts_s"] and ts_s <= MAX_TS_S else 0
+
+
+@compiled
+def excuse_afresh(windows: Rows, outages: Rows, experiments: Rows, epoch_arms: Rows, units: Rows) -> None:
+    """For an external unit whose exposure is read after outages that it had to wait out.
+
+    No delay makes up for those, and its outcomes were refused all the same.
+    """
+    for number in range(len(windows)):
+        window = windows[number]
+        window["close_at"] -= added_s(window) * 1_000
+        window["retried_s"] = window["undated_s"] = 0
+    for number in range(len(outages)):
+        _excuse(windows, outages[number]["since"], outages[number]["until"], experiments, epoch_arms, units)
 
 
 @compiled

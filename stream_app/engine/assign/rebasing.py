@@ -47,6 +47,7 @@ def part_of(state: ShardState, number: int, parts: int, owns: Callable[[Rows], M
         "windows": windows,
         "outcomes": state.outcomes.rows.compress(own_outcomes),
         "totals": _totals_of(state, units[windows["unit"]]),
+        "outages": state.outages.rows,
     }
     return ShardState(header, tables)
 

@@ -86,6 +86,7 @@ class Shard(ShardState):
             case Watermark():
                 lengthening.confirm(self, record.published)
                 inputs.advance(self.header, record, lengthening.earliest_unconfirmed_ms(self))
+                lengthening.pass_outages(self)
                 erasing.finish_erasures(self)
                 return Output(tallies=self._settle(position, record.sweeps_by_metric))
             case Epochs():

@@ -4,6 +4,8 @@ from stream_app.engine.assign import designs, tables
 from stream_app.engine.log.records import Rows
 from stream_app.engine.log.snapshots import ShardHeader
 
+_TABLES = ("experiments", "epoch_arms", "units", "windows", "outcomes", "totals", "unconfirmed", "outages")
+
 
 class ShardState:
     def __init__(self, header: ShardHeader, stored: dict[str, Rows] | None = None) -> None:
@@ -16,6 +18,7 @@ class ShardState:
         self.outcomes = tables.KeyedTable(tables.OUTCOME)
         self.totals = tables.KeyedTable(tables.TOTAL)
         self.unconfirmed = tables.Table(tables.UNCONFIRMED)
+        self.outages = tables.Table(tables.OUTAGE)
         for name, table in self.tables().items():
             if stored and name in stored:
                 table.load(stored.pop(name))
@@ -24,7 +27,4 @@ class ShardState:
             designs.describe(row, config)
 
     def tables(self) -> dict[str, tables.Table]:
-        return {
-            name: getattr(self, name)
-            for name in ("experiments", "epoch_arms", "units", "windows", "outcomes", "totals", "unconfirmed")
-        }
+        return {name: getattr(self, name) for name in _TABLES}

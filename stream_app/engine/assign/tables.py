@@ -80,6 +80,8 @@ WINDOW = np.dtype(
 # A block whose decisions may yet turn out late: its position as in their ids, the rows of the units that it
 # drew, and the earliest arrival among them.
 UNCONFIRMED = np.dtype([(name, "<i8") for name in ("place", "first_unit", "stop_unit", "arrival")])
+# One that the watermark has not passed, so that exposures from before its end may still be read.
+OUTAGE = np.dtype([("since", "<i8"), ("until", "<i8")])
 # `place` is the block's position in the log, shifted left by PLACE_BITS, plus the row.
 OUTCOME = np.dtype(
     [
