@@ -86,6 +86,7 @@ class Shard(ShardState):
             case Watermark():
                 lengthening.confirm(self, record.published)
                 inputs.advance(self.header, record, lengthening.earliest_unconfirmed_ms(self))
+                lengthening.pass_outages(self)
                 erasing.finish_erasures(self)
                 return Output(tallies=self._settle(position, record.sweeps_by_metric))
             case Epochs():
@@ -243,7 +244,7 @@ class Shard(ShardState):
         self.header.closed_windows = 0
 
     def _report(self, position: int, items: Sequence[Tally | Sightings], unmatched: int) -> list[Tallies]:
-        late, outside_window, crossed = map(self._take_counts, (*UNCOUNTED, "crossed"))
+        late, outside_window, crossed = map(self._take_counts, tables.UNREPORTED)
         next_close_ms = self.next_close_ms
         if not (items or late or crossed or unmatched) and next_close_ms == self.header.reported_close_ms:
             return []

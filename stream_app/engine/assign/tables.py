@@ -43,6 +43,7 @@ EXPERIMENT = np.dtype(
         ("steps", "<f8", (MAX_METRICS,)),
     ]
 )
+UNREPORTED = ("late", "outside_window", "crossed")  # its counts since the last report
 # One arm of one epoch. An epoch's arms stand side by side. An external experiment's units may refer to a
 # variation of one, which has other tickets or is for those who were also shown another arm. Its `original`
 # is the row that it varies, plus one.
@@ -80,6 +81,8 @@ WINDOW = np.dtype(
 # A block whose decisions may yet turn out late: its position as in their ids, the rows of the units that it
 # drew, and the earliest arrival among them.
 UNCONFIRMED = np.dtype([(name, "<i8") for name in ("place", "first_unit", "stop_unit", "arrival")])
+# One that the watermark has not passed, so that exposures from before its end may still be read.
+OUTAGE = np.dtype([("since", "<i8"), ("until", "<i8")])
 # `place` is the block's position in the log, shifted left by PLACE_BITS, plus the row.
 OUTCOME = np.dtype(
     [
