@@ -124,7 +124,7 @@ class PolicyTable:
         if not isinstance(row, ExperimentRow):
             return
         if isinstance(live, LivePolicy) and live.epoch > row.epoch and live.state == row.state:
-            tickets = [round(share * TICKETS) for share in live.propensities.values()]
+            tickets = [round(share * TICKETS) for share in live.propensities.values()] or row.tickets
             row = replace(row, epoch=live.epoch, tickets=tickets)
         position, figures = self._figures.get(name, (-1, None))
         if figures and position > row.position:

@@ -120,6 +120,16 @@ def test_an_arm_that_is_never_logged_is_a_wrong_split():
     assert rig.advance(1).sample_ratio.mismatch
 
 
+def test_an_arm_with_too_few_units_to_weigh_has_no_effect_yet():
+    rig = Rig(external(3))
+    for unit in range(6):
+        rig.expose(unit, arm=ARMS[unit % 3], propensity=0.3)
+    rig.record(1, "purchase")
+    rig.advance()
+    rig.change("shipped", "green")
+    assert "Nothing is known yet of green against control" in rig.status().verdict.text
+
+
 def test_a_unit_in_two_arms_counts_once_for_its_first_and_is_warned_of():
     rig = Rig(external(3, weights=[1, 1, 1]))
     first = rig.expose("u", arm="green", propensity=0.25)

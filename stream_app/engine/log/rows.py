@@ -170,6 +170,8 @@ class ExperimentRow(Record, array_like=False):
     def live_policy(self) -> LivePolicy:
         name, arms = self.config.name, self.config.arms
         propensities = dict(zip(arms, self.propensities(), strict=True))
+        if self.config.is_external and not self.config.weights:
+            propensities = {}
         return LivePolicy(
             self.position, name, self.state, self.epoch, propensities, list(compress(arms, self.active))
         )

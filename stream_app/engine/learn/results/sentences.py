@@ -12,7 +12,8 @@ def effect(facts: Facts, index: int, arm: int, versus: int) -> str:
     config, summary, cell = facts.row.config, facts.summary, (index, arm, versus)
     metric, arms = config.metrics[index], config.arms
     pair = [arm, versus]
-    if not (facts.closed.units[index, pair].all() and facts.closed.squares[index, pair].any()):
+    has_data = facts.closed.units[index, pair].all() and facts.closed.squares[index, pair].any()
+    if not (has_data and math.isfinite(summary.estimate[cell])):
         return f"Nothing is known yet of {arms[arm]} against {arms[versus]}."
     estimate, interval = _figures(metric, summary.estimate[cell], summary.lower[cell], summary.upper[cell])
     lift = f" ({wording.lift(summary.lift[cell])})" if math.isfinite(summary.lift[cell]) else ""
