@@ -121,7 +121,7 @@ def test_an_arm_that_is_never_logged_is_a_wrong_split():
 
 
 def test_an_arm_with_too_few_units_to_weigh_has_no_effect_yet():
-    rig = Rig(external(3))
+    rig = Rig(external(3), shards=1)
     for unit in range(6):
         rig.expose(unit, arm=ARMS[unit % 3], propensity=0.3)
     rig.record(1, "purchase")
