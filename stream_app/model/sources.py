@@ -9,6 +9,7 @@ import msgspec
 
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import check_names, check_range, check_table, naming, refuse_unknown_keys
+from stream_app.model.zones import zone_named
 
 MAX_SOURCES = 100
 MAX_SOURCE_BYTES = 64 * 1024
@@ -55,6 +56,7 @@ class Source(msgspec.Struct, frozen=True):
     id: str | None = None
     exposures: tuple[ExposureRule, ...] = ()
     outcomes: tuple[OutcomeRule, ...] = ()
+    zone: str | None = None  # of times that name none
 
     @property
     def rules(self) -> list[ExposureRule | OutcomeRule]:
@@ -100,6 +102,8 @@ def build_source(name: str, table: Any) -> Source:
             )
         for path in filter(lambda path: path is not None, (source.ts, source.id)):
             keys_of(str(path))
+        if source.zone is not None and zone_named(source.zone) is None:
+            raise ArmstreamError(f'zone is {source.zone!r}; write "UTC", or a name such as "Europe/Paris"')
         check_range("the number of rules", len(source.rules), 1, MAX_RULES)
         check_range(
             "the size of its definition, in bytes,", len(msgspec.json.encode(source)), 0, MAX_SOURCE_BYTES
