@@ -13,14 +13,13 @@ from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import Apply, Change, Command, Switch
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import build_experiment, parse_duration_ms
-from stream_app.model.events import Decision, Exposure, Outcome, encode
+from stream_app.model.encoding import Arm, Number, Unit, encode_exposures, encode_outcome
+from stream_app.model.events import Decision, Outcome
 from stream_app.model.reasons import State
 from stream_app.model.status import Status
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
-
-Unit = str | int
 
 _decode_decisions = msgspec.json.Decoder(Decision).decode_lines
 
@@ -67,22 +66,28 @@ class Experiment:
         self._advance()
         self._store.close()
 
-    def assign(self, unit: Unit) -> Decision:
-        return self.assign_many([unit])[0]
+    def assign(self, unit: Unit, *, arm: Arm = None, propensity: Number = None) -> Decision:
+        """Only an external experiment takes an `arm`, and the `propensity` that it had."""
+        return self.assign_many([unit], arms=[arm], propensities=[propensity])[0]
 
-    def assign_many(self, units: Iterable[Unit]) -> list[Decision]:
-        if isinstance(units, str):
-            raise ArmstreamError(f"units is the string {units!r}; give a list, or call assign")
+    def assign_many(
+        self,
+        units: Iterable[Unit],
+        *,
+        arms: Arm | Iterable[Arm] = None,
+        propensities: Number | Iterable[Number] = None,
+    ) -> list[Decision]:
+        """Give one arm or propensity for all, or one for each unit."""
+        exposures = encode_exposures(self.config.name, units, None, arms, propensities)
         if not 0 <= self._now_ms() - self._advanced_at_ms < pacing.BUSY_WATERMARK_MS:
             self._advance()
-        exposures = [encode(Exposure(self.config.name, unit)) for unit in units]
         return _decode_decisions(b"\n".join(self._pipeline.assign(exposures, self._now_ms())))
 
-    def track(self, unit: Unit, metric: str, value: float = 1.0, id: Unit | None = None) -> None:
-        self.track_many([Outcome(unit, metric, value, id)])
+    def track(self, unit: Unit, metric: str, value: Number = 1.0, id: Unit | None = None) -> None:
+        self.track_many([Outcome(unit, metric, value, id)])  # type: ignore[arg-type]
 
     def track_many(self, outcomes: Iterable[Outcome]) -> None:
-        self._pipeline.record(list(map(encode, outcomes)), self._now_ms())
+        self._pipeline.record(list(map(encode_outcome, outcomes)), self._now_ms())
 
     def skip(self, duration: str | timedelta | None = None) -> None:
         """Move time on: by default far enough to close every open window."""

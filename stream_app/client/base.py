@@ -2,11 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from decimal import Decimal
 from typing import Self
 
-from stream_app.client.events import Outcome, Unit
-from stream_app.model.events import Timestamp
+from stream_app.client.events import Outcome
+from stream_app.model.encoding import Number, Time, Unit
 
 
 class Connection(ABC):
@@ -25,13 +24,14 @@ class Tracker(Connection):
         self,
         unit: Unit,
         metric: str,
-        value: float | Decimal = 1.0,
+        value: Number = 1.0,
         *,
         id: Unit | None = None,
-        ts: Timestamp = None,
+        ts: Time = None,
+        experiment: str | None = None,
     ) -> None:
         """Send one outcome, as `track_many` does. To call again after an error, give an `id`."""
-        self.track_many([Outcome(unit, metric, value, id, ts)])
+        self.track_many([Outcome(unit, metric, value, id, ts, experiment)])
 
     @abstractmethod
     def track_many(self, outcomes: Iterable[Outcome]) -> None: ...

@@ -4,30 +4,25 @@
 # mypy: disable-error-code="assignment"
 
 import uuid
-from decimal import Decimal
 from typing import Literal
 
 from stream_app.model import events
+from stream_app.model.encoding import Number, Time, Unit, plain_id
+from stream_app.model.placeholders import is_placeholder
 from stream_app.model.reasons import Reason
-
-Unit = str | int | uuid.UUID
-
-
-class Exposure(events.Exposure):
-    unit: Unit
 
 
 class Outcome(events.Outcome):
     """Gets a random `id` if it has none, so sending the same object again counts once."""
 
     unit: Unit
-    value: float | Decimal = 1.0
+    value: Number = 1.0
     id: Unit | None = None
+    ts: Time = None
 
     def __post_init__(self) -> None:
         # `ts` is left to the worker: a clock here that ran behind would put outcomes before their exposures.
-        self.value = float(self.value)  # JSON's true is no number
-        if self.id is None or self.id == "":
+        if self.id is None or is_placeholder(str(plain_id(self.id))):
             self.id = uuid.uuid4().hex
 
 

@@ -12,9 +12,18 @@ import msgspec
 import urllib3
 
 from stream_app.client.base import Tracker
-from stream_app.client.events import Decision, Exposure, Outcome, Unit
+from stream_app.client.events import Decision, Outcome
 from stream_app.errors import ArmstreamError, UnavailableError
-from stream_app.model.events import Timestamp, encode
+from stream_app.model.encoding import (
+    Arm,
+    Number,
+    Time,
+    Unit,
+    encode_exposures,
+    encode_outcome,
+    listed,
+    plain_id,
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,19 +74,38 @@ class Client(Tracker):
         self._pool.clear()
 
     def assign(
-        self, experiment: str, unit: Unit, *, fallback: str | None = None, ts: Timestamp = None
+        self,
+        experiment: str,
+        unit: Unit,
+        *,
+        fallback: str | None = None,
+        ts: Time = None,
+        arm: Arm = None,
+        propensity: Number = None,
     ) -> Decision:
-        """The unit's arm. With a `fallback` arm, a failure is logged and not raised."""
-        return self.assign_many(experiment, [unit], fallback=fallback, ts=ts)[0]
+        """The unit's arm. With a `fallback` arm, a failure is logged and not raised.
+
+        `arm` and `propensity` are for an external experiment: what another system chose, and its chance.
+        """
+        return self.assign_many(
+            experiment, [unit], fallback=fallback, ts=ts, arms=[arm], propensities=[propensity]
+        )[0]
 
     def assign_many(
-        self, experiment: str, units: Iterable[Unit], *, fallback: str | None = None, ts: Timestamp = None
+        self,
+        experiment: str,
+        units: Iterable[Unit],
+        *,
+        fallback: str | None = None,
+        ts: Time = None,
+        arms: Arm | Iterable[Arm] = None,
+        propensities: Number | Iterable[Number] = None,
     ) -> list[Decision]:
-        """One request, so at most 10,000 units."""
-        if isinstance(units, str | bytes):  # each character would be enrolled as a unit
-            raise ArmstreamError("units is one string; give a list, or call assign")
-        exposures = [Exposure(experiment, unit, ts) for unit in units]
+        """One request, so at most 10,000 units. Give one arm or propensity for all, or one for each."""
+        ids = listed(units)
         try:
+            ids = list(map(plain_id, ids))
+            exposures = encode_exposures(experiment, ids, ts, arms, propensities)
             return self._call("/v1/assign", exposures, list[Decision])
         except ArmstreamError as error:
             if fallback is None:
@@ -85,17 +113,17 @@ class Client(Tracker):
             if time.monotonic() >= self._quiet_until_s:
                 self._quiet_until_s = time.monotonic() + WARNING_INTERVAL_S
                 log.warning("using the fallback arm of %r: %s", experiment, error)
-            return [Decision(experiment, str(each.unit), fallback, reason="fallback") for each in exposures]
+            return [Decision(experiment, str(unit), fallback, reason="fallback") for unit in ids]
 
     def track_many(self, outcomes: Iterable[Outcome]) -> None:
         """At most 10,000, durable once it returns. After an error the same objects may be sent again."""
-        self._call("/v1/outcomes", list(outcomes), _Accepted)
+        self._call("/v1/outcomes", list(map(encode_outcome, outcomes)), _Accepted)
 
     def status(self, experiment: str) -> dict[str, Any]:
         return self._call(f"/v1/experiments/{quote(experiment, safe='')}", None, dict[str, Any])
 
-    def _call(self, path: str, events: list[Any] | None, reply_type: type[T]) -> T:
-        body = None if events is None else encode(events)
+    def _call(self, path: str, events: list[bytes] | None, reply_type: type[T]) -> T:
+        body = None if events is None else b"[%s]" % b",".join(events)
         deadline_s, pause_s = time.monotonic() + self._timeout, FIRST_PAUSE_S
         left_s = self._timeout
         while True:

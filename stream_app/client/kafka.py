@@ -12,9 +12,10 @@ from kafka.errors import CommitFailedError, KafkaError, RebalanceInProgressError
 from kafka.structs import OffsetAndMetadata
 
 from stream_app.client.base import Connection, Tracker
-from stream_app.client.events import Decision, Exposure, Outcome, Unit
+from stream_app.client.events import Decision, Outcome
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
-from stream_app.model.events import Timestamp, encode
+from stream_app.model.encoding import Arm, Number, Time, Unit, encode_exposures, encode_outcome
+from stream_app.model.events import encode
 
 # Starts the metadata of a committed offset, and gives its format's version.
 METADATA_PREFIX = "armstream1:"
@@ -59,13 +60,16 @@ class EventProducer(Tracker):
         with _translating("connect to Kafka"):
             self._producer = KafkaProducer(bootstrap_servers=bootstrap_servers, **defaults | options)
 
-    def expose(self, experiment: str, unit: Unit, *, ts: Timestamp = None) -> None:
-        """The decision comes on the decisions topic."""
-        self.send(self._exposures_topic, encode(Exposure(experiment, unit, ts)))
+    def expose(
+        self, experiment: str, unit: Unit, *, ts: Time = None, arm: Arm = None, propensity: Number = None
+    ) -> None:
+        """The decision comes on the decisions topic. Only an external experiment takes an `arm`."""
+        [exposure] = encode_exposures(experiment, [unit], ts, [arm], [propensity])
+        self.send(self._exposures_topic, exposure)
 
     def track_many(self, outcomes: Iterable[Outcome]) -> None:
         for outcome in outcomes:
-            self.send(self._outcomes_topic, encode(outcome))
+            self.send(self._outcomes_topic, encode_outcome(outcome))
 
     def send(self, topic: str, event: bytes) -> None:
         """An event that is JSON already."""

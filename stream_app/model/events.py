@@ -22,7 +22,10 @@ UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
 UnitId = Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARS)] | int
-Timestamp = Annotated[float, Meta(ge=MIN_TS_MS, lt=MAX_TS_MS)] | Annotated[datetime, Meta(tz=True)] | None
+Moment = Annotated[float, Meta(ge=MIN_TS_MS, lt=MAX_TS_MS)] | Annotated[datetime, Meta(tz=True)]
+ArmName = Name | int
+Propensity = Annotated[float, Meta(ge=MIN_PROPENSITY, le=1 - MIN_PROPENSITY)]
+Value = Annotated[float, Meta(ge=-MAX_VALUE, le=MAX_VALUE)]
 
 
 class Exposure(msgspec.Struct, omit_defaults=True, gc=False):
@@ -30,9 +33,9 @@ class Exposure(msgspec.Struct, omit_defaults=True, gc=False):
 
     experiment: Name
     unit: UnitId
-    ts: Timestamp = None
-    arm: Name | int | None = None
-    propensity: Annotated[float, Meta(ge=MIN_PROPENSITY, le=1 - MIN_PROPENSITY)] | None = None
+    ts: Moment | None = None
+    arm: ArmName | None = None
+    propensity: Propensity | None = None
 
 
 class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
@@ -40,9 +43,9 @@ class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
 
     unit: UnitId
     metric: Name
-    value: Annotated[float, Meta(ge=-MAX_VALUE, le=MAX_VALUE)] = 1.0
+    value: Value = 1.0
     id: Annotated[str, Meta(max_length=MAX_ID_CHARS)] | int | None = None
-    ts: Timestamp = None
+    ts: Moment | None = None
     experiment: Name | None = None  # with one, it counts for no other
 
 

@@ -1,12 +1,14 @@
 """Reads a request's JSON, refusing what is past a limit before any of it is decoded."""
 
 import asyncio
+import codecs
 import zlib
 
 import msgspec
 import numpy as np
 from aiohttp import web
 
+from stream_app.engine.route.lines import why_not_json
 from stream_app.service.batcher import OverloadedError
 from stream_app.service.replies import RequestError
 
@@ -57,7 +59,7 @@ async def events_of(request: web.Request) -> tuple[list[bytes], bool]:
     try:
         return list(map(bytes, _split_array(body))), True
     except msgspec.DecodeError as error:
-        raise RequestError(400, f"the body is not valid JSON: {error}") from None
+        raise RequestError(400, f"the body is {why_not_json(body, error)}") from None
 
 
 async def body_of(request: web.Request) -> bytes:
@@ -73,6 +75,7 @@ async def body_of(request: web.Request) -> bytes:
     encoding = request.headers.get("Content-Encoding", "identity").lower()
     if encoding != "identity":
         body = _decompress(body, encoding)
+    body = body.removeprefix(codecs.BOM_UTF8)
     if body.startswith(b"\0"):  # the decoder would skip a schema registry's header, which only Kafka has
         raise RequestError(400, "the body is not valid JSON: it starts with a zero byte")
     _check_shape(body)

@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 
 from stream_app.engine.log.rows import ExperimentRow
-from stream_app.model.events import Decision
+from stream_app.model.events import BadEventError, Decision
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.service.backend import Backend
 from stream_app.service.bodies import body_of
@@ -21,7 +21,7 @@ ErrorCode = Literal["PARSE_ERROR", "TARGETING_KEY_MISSING", "INVALID_CONTEXT", "
 class FlagContext(msgspec.Struct, rename="camel"):
     """`targetingKey` is the unit. Other attributes are ignored."""
 
-    targeting_key: str | int | None = None
+    targeting_key: str | int | float | None = None
 
 
 class FlagRequest(msgspec.Struct):
@@ -59,8 +59,15 @@ class Ofrep:
         unit = (await _context_of(request)).targeting_key
         if unit in (None, ""):
             raise FlagError("TARGETING_KEY_MISSING", "the context needs a targetingKey, which names the unit")
-        exposure = msgspec.json.encode({"experiment": request.match_info["key"], "unit": unit})
-        [answer] = await self._intake.assign([exposure])
+        name = request.match_info["key"]
+        try:
+            [answer] = await self._intake.assign([msgspec.json.encode({"experiment": name, "unit": unit})])
+        except BadEventError as error:
+            if error.problem.field == "arm":
+                raise FlagError("GENERAL", _chosen_elsewhere(name)) from None
+            if error.problem.field == "unit":
+                raise FlagError("INVALID_CONTEXT", f"targetingKey: {error.problem.cause}") from None
+            raise
         decision = msgspec.json.decode(answer, type=Decision)
         facts: dict[str, Any] = {"id": decision.id, "reason": decision.reason, "epoch": decision.epoch}
         if decision.propensity is not None:
@@ -89,11 +96,20 @@ def failure(request: web.Request, error: RequestError) -> FlagFailure:
 def _prefetched(row: ExperimentRow) -> FlagValue | FlagFailure:
     """Only an ended experiment has an arm that needs no draw and that no later decision can contradict."""
     name = row.config.name
+    if row.config.is_external:
+        return FlagFailure("GENERAL", _chosen_elsewhere(name), name)
     if row.state not in FINAL_STATES:
         details = f"the experiment is {row.state}; evaluate this flag alone when the unit sees it"
         return FlagFailure("GENERAL", details, name)
     arm = row.config.arms[row.shipped_arm]
     return FlagValue(name, arm, arm, "STATIC", {"reason": row.state, "epoch": row.epoch})
+
+
+def _chosen_elsewhere(name: str) -> str:
+    return (
+        f"{name!r} is external: another system chooses its arms, so evaluate the flag there, "
+        "and send each exposure with its arm to /v1/assign"
+    )
 
 
 async def _context_of(request: web.Request) -> FlagContext:

@@ -77,7 +77,7 @@ def _paths() -> Json:
             "Answers once the outcomes are durable. A retry is safe if each has an id.",
             _json(_ref(Accepted)),
             success=202,
-            errors=(429,),
+            errors=(404, 429),
             body=_one_or_many(_ref(Outcome)),
         ),
         "/v1/sources/{name}": _operation(

@@ -1,26 +1,22 @@
 """Checks well-formed events against the experiments that they name."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
 
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, suggestion
 from stream_app.model.events import Exposure, Outcome
-from stream_app.model.reasons import Fault
+from stream_app.model.placeholders import is_placeholder
+from stream_app.model.reasons import FINAL_STATES, Fault
 
 Experiments = Mapping[str, ExperimentRow]
 Refusal = tuple[Fault, str, str]  # with its field and its cause
 
-_experiment_of, _arm_of = attrgetter("experiment"), attrgetter("arm")
-
 
 def exposure_refusals(events: Sequence[Exposure], experiments: Experiments) -> dict[int, Refusal]:
     """By place in `events`."""
-    names = set(map(_experiment_of, events))
-    if all(name in experiments and not experiments[name].config.is_external for name in names) and (
-        set(map(_arm_of, events)) <= {None}
-    ):
+    names = {event.experiment if event.arm is None else None for event in events}
+    if all(name and name in experiments and not experiments[name].config.is_external for name in names):
         return {}
     kinds = [(event.experiment, event.arm, event.propensity is not None) for event in events]
     refused = {kind: why for kind in set(kinds) for why in _refusal(experiments, *kind)}
@@ -28,9 +24,19 @@ def exposure_refusals(events: Sequence[Exposure], experiments: Experiments) -> d
 
 
 def outcome_refusals(events: Sequence[Outcome], experiments: Experiments) -> dict[int, Refusal]:
-    unknown = {name for name in set(map(_experiment_of, events)) if name and name not in experiments}
-    rows = enumerate(map(_experiment_of, events)) if unknown else ()
-    return {row: _unknown(name) for row, name in rows if name in unknown}
+    unknown = {
+        event.experiment for event in events if event.experiment and event.experiment not in experiments
+    }
+    rows = enumerate(event.experiment for event in events) if unknown else ()
+    return {row: _unknown(name) for row, name in rows if name and name in unknown}
+
+
+def is_summed(experiments: Experiments, metric: str, only: str | None) -> bool:
+    """Whether an experiment that has not ended adds up the metric's values."""
+    rows = (
+        row for name, row in experiments.items() if only in (None, name) and row.state not in FINAL_STATES
+    )
+    return any(each.name == metric and each.kind == "sum" for row in rows for each in row.config.metrics)
 
 
 def arm_id(config: ExperimentConfig, arm: str | int) -> int | None:
@@ -72,4 +78,5 @@ def _arm_refusal(
 
 
 def _unknown(name: str) -> Refusal:
-    return "unknown_experiment", "experiment", f"there is no experiment {name!r}"
+    hint = ", which stands for a missing name; send the name" if is_placeholder(name) else ""
+    return "unknown_experiment", "experiment", f"there is no experiment {name!r}{hint}"

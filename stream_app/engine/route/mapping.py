@@ -1,22 +1,30 @@
 """Turns a source's records into exposures and outcomes. These then pass the same decoder as any other."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec import UNSET
 from numpy.typing import NDArray
 
 from stream_app.engine.route.admission import Experiments
 from stream_app.engine.route.decoding import Decoded, Lines, Values, decode_exposures, decode_outcomes
+from stream_app.engine.route.forms import FormError, read_id
 from stream_app.engine.route.paths import PathReader
-from stream_app.model.events import Exposure, Outcome, Problem
+from stream_app.engine.route.times import NO_ZONE
+from stream_app.engine.uuids import folded
+from stream_app.model.events import UNIX_EPOCH, Exposure, Outcome, Problem
+from stream_app.model.placeholders import is_placeholder
 from stream_app.model.reasons import Fault
 from stream_app.model.sources import ExposureRule, OutcomeRule, Scalar, Source, rule_name
+from stream_app.model.zones import zone_named
 
-Fields = dict[str | None, Any]  # one record's values, by path
+Fields = dict[str | None, Any]  # one record's values, by path; UNSET where it has none
 
 
 class Draft(NamedTuple):
@@ -34,10 +42,22 @@ class Mapped:
 
     exposures: Decoded[Exposure]
     outcomes: Decoded[Outcome]
-    drafts: list[Draft]  # of the same events
+    as_sent: list[Draft]  # of the same events
     problems: list[Problem]
     matched: int
     skipped: int
+
+    @property
+    def drafts(self) -> list[Draft]:
+        """With each field as it was read, so that they mean the same without their source."""
+        exposures, outcomes = _fields_read(self.exposures), _fields_read(self.outcomes)
+        drafts = []
+        for draft in self.as_sent:
+            read = next(outcomes if "metric" in draft.event else exposures)
+            drafts.append(
+                draft._replace(event={name: read.get(name, sent) for name, sent in draft.event.items()})
+            )
+        return drafts
 
     def counts(self, source: str) -> dict[tuple[str, ...], int]:
         by_fate = {"matched": self.matched, "skipped": self.skipped, "refused": len(self.problems)}
@@ -64,7 +84,9 @@ class Mapper:
             ]
             for rule in self._rules
         ]
-        self._where, self._values = PathReader(self._codes), PathReader(source.value_paths())
+        self._where, self._values = PathReader(self._codes), PathReader(source.value_paths(), UNSET)
+        self._paths = list(map(self._paths_of, self._rules))
+        self._zone = zone_named(source.zone) if source.zone else None
         self._first_value = {rule.metric: rule.value for rule in reversed(source.outcomes)}
 
     def map(self, records: Values, experiments: Experiments | None) -> Mapped:
@@ -117,15 +139,14 @@ class Mapper:
     def _drafts(self, record: int, hits: list[bool], fields: Fields) -> Iterator[Draft]:
         seen = set()
         for number, rule in compress(enumerate(self._rules), hits):
-            units = [path for path in rule.unit if fields[path] not in (None, "")]
-            if not units:
+            if not (units := _units(rule.unit, fields)):
                 raise _LackingError(number, " or ".join(rule.unit))
             event = {}
-            for name, path in self._paths(rule).items():
-                if path is not None:
-                    event[name] = fields[path]
-                    if event[name] is None:
-                        raise _LackingError(number, path)
+            for name, path in self._paths[number].items():
+                value = event[name] = fields[path]
+                # A null value is judged as any outcome's is. A missing one may be a misspelt path.
+                if value is UNSET or (value is None and name != "value"):
+                    raise _LackingError(number, path)
             if rule.experiment_name is not None:
                 event["experiment"] = rule.experiment_name
             identity: tuple[Any, ...] = (str(event.get("experiment")),)
@@ -134,25 +155,27 @@ class Mapper:
                     event["attributes"] = {
                         name: fields[path]
                         for name, path in rule.attributes.items()
-                        if fields[path] is not None
+                        if fields[path] not in (None, UNSET)
                     }
             else:
                 event["metric"], identity = rule.metric, (*identity, rule.metric, rule.value)
-                if event.get("id", "") != "" and rule.value != self._first_value[rule.metric]:
-                    event["id"] = (
-                        f"{event['id']}#{rule.value}"  # or the one value would pass for a repeat of the other
-                    )
-            for path in units:
-                if (key := (str(fields[path]), *identity)) not in seen:
+                if "id" in event and rule.value != self._first_value[rule.metric]:
+                    event["id"] = _id_of_value(event["id"], rule.value)
+            for unit, path in units.items():
+                # Two spellings of one UUID are one unit. Most records give one event, and need no folding.
+                is_alone = len(units) == 1 == hits.count(True)
+                if (key := (unit if is_alone else folded(unit.encode()), *identity)) not in seen:
                     seen.add(key)
                     yield Draft(record, number, path, {"unit": fields[path], **event})
 
-    def _paths(self, rule: ExposureRule | OutcomeRule) -> dict[str, str | None]:
+    def _paths_of(self, rule: ExposureRule | OutcomeRule) -> dict[str, str]:
         """By the field of the event that each fills."""
-        shared = {"experiment": rule.experiment, "ts": self.source.ts}
         if isinstance(rule, ExposureRule):
-            return {"arm": rule.arm, "propensity": rule.propensity, **shared}
-        return {"value": rule.value, "id": self.source.id, **shared}
+            paths = {"arm": rule.arm, "propensity": rule.propensity}
+        else:
+            paths = {"value": rule.value, "id": self.source.id}
+        paths |= {"experiment": rule.experiment, "ts": self.source.ts}
+        return {name: path for name, path in paths.items() if path is not None}
 
     def _decode(
         self, drafts: list[Draft], experiments: Experiments | None
@@ -161,10 +184,10 @@ class Mapper:
         invalid: dict[int, Problem] = {}
 
         def decoded(some: list[Draft], decode: Callable[..., Decoded[Any]]) -> Decoded[Any]:
-            events = decode(Lines.of([draft.event for draft in some]), experiments)
+            events = decode(Lines.of([draft.event for draft in some]), experiments, self._zone)
             for problem in events.problems:
                 record, rule, unit_path, _ = some[problem.index]
-                path = {"unit": unit_path, **self._paths(self._rules[rule])}.get(problem.field or "")
+                path = {"unit": unit_path, **self._paths[rule]}.get(problem.field or "")
                 invalid.setdefault(record, self._problem(record, problem.reason, rule, path, problem.cause))
             places = events.indices = np.array([draft.record for draft in some], np.intp)[events.indices]
             events.index_in_record = np.arange(len(places)) - places.searchsorted(places)
@@ -177,9 +200,45 @@ class Mapper:
         )
 
     def _problem(self, record: int, reason: Fault, rule: int, path: str | None, cause: str) -> Problem:
+        if NO_ZONE in cause:
+            cause += ', or give the source the zone of its times, such as zone = "UTC"'
         return Problem(
             record, reason, path, f"{cause} ({self.rule_name(rule)} of source {self.source.name!r})"
         )
+
+
+def _units(paths: tuple[str, ...], fields: Fields) -> dict[str, str]:
+    """The path of each different id. A placeholder is kept only if there is no id, to be refused by name."""
+    ids: dict[str, str] = {}
+    for path in paths:
+        value = fields[path]
+        if type(value) is not str:
+            if value is None or value is UNSET:
+                continue
+            with suppress(FormError):
+                value = read_id(value)
+        if value is not None and value != "":
+            ids.setdefault(str(value), path)
+    if len(ids) > 1:
+        return {text: path for text, path in ids.items() if not is_placeholder(text)} or ids
+    return ids
+
+
+def _id_of_value(id_: Any, path: str | None) -> Any:
+    """Without its path, a record's second value would pass for a repeat of its first."""
+    with suppress(FormError):
+        if not is_placeholder(text := str(read_id(id_))):
+            return f"{text}#{path}"
+    return id_
+
+
+def _fields_read(decoded: Decoded[Any]) -> Iterator[dict[str, Any]]:
+    for event, ts_ms in zip(decoded.events, decoded.ts_ms.tolist(), strict=True):
+        fields = msgspec.structs.asdict(event)
+        if event.ts is not None:
+            moment = UNIX_EPOCH + timedelta(milliseconds=int(ts_ms))
+            fields["ts"] = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        yield fields
 
 
 def _coded(column: list[Any], codes: dict[Scalar, int]) -> NDArray[np.intp]:

@@ -7,7 +7,8 @@ import msgspec
 
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.engine.route.decoding import REGISTRY_HEADER_BYTES, Decoded, decode_exposures, decode_outcomes
+from stream_app.engine.route.decoding import Decoded, decode_exposures, decode_outcomes
+from stream_app.engine.route.lines import DECODE_ERRORS, unframed
 from stream_app.engine.route.mapping import Mappers
 from stream_app.errors import ArmstreamError, FormatError
 from stream_app.model.events import MAX_TS_MS, MIN_TS_MS
@@ -18,7 +19,6 @@ from stream_app.runtime.kafka.wire.records import KafkaRecord
 
 MAX_PROBLEMS_SHOWN = 20
 
-_DECODE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 # Values stay as they were written, so a long integer keeps its digits and unknown fields survive.
 _fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -78,11 +78,11 @@ def _letter_of(record: KafkaRecord) -> Letter:
 
 
 def _shown(value: bytes) -> msgspec.Raw:
-    value = value[REGISTRY_HEADER_BYTES:] if value.startswith(b"\0") else value
+    value = unframed(value)
     try:
         _fields_of(value.decode())
         return msgspec.Raw(msgspec.json.format(value, indent=-1))
-    except _DECODE_ERRORS:
+    except DECODE_ERRORS:
         return msgspec.Raw(msgspec.json.encode(value.decode(errors="backslashreplace")))
 
 
@@ -95,7 +95,7 @@ def corrected_events(
         if line.strip():
             try:
                 events += _corrected(line, topics, table, mappers, now_ms)
-            except (ArmstreamError, *_DECODE_ERRORS) as error:
+            except (ArmstreamError, *DECODE_ERRORS) as error:
                 problems.append(f"line {number}: {error}")
                 if len(problems) == MAX_PROBLEMS_SHOWN:
                     problems.append("later lines were not checked")
@@ -119,7 +119,7 @@ def _corrected(
         raise ArmstreamError(f"topic {origin.topic!r} is not an input of this deployment; see --topic-prefix")
     try:
         record = msgspec.json.encode(_fields_of(msgspec.json.decode(text) if text.startswith(b'"') else text))
-    except _DECODE_ERRORS as error:
+    except DECODE_ERRORS as error:
         raise ArmstreamError(f"the event is not a JSON object: {error}") from None
     events = [(origin.topic, record)]
     if source:
@@ -154,14 +154,7 @@ def _corrected(
 def _completed(
     event: bytes, is_outcome: bool, id_: str, ts_ms: int, table: PolicyTable, now_ms: int
 ) -> bytes:
-    fields: dict[str, Any] = _fields_of(event)
-    # Without a `ts` it happened when it was first written, and not now.
-    if bytes(fields.get("ts", b"null")) == b"null":
-        fields["ts"] = ts_ms
-    # With an id, sending the file twice counts an outcome once.
-    if is_outcome and bytes(fields.get("id", b"null")) in (b"null", b'""'):
-        fields["id"] = id_
-    event = msgspec.json.encode(fields)
+    """It is checked as it stands, since a `ts` that is added would hide a time under another name."""
     decoded: Decoded[Any] = (
         decode_outcomes([event], table.experiments)
         if is_outcome
@@ -169,9 +162,16 @@ def _completed(
     )
     if decoded.problems:
         raise ArmstreamError(decoded.problems[0].describe())
+    read = decoded.events[0]
+    fields: dict[str, Any] = _fields_of(event)
+    if read.ts is None:  # it happened when it was first written, and not now
+        fields["ts"] = ts_ms
     if not is_outcome:
-        _refuse_if_over(table.experiments[decoded.events[0].experiment], decoded.ts_ms[0], now_ms)
-    return event
+        at_ms = ts_ms if read.ts is None else decoded.ts_ms[0]
+        _refuse_if_over(table.experiments[read.experiment], at_ms, now_ms)
+    elif read.id in (None, ""):  # with one, sending the file twice counts an outcome once
+        fields["id"] = id_
+    return msgspec.json.encode(fields)
 
 
 def _refuse_if_over(row: ExperimentRow, ts_ms: float, now_ms: int) -> None:
