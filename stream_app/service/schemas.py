@@ -8,6 +8,10 @@ from stream_app.model.events import Decision, Exposure, Outcome
 from stream_app.model.status import Status
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
+USUAL_FORMS = (
+    "These are the usual forms. A worker also reads others that can mean only one thing, such as a number "
+    'as text. It refuses a placeholder such as "undefined" for a unit, and a field under another name.'
+)
 
 EXAMPLES: dict[type, list[dict[str, Any]]] = {
     Exposure: [
@@ -113,6 +117,8 @@ def described(types: list[Any], reference: str) -> dict[str, Any]:
     for kind, examples in EXAMPLES.items():
         if kind.__name__ in schemas:
             schemas[kind.__name__]["examples"] = examples
+            if kind in (Exposure, Outcome):
+                schemas[kind.__name__]["description"] += f" {USUAL_FORMS}"
     return schemas
 
 

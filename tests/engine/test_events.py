@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.model.events import MAX_EVENT_BYTES
+from stream_app.model.placeholders import is_placeholder
 from tools.support.designs import experiments_named
 from tools.support.rig import T0
 
@@ -33,7 +34,7 @@ outcomes = st.builds(
 )
 
 
-def is_valid(event):
+def is_usual(event):
     try:
         json.dumps(event, allow_nan=False)
     except ValueError:
@@ -42,8 +43,9 @@ def is_valid(event):
     return (
         type(event["unit"]) in (str, int)
         and type(event["metric"]) is str
-        and "" not in (event["unit"], event["metric"])
+        and event["metric"] != ""
         and type(event.get("id")) in (str, int, type(None))
+        and not any(is_placeholder(str(each)) for each in (event["unit"], event.get("id") or 0))
         and (type(value) in (int, float) and abs(value) <= 1e15)
         and (ts is None or (type(ts) in (int, float) and 10**11 <= ts < 10**14))
     )
@@ -51,16 +53,23 @@ def is_valid(event):
 
 @SEEDED
 @given(st.lists(outcomes, max_size=6))
-def test_each_event_is_kept_as_sent_or_refused_whatever_its_neighbours(sent):
-    decoded = decode_outcomes([json.dumps(event).encode() for event in sent], None)
-    assert decoded.indices.tolist() == [index for index, event in enumerate(sent) if is_valid(event)]
-    assert [p.index for p in decoded.problems] == [i for i, event in enumerate(sent) if not is_valid(event)]
-    for index, got, ts in zip(decoded.indices, decoded.events, decoded.ts_ms.tolist(), strict=True):
-        event = {"value": 1, "id": None, "ts": None} | sent[index]
-        assert [got.unit, got.metric, got.value, got.id] == [
-            event[f] for f in ("unit", "metric", "value", "id")
-        ]
-        assert math.isnan(ts) if event["ts"] is None else ts == event["ts"]
+def test_a_usual_event_is_kept_as_sent_and_no_event_depends_on_its_neighbours(sent):
+    values = [json.dumps(event).encode() for event in sent]
+    decoded, alone = decode_outcomes(values, None), [decode_outcomes([value], None) for value in values]
+    assert decoded.events == [event for each in alone for event in each.events]
+    assert decoded.indices.tolist() == [index for index, each in enumerate(alone) if each.events]
+    assert [p.index for p in decoded.problems] == [index for index, each in enumerate(alone) if each.problems]
+    for event, each in zip(sent, alone, strict=True):
+        if is_usual(event):
+            [got], [ts], event = (
+                each.events,
+                each.ts_ms.tolist(),
+                {"value": 1, "id": None, "ts": None} | event,
+            )
+            assert [got.unit, got.metric, got.value, got.id] == [
+                event[f] for f in ("unit", "metric", "value", "id")
+            ]
+            assert math.isnan(ts) if event["ts"] is None else ts == event["ts"]
 
 
 @SEEDED
@@ -89,20 +98,13 @@ def test_rfc_3339_in_any_zone_is_the_millisecond_that_it_falls_in(microseconds, 
 @pytest.mark.parametrize(
     ("rest", "field", "cause"),
     [
-        ('"ts":1767225600', "ts", "if it is seconds"),
-        ('"ts":1767225600.5', "ts", "if it is seconds"),
-        ('"ts":1767225600000000', "ts", "if it is microseconds"),
-        ('"ts":"2026-01-01T00:00:00"', "ts", "timezone"),
-        ('"ts":"1767225600000"', "ts", "RFC3339"),
+        ('"ts":"2026-01-01T00:00:00"', "ts", "has no zone"),
         ('"ts":"0001-01-01T00:00:00Z"', "ts", "not from 1973"),
         ('"ts":"9999-12-31T23:59:59-14:00"', "ts", "not from 1973"),
-        ('"value":"19.9"', "value", "got `str`"),
-        ('"value":true', "value", "got `bool`"),
         ('"value":1e999', "value", "out of range"),
         ('"value":NaN', None, "not valid JSON"),
-        ('"unit":1.0', "unit", "got `float`"),
-        ('"unit":""', "unit", "length >= 1"),
-        (f'"unit":"{"u" * 513}"', "unit", "length <= 512"),
+        ('"unit":""', "unit", "it is empty"),
+        (f'"unit":"{"u" * 513}"', "unit", "the limit is 512"),
         ('"unit":"\\ud800"', None, "not valid JSON"),
         (f'"pad":"{"x" * MAX_EVENT_BYTES}"', None, "the limit is 262,144"),
         (f'"deep":{"[" * 100_000}', None, "not valid JSON"),

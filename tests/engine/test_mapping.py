@@ -121,11 +121,11 @@ def test_a_record_that_matches_no_rule_is_skipped_whatever_else_it_holds(record)
         ),
         (PAID | {"at": None}, "invalid", "at: this field is missing (outcomes rule 1"),
         (PAID | {"message": None}, "invalid", "message: this field is missing"),
-        (PAID | {"at": T0 // 1000}, "invalid", "at: the number is too small for epoch milliseconds"),
+        (PAID | {"at": 7}, "invalid", "at: 7 is no time from 2001 to 2100"),
         (
             PAID | {"device": {"id": 1}},
             "invalid",
-            "device: Expected `int | str`, got `object` (outcomes rule 1",
+            'device: {"id":1} is not an id',
         ),
         (
             SEEN | {"about": {"test": "shoe"}},

@@ -40,7 +40,7 @@ def worker(kafka):
     with Worker(*target, "--shards", 2, "--config", REPO / "examples/experiments.toml") as worker:
         worker.prefix = prefix
         with EventProducer(kafka.address) as producer:
-            producer.send(f"{prefix}.outcomes", b'{"unit": "u42", "metric": "revenue", "value": "19.9"}')
+            producer.send(f"{prefix}.outcomes", b'{"unit": "u42", "metric": "revenue", "value": "19,9"}')
         eventually(lambda: 'dead_letters_total{reason="invalid"} 1' in worker.request("/metrics")[1])
         yield worker
 

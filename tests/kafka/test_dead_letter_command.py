@@ -22,7 +22,7 @@ window = "1h"
 """
 BAD = [
     ("exposures", b'{\n"experiment": "chekout", "unit": 12345678901234567890123, "page": "\xc3\xa9"}'),
-    ("outcomes", b'\0\0\0\0\7{"unit": 1, "metric": "revenue", "value": "19.9"}'),
+    ("outcomes", b'\0\0\0\0\7{"unit": 1, "metric": "revenue", "value": "19,9"}'),
     ("outcomes", b'{"unit": 2, "metric": "revenue",}'),
     ("outcomes", b'{"unit": "\xff", "metric": "revenue"}'),
     ("outcomes", None),
@@ -55,7 +55,7 @@ def test_letters_are_listed_corrected_and_sent_again(kafka, tmp_path):
         letters = [json.loads(line) for line in listing.splitlines()]
         assert [letter["event"] for letter in letters] == [
             {"experiment": "chekout", "unit": 12345678901234567890123, "page": "é"},
-            {"unit": 1, "metric": "revenue", "value": "19.9"},
+            {"unit": 1, "metric": "revenue", "value": "19,9"},
             '{"unit": 2, "metric": "revenue",}',
             '{"unit": "\\xff", "metric": "revenue"}',
             "",
@@ -64,7 +64,7 @@ def test_letters_are_listed_corrected_and_sent_again(kafka, tmp_path):
         later = json.loads(armstream("dead-letters", *target, "--from-offset", 3, "--json").stdout)
         assert later[:2] == letters[3:]
 
-        corrected = listing.replace('"chekout"', '"checkout"').replace('"19.9"', "19.9").replace(",}", "}")
+        corrected = listing.replace('"chekout"', '"checkout"').replace('"19,9"', "19.9").replace(",}", "}")
         refused = armstream("dead-letters", *target, "--resend", "-", input=corrected)
         assert refused.returncode == 2
         assert [line[:7] for line in refused.stderr.splitlines()[1:]] == ["line 4:", "line 5:"]
@@ -100,7 +100,7 @@ def test_an_event_keeps_its_own_time_id_and_unknown_fields():
     assert corrected("outcomes", event) == event
 
 
-@pytest.mark.parametrize("absent", [{}, {"id": None, "ts": None}, {"id": ""}])
+@pytest.mark.parametrize("absent", [{}, {"id": None, "ts": None}, {"id": ""}, {"id": "undefined"}])
 def test_an_outcome_gets_its_first_time_and_the_same_id_on_every_sending(absent):
     event = {"unit": 1, "metric": "revenue"} | absent
     once, twice, neighbour = (corrected("outcomes", event, offset) for offset in (0, 0, 1))
@@ -113,7 +113,8 @@ def test_an_outcome_gets_its_first_time_and_the_same_id_on_every_sending(absent)
     [
         ("exposures", {"experiment": "absent", "unit": 1}, {}, "no experiment 'absent'"),
         ("exposures", {"experiment": "checkout", "unit": 1, "ts": NOW_MS - 3_600_000}, {}, "window is over"),
-        ("outcomes", {"unit": 1, "metric": "m", "ts": 1767225600}, {}, "multiply it by 1000"),
+        ("outcomes", {"unit": 1, "metric": "m", "ts": "2026-01-01"}, {}, "not a date with a time"),
+        ("outcomes", {"unit": 1, "metric": "m", "timestamp": NOW_MS}, {}, "'timestamp' is not read"),
         ("outcomes", [], {}, "not a JSON object"),
         ("outcomes", {"unit": 1, "metric": "m"}, {"version": 2}, "version"),
         ("shards", {"unit": 1, "metric": "m"}, {}, "not an input of this deployment"),

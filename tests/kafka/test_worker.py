@@ -106,7 +106,7 @@ def test_any_producer_is_understood_and_bad_events_are_dead_lettered_whole(clust
             ("malformed", None),
             ("malformed", b'{"experiment": "shop", "unit": NaN}'),
             ("invalid", b'{"experiment": "shop"}'),
-            ("invalid", b'{"experiment": "shop", "unit": 1, "ts": 1767225600}'),
+            ("invalid", b'{"experiment": "shop", "unit": 1, "ts": "2026-01-01"}'),
             ("unknown_experiment", b'{"experiment": "shoop", "unit": 1}'),
             ("oversized", json.dumps(exposure(1, padding="x" * 20_000_000)).encode()),
         ]

@@ -65,11 +65,11 @@ def test_a_retried_outcome_counts_once_and_a_refused_request_not_at_all(worker):
     ("path", "event", "code", "field", "cause"),
     [
         ("assign", {"experiment": "checkout"}, 400, "unit", "required"),
-        ("assign", {"experiment": "checkout", "unit": 1.5}, 400, "unit", "got `float`"),
-        ("assign", {"experiment": "checkout", "unit": 1, "ts": 1767225600}, 400, "ts", "seconds"),
+        ("assign", {"experiment": "checkout", "unit": 1.5}, 400, "unit", "is a float"),
+        ("assign", {"experiment": "checkout", "unit": 1, "ts": 20260101}, 400, "ts", "seconds"),
         ("assign", {"experiment": "absent", "unit": 1}, 404, "experiment", "no experiment 'absent'"),
         ("assign", [], 400, None, "Expected `object`"),
-        ("outcomes", OUTCOME | {"value": "3"}, 400, "value", "got `str`"),
+        ("outcomes", OUTCOME | {"value": "3,5"}, 400, "value", "comma"),
         ("outcomes", OUTCOME | {"note": "x" * 300_000}, 413, None, "the limit is 262,144"),
     ],
 )

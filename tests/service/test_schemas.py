@@ -8,6 +8,7 @@ from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
 from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
+from stream_app.engine.route.lines import decode_all
 from stream_app.model.events import Exposure, Outcome
 from stream_app.service import openapi
 from stream_app.service.health import Health
@@ -58,16 +59,19 @@ def test_a_schema_is_valid_and_so_are_its_examples(kind):
 
 
 @pytest.mark.parametrize("kind", [Exposure, Outcome])
-def test_a_schema_accepts_just_what_the_decoder_does(kind):
+def test_a_schema_accepts_just_the_usual_forms(kind):
     schema = validator(stored(f"{kind.__name__.lower()}.schema.json"))
     good = EXAMPLES[kind][-1]
     events = [good | {field: value} for field in [*good, "unknown"] for value in VALUES]
     events += [{field: good[field] for field in good if field != absent} for absent in good]
     texts = [json.dumps(event).encode() for event in events]
     decoded = decode_exposures(texts, None) if kind is Exposure else decode_outcomes(texts, None)
-    assert decoded.events
-    assert decoded.problems
-    assert [event for event in events if schema.is_valid(event)] == [events[at] for at in decoded.indices]
+    valid = [at for at, event in enumerate(events) if schema.is_valid(event)]
+    assert valid == [
+        at for at, text in enumerate(texts) if decode_all(msgspec.json.Decoder(kind), [text], None)
+    ]
+    assert valid
+    assert set(valid) < set(decoded.indices)
 
 
 def test_the_description_is_valid_and_has_every_route():

@@ -1,5 +1,6 @@
 """Reads a time as databases and SDKs write it. Only its zone is split off here; libraries parse the rest."""
 
+import math
 import re
 from datetime import UTC, datetime, timedelta, tzinfo
 from email.utils import parsedate_to_datetime
@@ -31,7 +32,7 @@ _SECONDS_AND_NANOS = (
 _EPOCH, _MILLISECOND = datetime(1970, 1, 1), timedelta(milliseconds=1)
 _MICROSECOND_CHARS = len("2027-01-02T10:53:00.123456")
 _ISO = re.compile(r"([\d/-]{8,10}[Tt ]\d\d:?\d\d[\d:.,]*) ?(.*?)(?: m=[+-][\d.]+)?")  # the last is Go's
-_WORDED = re.compile(r"([A-Za-z\d, -]+ \d\d?:\d\d(?::\d\d)?) ?(.*?)( \d{4})?")
+_WORDED = re.compile(r"([A-Za-z\d, -]+ \d\d?:\d\d(?::\d\d)?)(?: (\D.*?))?( \d{4})?")
 # A name after an offset only repeats it.
 _OFFSET = re.compile(
     r"(?:Z|UTC?|GMT|(?:UTC|GMT)?([+-]\d\d(?::?\d\d)?))(?: ?\[.+\]| \(.+\)| [A-Z]+| [+-]\d+)?"
@@ -49,7 +50,8 @@ def read_time(value: Any, zone: tzinfo | None = None) -> float | None:
         if type(plain) is str and len(plain) <= MAX_TIME_CHARS:
             if ":" in plain or "T" in plain:
                 return _of_text(plain.strip(), zone)
-            return _of_number(int(plain) if plain.isdecimal() else float(plain))
+            if math.isfinite(number := int(plain) if plain.isdecimal() else float(plain)):
+                return _of_number(number)
         if type(plain) in (int, float):
             return _of_number(plain)
         if type(plain) is dict and (keys := sorted(plain)) in _SECONDS_AND_NANOS:
