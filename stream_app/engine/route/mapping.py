@@ -42,17 +42,16 @@ class Mapped:
 
     exposures: Decoded[Exposure]
     outcomes: Decoded[Outcome]
-    as_sent: list[Draft]  # of the same events
+    drafts: list[Draft]  # of the same events
     problems: list[Problem]
     matched: int
     skipped: int
 
-    @property
-    def drafts(self) -> list[Draft]:
+    def drafts_as_read(self) -> list[Draft]:
         """With each field as it was read, so that they mean the same without their source."""
         exposures, outcomes = _fields_read(self.exposures), _fields_read(self.outcomes)
         drafts = []
-        for draft in self.as_sent:
+        for draft in self.drafts:
             read = next(outcomes if "metric" in draft.event else exposures)
             drafts.append(
                 draft._replace(event={name: read.get(name, sent) for name, sent in draft.event.items()})

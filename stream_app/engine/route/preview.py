@@ -36,7 +36,7 @@ def preview(source: Source, experiments: list[ExperimentConfig], sample: bytes) 
     texts = [record for _, record in found]
     mapped = mapper.map(texts, {config.name: ExperimentRow.new(config, 0) for config in experiments} or None)
     records = [PreviewedRecord(line) for line, _ in found]
-    for draft in mapped.drafts:
+    for draft in mapped.drafts_as_read():
         record = records[draft.record]
         record.fate = "matched"
         (record.outcomes if "metric" in draft.event else record.exposures).append(draft.event)

@@ -132,7 +132,7 @@ def _corrected(
             )
         events = [
             (topics.outcomes if "metric" in d.event else topics.exposures, msgspec.json.encode(d.event))
-            for d in mapped.drafts
+            for d in mapped.drafts_as_read()
         ]
     id_ = "dead-letter:" + ":".join(map(str, msgspec.structs.astuple(origin)))
     return [
