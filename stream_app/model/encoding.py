@@ -38,6 +38,7 @@ def encode_exposures(
 
 def encode_outcome(outcome: Outcome) -> bytes:
     unit, id_, value, ts = plain_id(outcome.unit), plain_id(outcome.id), outcome.value, outcome.ts
+    value = float(value) if type(value) is bool else value  # the form that is quickest to read
     return encode(Outcome(unit, outcome.metric, _plain(value), id_, _plain(ts), outcome.experiment))
 
 
@@ -87,7 +88,7 @@ def _plain(value: Any) -> Any:
             raise ArmstreamError(f"{bytes(value)!r} is not UTF-8; give text, such as its .hex()") from None
     if getattr(getattr(value, "dtype", None), "kind", None) == "M":
         return f"{value}Z" if ":" in str(value) else str(value)  # numpy's times are in UTC
-    if isinstance(value, str | UUID | Decimal):
+    if isinstance(value, str | UUID):
         return str(value)
     if getattr(value, "shape", None) == () and type(item := value.item()) is not type(value):
         return _plain(item)

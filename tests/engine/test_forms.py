@@ -18,7 +18,7 @@ from stream_app.engine.route.preview import preview
 from stream_app.engine.route.strict import StrictReader
 from stream_app.errors import ArmstreamError
 from stream_app.model.definitions import parse_definitions
-from stream_app.model.events import Exposure, Outcome
+from stream_app.model.events import Exposure, Outcome, encode
 from tests.support.forms import AT_MS, CONFIG, IDS, MISNAMED, PLACEHOLDERS, REAL_IDS, TIMES, VALUES, WRONG
 from tools.support.designs import experiments_named
 
@@ -136,6 +136,7 @@ def test_keys_that_a_sender_always_adds_come_to_be_read_on_the_fast_path():
     reader.expect(event)
     assert reader.read(lines_of([event])) == [Outcome("u", "revenue", 2)]
     assert reader.read(lines_of([PAID | {"price": 2}])) is None
+    assert json.loads(encode(reader.read(lines_of([PAID | {"value": 2}])))) == [PAID | {"value": 2}]
 
 
 def test_a_null_value_counts_one_unless_a_running_experiment_would_add_it_up():

@@ -31,11 +31,14 @@ _SECONDS_AND_NANOS = (
 )
 _EPOCH, _MILLISECOND = datetime(1970, 1, 1), timedelta(milliseconds=1)
 _MICROSECOND_CHARS = len("2027-01-02T10:53:00.123456")
-_ISO = re.compile(r"([\d/-]{8,10}[Tt ]\d\d:?\d\d[\d:.,]*) ?(.*?)(?: m=[+-][\d.]+)?")  # the last is Go's
+_ISO = re.compile(
+    r"([\d/-]{8,10}[Tt ]\d\d:?\d\d(?::?\d\d(?:[.,]\d+)?)?) ?(.*?)"
+    r"(?: m=[+-][\d.]+)?"  # Go adds its monotonic clock
+)
 _WORDED = re.compile(r"([A-Za-z\d, -]+ \d\d?:\d\d(?::\d\d)?)(?: (\D.*?))?( \d{4})?")
 # A name after an offset only repeats it.
 _OFFSET = re.compile(
-    r"(?:Z|UTC?|GMT|(?:UTC|GMT)?([+-]\d\d(?::?\d\d)?))(?: ?\[.+\]| \(.+\)| [A-Z]+| [+-]\d+)?"
+    r"(?:Z|UTC?|GMT|(?:UTC|GMT)? ?([+-]\d\d(?::?\d\d)?)(?: [A-Z]+| [+-]\d+)?)(?: ?\[.+\]| \(.+\))?"
 )
 
 
