@@ -94,6 +94,7 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
             "late_outcomes": 0,
             "outcomes_outside_window": 0,
             "capped_units": {"purchase": 0},
+            "units_in_two_arms": 0,
             "first_results_ms": 1767229260000,
             "verdict": {
                 "kind": "racing",

@@ -105,3 +105,14 @@ def test_the_notebook_reads_and_refuses_as_a_worker_does():
         arms = experiment.status().arms
     totals = [sum(arm.totals[metric] for arm in arms) for metric in ("purchase", "revenue")]
     assert totals == pytest.approx([1, sum(value for _, value in VALUES)])
+
+
+def test_the_notebook_takes_the_arms_that_another_system_chose():
+    with Experiment("flag", ["false", "true"], ["click"], "1h", policy="external") as experiment:
+        many = experiment.assign_many(range(2), arms=np.array([True, False]), propensities=[0.25, 0.75])
+        decisions = [*many, experiment.assign(2, arm="true", propensity="0.5")]
+    assert [(each.arm, each.propensity) for each in decisions] == [
+        ("true", 0.25),
+        ("false", 0.75),
+        ("true", 0.5),
+    ]

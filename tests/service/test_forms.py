@@ -113,12 +113,16 @@ def test_the_http_client_takes_pythons_forms(alone):
     wait_for_totals(alone, purchase=1, revenue=3 * 19.99)
 
 
-def test_openfeature_says_that_an_external_experiments_arm_is_chosen_elsewhere(tmp_path):
+def test_the_client_brings_an_external_experiments_arm_and_openfeature_says_that_it_cannot(tmp_path):
     (tmp_path / "experiments.toml").write_text(EXTERNAL)
     context = {"context": {"targetingKey": "u"}}
     with Worker("--data-dir", tmp_path / "data", "--config", tmp_path / "experiments.toml") as worker:
         code, failure = worker.request(f"{FLAGS}/banner", context)
         assert worker.request(FLAGS, context)[1] == {"flags": [failure]}
+        with Client(worker.url, timeout=60) as client:
+            one = client.assign("banner", 0, arm="on", propensity=0.2)
+            many = client.assign_many("banner", [1, 2], arms=["off", "on"], propensities=0.5)
+    assert [(each.arm, each.propensity) for each in [one, *many]] == [("on", 0.2), ("off", 0.5), ("on", 0.5)]
     assert (code, failure["errorCode"]) == (400, "GENERAL")
     assert "another system chooses its arms" in failure["errorDetails"]
 
@@ -129,7 +133,7 @@ def test_on_kafka_each_is_read_as_meant_or_is_a_dead_letter_with_its_cause(kafka
     with KafkaAdminClient(bootstrap_servers=kafka.address) as admin:
         admin.create_topics({topic: {"num_partitions": 1}}, wait_for_metadata=True)
     config = tmp_path / "experiments.toml"
-    config.write_text(CONFIG.replace("[sources.web]", f'[sources.web]\ntopic = "{topic}"'))
+    config.write_text(CONFIG.replace("[sources.web]", f'[sources.web]\ntopic = "{topic}"') + EXTERNAL)
 
     def all_letters():
         letters = json.loads(armstream("dead-letters", *target, "--json").stdout)
@@ -149,8 +153,10 @@ def test_on_kafka_each_is_read_as_meant_or_is_a_dead_letter_with_its_cause(kafka
         events.track(np.float32(UNITS[0]), "revenue", Decimal("0.25"), ts=np.datetime64(AT_MS, "ms"))
         events.track(UNITS[3].encode(), "purchase", None, ts=AT_MS, experiment="checkout")
         events.expose("checkout", 7.0)
+        events.expose("banner", 7, arm="on", propensity=0.2)
         wait_for_totals(worker, purchase=3, revenue=3 * REVENUE + 0.25)
         worker.wait_status("checkout", units=len(UNITS) + 1)
+        assert [arm["units"] for arm in worker.wait_status("banner", units=1)["arms"]] == [0, 1]
 
         *letters, of_source = eventually(all_letters)
         for letter, (event, field, words) in zip(letters, REFUSED, strict=True):
