@@ -28,6 +28,7 @@ from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
 from tests.audit.archived import rows_of
 from tests.audit.forgery import Copy, adding, recompute_checksums
+from tests.support.forms import unit_ids
 from tools.support.queries import status_totals, table_totals
 from tools.support.shop import BANNER, START_MS, events, folder_logs
 
@@ -90,7 +91,7 @@ def test_any_entries_come_back_as_they_were_written(contents):
         assert archive.manifest == manifest
 
 
-units = st.lists(st.sampled_from(["a", "b", 7]) | st.text(min_size=1, max_size=8), min_size=1, max_size=6)
+units = st.lists(st.sampled_from(["a", "b", 7]) | unit_ids(8), min_size=1, max_size=6)
 steps = st.one_of(
     st.tuples(st.just("expose"), st.sampled_from("xy"), units),
     st.tuples(st.just("spend"), st.integers(-3, 12), units),

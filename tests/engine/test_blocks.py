@@ -16,12 +16,12 @@ from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.blocks import Origins, outcome_columns, split_into_blocks
 from stream_app.engine.route.decoding import decode_outcomes
 from stream_app.errors import FormatError, NewerFormatError
-from stream_app.model.placeholders import is_placeholder
+from tests.support.forms import unit_ids
 from tools.simulator.oracle import shard_of
 from tools.support.rig import T0
 
 SEEDED = settings(max_examples=80, deadline=None, derandomize=True, database=None)
-texts = st.text(min_size=1, max_size=9).filter(lambda text: not is_placeholder(text))
+texts = unit_ids(9)
 outcomes = st.fixed_dictionaries(
     {
         "unit": texts | st.integers(),

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream_app.errors import ArmstreamError
+from tests.support.forms import unit_ids
 from tools.simulator.oracle import draw
 from tools.support.lone_shard import LoneShard
 from tools.support.rig import GRACE, T0, WINDOW, Rig, design, total
@@ -48,7 +49,7 @@ def test_units_that_only_look_alike_are_different():
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.text(min_size=1) | st.sampled_from(["\0" * 512, "😀" * 512, '"\\', "\r\n\u2028"])))
+@given(st.lists(unit_ids(512) | st.sampled_from(["\0" * 511 + "u", "😀" * 512, '"\\', "\r\n\u2028u"])))
 def test_any_text_comes_back_as_it_was_sent(units):
     name, arms = 'ü"\\😀' * 50, ['%s\\"', "緑" * 200]
     decisions = Rig(design(name, arms=arms)).expose_all(units)

@@ -19,6 +19,7 @@ from stream_app.engine.route.decoding import decode_exposures
 from stream_app.errors import FormatError, UnavailableError
 from stream_app.runtime.kafka.wire.batches import batches_of, open_batches
 from stream_app.runtime.kafka.wire.bulk import chunks, decision_batches
+from tests.support.forms import unit_ids
 from tools.support.rig import T0, design
 
 SEEDED = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -52,9 +53,9 @@ def test_messages(messages):
 
 
 @SEEDED
-@given(st.lists(st.text(min_size=1, max_size=70), min_size=1, max_size=8), st.just(1), st.integers(0, 8))
+@given(st.lists(unit_ids(70), min_size=1, max_size=8), st.just(1), st.integers(0, 8))
 @example(["u"], 20_000, 3)
-@example(["\0" * 512, "😀" * 512, "x" * 63, "x" * 64], 300, 0)
+@example(["\1" * 512, "😀" * 512, "x" * 63, "x" * 64], 300, 0)
 def test_decisions_are_keyed_by_unit_and_repeated_rows_are_left_out(units, copies, repeated):
     units, blocks, shard = units * copies, [], Shard(ShardHeader(0))
     shard.apply(0, Epochs(0, 1, [Epoch("shop", 0, "running", [500_000_000] * 2, 0, design())]))

@@ -1,5 +1,9 @@
 """Events as senders write them, each with what it means or with words that its refusal must have."""
 
+from hypothesis import strategies as st
+
+from stream_app.model.placeholders import is_placeholder
+
 AT_MS = 1_798_887_180_000  # 2027-01-02T10:53:00Z
 
 CONFIG = """
@@ -144,3 +148,7 @@ MISNAMED = [
     ({"event": "purchase"}, "metric", "event"),
     ({"metric": "purchase", "unit": None, "user_id": "u1"}, "unit", "user_id"),
 ]
+
+
+def unit_ids(max_chars):
+    return st.text(min_size=1, max_size=max_chars).filter(lambda text: not is_placeholder(text))
