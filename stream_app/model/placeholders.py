@@ -15,7 +15,7 @@ _WORDS = frozenset(
 _PATTERN = re.compile(
     r"""
       [{]?0[0-]{22,}0[}]?                       # the zero UUID, which iOS gives for whoever opts out
-    | [\w-]*(?:[$\#%][{].*|[{][{].*[}])[}]       # ${userId}, {{user_id}}
+    | [\w-]*+(?:[$\#%][{].*|[{][{].*[}])[}]       # ${userId}, {{user_id}}
     | [{](?:[a-z_.]*|\d)[}] | <[a-z_. -]+> | <%.*%> | [$:][a-z_.]*id
     | [a-z]+[-_:](?:undefined|\[object[ ]object\])
     | (?:user|uid|id|customer|visitor|device|session)[-_:](?:null|none|nan|nil)

@@ -130,6 +130,11 @@ def test_other_keys_are_ignored_where_that_changes_no_result(keys, outcome):
     assert read(PAID | keys) == outcome
 
 
+def test_the_fast_path_lets_no_arm_and_no_unknown_experiment_through():
+    assert "cannot bring its own" in read(SEEN | {"arm": "green"}, decode_exposures).cause
+    assert read(SEEN | {"experiment": "absent"}, decode_exposures).reason == "unknown_experiment"
+
+
 def test_keys_that_a_sender_always_adds_come_to_be_read_on_the_fast_path():
     reader, event = StrictReader(Outcome), PAID | {"value": 2, "price": 2, "currency": "EUR"}
     assert reader.read(lines_of([event])) is None

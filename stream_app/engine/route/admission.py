@@ -1,6 +1,7 @@
 """Checks well-formed events against the experiments that they name."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
@@ -12,11 +13,15 @@ from stream_app.model.reasons import FINAL_STATES, Fault
 Experiments = Mapping[str, ExperimentRow]
 Refusal = tuple[Fault, str, str]  # with its field and its cause
 
+_experiment_of, _arm_of = attrgetter("experiment"), attrgetter("arm")
+
 
 def exposure_refusals(events: Sequence[Exposure], experiments: Experiments) -> dict[int, Refusal]:
     """By place in `events`."""
-    names = {event.experiment if event.arm is None else None for event in events}
-    if all(name and name in experiments and not experiments[name].config.is_external for name in names):
+    names = set(map(_experiment_of, events))
+    if all(name in experiments and not experiments[name].config.is_external for name in names) and (
+        set(map(_arm_of, events)) <= {None}
+    ):
         return {}
     kinds = [(event.experiment, event.arm, event.propensity is not None) for event in events]
     refused = {kind: why for kind in set(kinds) for why in _refusal(experiments, *kind)}
@@ -24,11 +29,9 @@ def exposure_refusals(events: Sequence[Exposure], experiments: Experiments) -> d
 
 
 def outcome_refusals(events: Sequence[Outcome], experiments: Experiments) -> dict[int, Refusal]:
-    unknown = {
-        event.experiment for event in events if event.experiment and event.experiment not in experiments
-    }
-    rows = enumerate(event.experiment for event in events) if unknown else ()
-    return {row: _unknown(name) for row, name in rows if name and name in unknown}
+    unknown = {name for name in set(map(_experiment_of, events)) if name and name not in experiments}
+    rows = enumerate(map(_experiment_of, events)) if unknown else ()
+    return {row: _unknown(name) for row, name in rows if name in unknown}
 
 
 def is_summed(experiments: Experiments, metric: str, only: str | None) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, tzinfo
 from itertools import compress
+from operator import attrgetter
 from typing import Generic
 
 import msgspec
@@ -46,6 +47,7 @@ class Decoded(Generic[E]):
         self.ts_ms, self.indices = self.ts_ms[keep], self.indices[keep]
 
 
+_unit_of, _id_of, _ts_of = attrgetter("unit"), attrgetter("id"), attrgetter("ts")
 _EXPOSURES, _OUTCOMES = StrictReader(Exposure), StrictReader(Outcome)
 
 
@@ -53,10 +55,11 @@ def decode_outcomes(
     values: Values, experiments: Experiments | None, zone: tzinfo | None = None
 ) -> Decoded[Outcome]:
     """With `experiments` None, any name will do. `zone` is that of times that name none."""
-    decoded = _decode(_OUTCOMES, LenientReader(Outcome, experiments or {}, zone), values)
+    usual = _OUTCOMES.read(values)
+    decoded = _decode(usual, _OUTCOMES, LenientReader(Outcome, experiments or {}, zone), values)
     events = decoded.events
     # Such an id would make all of a unit's outcomes pass for repeats of its first.
-    for row in placeholder_rows([event.id for event in events]):
+    for row in placeholder_rows(list(map(_id_of, events))):
         events[row].id = events[row].id and None
     return _admitted(decoded, experiments, outcome_refusals)
 
@@ -65,36 +68,45 @@ def decode_exposures(
     values: Values, experiments: Experiments | None, zone: tzinfo | None = None
 ) -> Decoded[Exposure]:
     """With `experiments` None, any name will do. `zone` is that of times that name none."""
-    names = tuple(experiments) if isinstance(values, Lines) and experiments else ()
-    decoded = _decode(_EXPOSURES, LenientReader(Exposure, experiments or {}, zone), values, names)
-    return _admitted(decoded, experiments, exposure_refusals)
+    known = experiments or {}
+    all_drawn = isinstance(values, Lines) and not any(row.config.is_external for row in known.values())
+    drawn = tuple(known) if all_drawn else ()
+    usual = _EXPOSURES.read(values, drawn)
+    decoded = _decode(usual, _EXPOSURES, LenientReader(Exposure, known, zone), values, drawn)
+    return _admitted(decoded, experiments, None if usual and drawn else exposure_refusals)
 
 
 def _admitted(
     decoded: Decoded[E],
     experiments: Experiments | None,
-    refusals: Callable[[list[E], Experiments], dict[int, Refusal]],
+    refusals: Callable[[list[E], Experiments], dict[int, Refusal]] | None,
 ) -> Decoded[E]:
-    units = [event.unit for event in decoded.events]
+    """`refusals` is None if the parser has checked as much."""
+    units = list(map(_unit_of, decoded.events))
     cause = 'stands for a missing id, and would make many people one unit; send the id, such as "u42"'
     decoded.refuse(
         {row: ("invalid", "unit", f"{shown(units[row])} {cause}") for row in placeholder_rows(units)}
     )
     if experiments is not None:
         decoded.experiments = experiments
-        decoded.refuse(refusals(decoded.events, experiments))
+        decoded.refuse(refusals(decoded.events, experiments) if refusals else {})
     return decoded
 
 
 def _decode(
-    strict: StrictReader[E], lenient: LenientReader, values: Values, names: tuple[str, ...] = ()
+    events: list[E] | None,
+    strict: StrictReader[E],
+    lenient: LenientReader,
+    values: Values,
+    drawn: tuple[str, ...] = (),
 ) -> Decoded[E]:
-    events, indices = strict.read(values, names), np.arange(len(values))
+    """`events` is what the strict reader made of all the values."""
+    indices = np.arange(len(values))
     problems: list[Problem] = []
     if events is None:
-        events, problems = _read_in_pieces(strict, lenient, values, names)
+        events, problems = _read_in_pieces(strict, lenient, values, drawn)
         indices = np.delete(indices, [problem.index for problem in problems])
-    times = [event.ts for event in events]
+    times = list(map(_ts_of, events))
     try:
         return Decoded(events, np.fromiter(times, np.float64, len(times)), indices, problems)
     except TypeError:
@@ -107,13 +119,13 @@ def _decode(
 
 
 def _read_in_pieces(
-    strict: StrictReader[E], lenient: LenientReader, values: Values, names: tuple[str, ...]
+    strict: StrictReader[E], lenient: LenientReader, values: Values, drawn: tuple[str, ...]
 ) -> tuple[list[E], list[Problem]]:
     events: list[E] = []
     problems: list[Problem] = []
     for start in range(0, len(values), PIECE_RECORDS):
         some = values[start : start + PIECE_RECORDS]
-        usual = strict.read(some, names) if len(some) < len(values) else None
+        usual = strict.read(some, drawn) if len(some) < len(values) else None
         if usual is not None:
             events += usual
             continue

@@ -31,6 +31,7 @@ _WHEN_GIVEN: dict[type, dict[str, Any]] = {
 }
 _UNFIT_FOR_A_FIELD = re.compile(r'["\\\0-\x1f]')
 _ABSENT = msgspec.Raw()
+_metric_of = attrgetter("metric")
 
 
 class StrictReader(Generic[E]):
@@ -43,14 +44,17 @@ class StrictReader(Generic[E]):
         self.kind: type[E] = kind
         self._other_keys: frozenset[str] = frozenset()
 
-    def read(self, values: Values, experiments: tuple[str, ...] = ()) -> list[E] | None:
-        """None unless all are usual. Given the `experiments`, it need not build a string for each event's."""
+    def read(self, values: Values, drawn: tuple[str, ...] = ()) -> list[E] | None:
+        """None unless all are usual. With `drawn`, an exposure must be of one of those, and bring no arm."""
         keys = self._other_keys
-        events: list[Any] | None = decode_all(_decoder(self.kind, keys, experiments), values, MAX_EVENT_BYTES)
+        if drawn and "arm" in map(field_meant_by, keys):
+            return None
+        events: list[Any] | None = decode_all(_decoder(self.kind, keys, drawn), values, MAX_EVENT_BYTES)
         if events and keys and self.kind is Outcome:
             # A key that is named after the metric may hold an amount.
-            metrics = {event.metric for event in events if event.value == 1}
-            if metrics and not set(map(folded_key, metrics)).isdisjoint(map(folded_key, keys)):
+            words = set(map(folded_key, keys))
+            named = {metric for metric in set(map(_metric_of, events)) if folded_key(metric) in words}
+            if named and any(event.value == 1 and event.metric in named for event in events):
                 return None
         return events
 
@@ -67,12 +71,12 @@ class StrictReader(Generic[E]):
 
 @lru_cache(maxsize=16)
 def _decoder(
-    kind: type[E], other_keys: frozenset[str], experiments: tuple[str, ...]
+    kind: type[E], other_keys: frozenset[str], drawn: tuple[str, ...]
 ) -> "msgspec.json.Decoder[Any]":
     meant = set(map(field_meant_by, other_keys))
     fields: list[Any] = [(field, type_) for field, type_ in _WHEN_GIVEN[kind].items() if field in meant]
-    if experiments:
-        fields.append(("experiment", Literal[experiments]))
+    if drawn:  # which also spares a string for each event's experiment
+        fields += [("experiment", Literal[drawn]), ("arm", None, None)]
     names = {f"other_{number}": key for number, key in enumerate(sorted(other_keys))}
     fields += [(name, msgspec.Raw, _ABSENT) for name in names]
     own_fields = attrgetter(*kind.__struct_fields__)
