@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, tzinfo
 from itertools import compress
-from operator import attrgetter
 from typing import Generic
 
 import msgspec
@@ -47,7 +46,6 @@ class Decoded(Generic[E]):
         self.ts_ms, self.indices = self.ts_ms[keep], self.indices[keep]
 
 
-_unit_of, _id_of, _ts_of = attrgetter("unit"), attrgetter("id"), attrgetter("ts")
 _EXPOSURES, _OUTCOMES = StrictReader(Exposure), StrictReader(Outcome)
 
 
@@ -59,7 +57,7 @@ def decode_outcomes(
     decoded = _decode(usual, _OUTCOMES, LenientReader(Outcome, experiments or {}, zone), values)
     events = decoded.events
     # Such an id would make all of a unit's outcomes pass for repeats of its first.
-    for row in placeholder_rows(list(map(_id_of, events))):
+    for row in placeholder_rows([event.id for event in events]):
         events[row].id = events[row].id and None
     return _admitted(decoded, experiments, outcome_refusals)
 
@@ -82,7 +80,7 @@ def _admitted(
     refusals: Callable[[list[E], Experiments], dict[int, Refusal]] | None,
 ) -> Decoded[E]:
     """`refusals` is None if the parser has checked as much."""
-    units = list(map(_unit_of, decoded.events))
+    units = [event.unit for event in decoded.events]
     cause = 'stands for a missing id, and would make many people one unit; send the id, such as "u42"'
     decoded.refuse(
         {row: ("invalid", "unit", f"{shown(units[row])} {cause}") for row in placeholder_rows(units)}
@@ -106,7 +104,7 @@ def _decode(
     if events is None:
         events, problems = _read_in_pieces(strict, lenient, values, drawn)
         indices = np.delete(indices, [problem.index for problem in problems])
-    times = list(map(_ts_of, events))
+    times = [event.ts for event in events]
     try:
         return Decoded(events, np.fromiter(times, np.float64, len(times)), indices, problems)
     except TypeError:

@@ -31,7 +31,6 @@ _WHEN_GIVEN: dict[type, dict[str, Any]] = {
 }
 _UNFIT_FOR_A_FIELD = re.compile(r'["\\\0-\x1f]')
 _ABSENT = msgspec.Raw()
-_metric_of = attrgetter("metric")
 
 
 class StrictReader(Generic[E]):
@@ -53,7 +52,7 @@ class StrictReader(Generic[E]):
         if events and keys and self.kind is Outcome:
             # A key that is named after the metric may hold an amount.
             words = set(map(folded_key, keys))
-            named = {metric for metric in set(map(_metric_of, events)) if folded_key(metric) in words}
+            named = {metric for metric in {event.metric for event in events} if folded_key(metric) in words}
             if named and any(event.value == 1 and event.metric in named for event in events):
                 return None
         return events
