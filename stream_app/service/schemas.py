@@ -8,6 +8,10 @@ from stream_app.model.events import Decision, Exposure, Outcome
 from stream_app.model.status import Status
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
+USUAL_FORMS = (
+    "These are the usual forms. A worker also reads others that can mean only one thing, such as a number "
+    'as text. It refuses a placeholder such as "undefined" for a unit, and a field under another name.'
+)
 
 EXAMPLES: dict[type, list[dict[str, Any]]] = {
     Exposure: [
@@ -90,6 +94,7 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
             "late_outcomes": 0,
             "outcomes_outside_window": 0,
             "capped_units": {"purchase": 0},
+            "units_in_two_arms": 0,
             "first_results_ms": 1767229260000,
             "verdict": {
                 "kind": "racing",
@@ -113,6 +118,8 @@ def described(types: list[Any], reference: str) -> dict[str, Any]:
     for kind, examples in EXAMPLES.items():
         if kind.__name__ in schemas:
             schemas[kind.__name__]["examples"] = examples
+            if kind in (Exposure, Outcome):
+                schemas[kind.__name__]["description"] += f" {USUAL_FORMS}"
     return schemas
 
 

@@ -134,8 +134,6 @@ class Traffic:
         rng, seen = self.rng, self.exposure()
         kind, total = rng.choice(["page", "page", "seen", "order", "order", "both"]), rng.choice(VALUES)
         user, visitor = rng.choice([None, self._unit()]), seen["unit"]
-        if folded(str(user)) == folded(str(visitor)) and uuid_in(str(user)):
-            user = visitor
         if "arm" in seen and kind in ("seen", "both"):
             kind, seen = "shown", {"propensity": self._propensity()} | seen
         common = {
@@ -154,7 +152,7 @@ class Traffic:
         is_exposure = kind in ("seen", "both", "shown")
         events = {"exposures": [seen | {"ts": common["ts"]}] * is_exposure, "outcomes": []}
         if kind in ("order", "both"):
-            units = dict.fromkeys(str(unit) for unit in (user, visitor) if unit is not None)
+            units = {folded(str(unit)): str(unit) for unit in (visitor, user) if unit is not None}.values()
             events["outcomes"] += [{"unit": unit, "metric": "click", **common} for unit in units]
             events["outcomes"] += [
                 {"unit": unit, "metric": "revenue", "value": total, **common} for unit in units
