@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from stream_app.analysis.reading.file_columns import Column, FileColumns
 from stream_app.analysis.reading.numbers import as_text
-from stream_app.engine.uuids import all_folded
+from stream_app.engine.uuids import folded
 from stream_app.model.placeholders import is_placeholder
 from stream_app.stats.arrays import Ints
 
@@ -39,7 +39,7 @@ def read_units(file: FileColumns, name: str) -> Units:
     if pc.any(pc.ends_with(text, ".0")).as_py():
         text = pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
     if pc.max(pc.binary_length(text)).as_py() >= _SHORTEST_UUID:
-        chunks = (all_folded(chunk.cast(pa.binary()).to_pylist()) for chunk in text.chunks)
+        chunks = (list(map(folded, chunk.cast(pa.binary()).to_pylist())) for chunk in text.chunks)
         text = pa.chunked_array([pa.array(chunk, pa.string()) for chunk in chunks])
     return _numbered(text)
 
