@@ -92,7 +92,7 @@ class CalendarLearner(Learner, Remembered):
         self.race = Race(arms, first[0].sign, config.confidence, config.tolerance, shape)
         self.recent = Stretches((*shape, 4, arms, arms), room.moments, _SHORTEST_SHARE)
         self._level, self._sign = winner_level(arms, config.confidence), first[0].sign
-        self._split_check = external.SplitCheck(arms)
+        self._split_check, self._lasting_mismatch = external.SplitCheck(arms), external.LastingMismatch(arms)
         self._external_floors = {window: external.Floors(arms) for window in self.windows}
 
     def enter(
@@ -287,7 +287,7 @@ class CalendarLearner(Learner, Remembered):
             for name, axis in _METRIC_AXES.items()
         }
         if self.config.is_external:
-            p_value = self._split_check.p_value()
+            p_value = np.minimum(self._split_check.p_value(), self._lasting_mismatch.p_value)
             joined |= {"sample_ratio_p": p_value[()], "sample_ratio_mismatch": p_value < MISMATCH_LEVEL}
         # Regret is against one best arm, and there is none if effects have changed.
         unknown = np.where(has_changed(self.recent) | ~self._is_steady(), np.nan, 0)
@@ -332,7 +332,8 @@ class CalendarLearner(Learner, Remembered):
 
     def _external_parts(self) -> Mapping[str, Remembered]:
         floors = {f"window{index}.floors": each for index, each in enumerate(self._external_floors.values())}
-        return {"split_check": self._split_check, **floors} if self.config.is_external else {}
+        checks = {"split_check": self._split_check, "lasting_mismatch": self._lasting_mismatch}
+        return {**checks, **floors} if self.config.is_external else {}
 
     def _declared(self, propensities: Floats) -> Floats | None:
         """Without weights, an external experiment's epochs say nothing of its split."""
@@ -362,6 +363,8 @@ class CalendarLearner(Learner, Remembered):
         else:
             declared = self._declared(tally.propensities)
             errors = self._external_floors[window].errors_of(window.evidence, plain, tally.inverse, declared)
+            if is_first:
+                self._lasting_mismatch.add(tally.counts, tally.inverse, declared, place.drawn_ms)
         efficient = weighted = errors.pair_sums(pairs.efficient_shares(errors.propensities))
         if in_cycle and self.policy.steers:
             weighted = errors.pair_sums(pairs.level_shares(tally.propensities, tally.floors))

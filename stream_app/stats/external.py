@@ -10,10 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from stream_app.model.config import MAX_EXTERNAL_WAIT_MS
 from stream_app.stats.arrays import Floats
 from stream_app.stats.evidence import Errors, Evidence
 from stream_app.stats.memory import Remembered
-from stream_app.stats.sample_ratio import sample_ratio_p
+from stream_app.stats.sample_ratio import MISMATCH_LEVEL, sample_ratio_p
 
 # The rows of a tally's inverse sums, [row, arm], where v is 1 / propensity and r a reward: the least
 # propensity, or 1 if it has no unit; the sums of v and of v^2; and by metric those of rv, rv^2 and (rv)^2.
@@ -98,3 +99,25 @@ class SplitCheck(Remembered):
 
     def p_value(self) -> Floats:
         return sample_ratio_p(self.counts, self.expected, self.variance)
+
+
+class LastingMismatch(Remembered):
+    """The same test of the units that are evidence, in the order of their draws, and with a memory.
+
+    A ramp falls short of its average share and then exceeds it, so its totals come to fit while its effects
+    stay biased. A brief mismatch is forgotten, since a batch may bring one arm's units before another's.
+    """
+
+    REMEMBERED = ("check", "since_ms", "p_value")
+
+    def __init__(self, arms: int) -> None:
+        self.check, self.since_ms, self.p_value = SplitCheck(arms), -1, 1.0
+
+    def add(self, counts: Floats, inverse: Floats, weights: Floats | None, drawn_ms: int) -> None:
+        self.check.enter(counts, inverse, weights)
+        if (p_value := float(self.check.p_value())) >= MISMATCH_LEVEL:
+            self.since_ms = -1
+        elif self.since_ms < 0:
+            self.since_ms = drawn_ms
+        elif drawn_ms - self.since_ms > MAX_EXTERNAL_WAIT_MS:
+            self.p_value = min(self.p_value, p_value)

@@ -15,6 +15,7 @@ from stream_app.model.events import BadEventError
 from tools.support.rig import GRACE, T0, WINDOW, Rig, design, total
 
 ARMS = ["control", "green", "blue"]
+DAY = 86_400_000
 
 
 def external(arms=2, **settings):
@@ -112,6 +113,26 @@ def test_a_wrong_split_is_found_before_any_window_closes(settings, told, text):
     status = rig.advance(1)
     assert (status.closed, status.sample_ratio.mismatch, status.verdict.kind) == (0, True, "check_data")
     assert text in status.warnings[0].text
+
+
+def test_a_ramp_that_averages_out_to_its_weights_names_no_winner():
+    rig = Rig(external(weights=[0.7, 0.3]))
+    for day, (share, rate) in enumerate([(0.1, 0.05), (0.1, 0.05), (0.5, 0.3), (0.5, 0.3)]):
+        play(rig, [[1 - share, share]] * 4_000, rate, first=day * 4_000, at=day * DAY, tell=False)
+        status = rig.advance((day + 1) * DAY - 1)
+    assert status.effects[0].lower > 0  # though the arms are alike
+    assert (status.winner, status.verdict.kind, status.sample_ratio.mismatch) == (None, "check_data", True)
+    assert "as with a ramp" in status.warnings[0].text
+
+
+def test_arms_that_are_sent_one_after_the_other_are_no_lasting_mismatch():
+    rig = Rig(external(weights=[1, 1]))
+    for day in range(3):
+        for number, arm in enumerate(ARMS[:2]):
+            first, at = (2 * day + number) * 1_000, day * DAY + number * (WINDOW + GRACE)
+            rig.expose_all(range(first, first + 1_000), at=at, arm=arm)
+            status = rig.advance(at + WINDOW + GRACE)
+            assert status.sample_ratio.mismatch == (number == 0)
 
 
 def test_an_arm_that_is_never_logged_is_a_wrong_split():

@@ -29,6 +29,7 @@ CAPPED_SHARE, CAPPED_SHARE_TO_HOLD = 0.25, 0.5
 WIDE_RANGE = 28  # times a typical large value; a cap at the 99th percentile of order values is about 3
 UNITS_FOR_A_RANGE = 100
 TWO_ARMS_SHARE = 0.1
+FITTING_SCORE = 4.0  # standard errors; a sample-ratio mismatch takes more
 
 
 def warnings_of(facts: Facts) -> list[DataWarning]:
@@ -61,6 +62,8 @@ def _declared_split(row: ExperimentRow) -> str:
         return "propensities that its exposures bring"
     arms = zip(row.config.arms, row.units, row.config.weights, strict=True)
     arm, units, weight = max(arms, key=lambda each: abs(each[1] - each[2] * sum(row.units)) / each[2] ** 0.5)
+    if abs(units - weight * sum(row.units)) < FITTING_SCORE * (weight * (1 - weight) * sum(row.units)) ** 0.5:
+        return "weights all the time, though its totals do, as with a ramp"
     return f"weights: {arm} has {units / sum(row.units):.1%} of the units, and a weight of {weight:.1%}"
 
 
