@@ -103,8 +103,9 @@ def test_spellings_of_one_id_are_one_unit(saved, one, other, units):
         pa.array([uuid.UUID(UUID).bytes] * 2 + [uuid.UUID(int=2**127).bytes], pa.uuid()),
         pa.array(["x", "x", "y"]).dictionary_encode(),
         pa.array([12345678901234.0, 12345678901234.0, 5.0]),
+        pa.array([b"\xff\x01", b"\xff\x01", b"\xff\x02"]),
     ],
-    ids=["uuid", "dictionary", "float"],
+    ids=["uuid", "dictionary", "float", "binary"],
 )
 def test_parquet_types_of_id(study, ids):
     assert means(study({"unit": ids, "arm": list("aab"), "reward": [0, 1, 0]})) == [(1, 1), (1, 0)]
@@ -192,3 +193,10 @@ def test_ids_that_a_float_has_rounded_are_refused(study):
 def test_a_row_is_one_thing(read, other):
     with pytest.raises(ArmstreamError, match="--unit cannot go with"):
         read(TWO_USERS, unit="user_id", **other)
+
+
+def test_binary_ids_that_repeat_are_refused(tmp_path):
+    table = pa.table({"user_id": [b"\xff\x01", b"\xff\x01", b"\xff\x02"], "arm": list("aab"), "y": [0, 1, 0]})
+    pyarrow.parquet.write_table(table, tmp_path / "log.parquet")
+    with pytest.raises(ArmstreamError, match="that id is on 2 rows"):
+        analyze(tmp_path / "log.parquet", arm="arm", reward="y")

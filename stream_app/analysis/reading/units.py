@@ -33,7 +33,7 @@ def read_units(file: FileColumns, name: str) -> Units:
             whole = pc.if_else(pc.is_nan(column), None, column).cast(pa.int64())
             whole.cast(column.type)  # fails unless the type could tell them from their neighbours
             column = whole
-    if pa.types.is_integer(column.type) or pa.types.is_fixed_size_binary(column.type):
+    if pa.types.is_integer(column.type) or _holds_bytes(column):
         return _numbered(column)
     text = pc.utf8_trim_whitespace(as_text(file, name).fill_null(""))
     if pc.any(pc.ends_with(text, ".0")).as_py():
@@ -49,6 +49,16 @@ def is_nobody(id_: str | bytes | int | None) -> bool:
     if isinstance(id_, str):
         return is_placeholder(id_) or _ROUNDED.fullmatch(id_) is not None
     return id_ is None or (isinstance(id_, bytes) and not any(id_))
+
+
+def _holds_bytes(column: Column) -> bool:
+    """Such as MySQL's UUIDs, or hashes. Some writers leave text unmarked, and that is read as text."""
+    if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+        try:
+            column.cast(pa.string())
+        except pa.ArrowInvalid:
+            return True
+    return bool(pa.types.is_fixed_size_binary(column.type))
 
 
 def _numbered(ids: Column) -> Units:
