@@ -6,6 +6,8 @@ import pytest
 from stream_app.audit.explain import explain
 from stream_app.audit.export import export
 from stream_app.audit.folder import FolderLogs
+from stream_app.engine.route.mapping import Mapper
+from stream_app.model.definitions import parse_definitions
 from stream_app.model.events import BadEventError
 from tools.support.rig import Rig, design, total
 
@@ -76,3 +78,17 @@ def test_the_audit_tells_where_it_counted(rig, tmp_path):
         ("purchase", "counted"),
         ("purchase", "other_experiment"),
     ]
+
+
+def test_text_that_was_not_set_names_no_experiment_and_no_arm(rig):
+    assert rig.expose("f0", experiment="banner", arm="")["reason"] == "sticky"
+    rig.record("f0", "purchase", experiment="")
+    rig.advance(1)
+    assert [so_far(rig.status(name), "purchase") for name in ("checkout", "banner")] == [1, 1]
+
+
+def test_a_rule_that_asks_for_the_experiment_needs_one():
+    rules = '[sources.web]\noutcomes = [{ unit = "user", metric = "purchase", experiment = "test" }]'
+    (source,) = parse_definitions(rules).sources
+    mapped = Mapper(source).map([b'{"user": "f0", "test": ""}'], None)
+    assert (mapped.outcomes.events, [problem.field for problem in mapped.problems]) == ([], ["test"])

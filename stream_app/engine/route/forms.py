@@ -74,13 +74,14 @@ def read_name(value: Any) -> str:
 
 
 def read_optional_name(value: Any) -> str | None:
-    return None if value is None else read_name(value)
+    """Go and Protobuf write "" for text that was not set."""
+    return None if value in (None, "") else read_name(value)
 
 
 def read_arm(value: Any) -> str | int | None:
     value = unwrapped(value)
-    if value is None or type(value) is int:
-        return value
+    if value in (None, "") or type(value) is int:
+        return None if value == "" else value
     if type(value) is float:
         return str(value).removesuffix(".0")
     return str(value).lower() if type(value) is bool else read_name(value)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from stream_app.engine.route.admission import Experiments
 from stream_app.engine.route.decoding import Decoded, Lines, Values, decode_exposures, decode_outcomes
-from stream_app.engine.route.forms import FormError, read_id
+from stream_app.engine.route.forms import FormError, read_id, unwrapped
 from stream_app.engine.route.paths import PathReader
 from stream_app.engine.route.times import NO_ZONE
 from stream_app.engine.uuids import folded
@@ -149,6 +149,8 @@ class Mapper:
                 value = event[name] = fields[path]
                 # A null value is judged as any outcome's is. A missing one may be a misspelt path.
                 if value is UNSET or (value is None and name != "value"):
+                    raise _LackingError(number, path)
+                if name in ("experiment", "arm") and unwrapped(value) == "":  # it would pass for not given
                     raise _LackingError(number, path)
             if rule.experiment_name is not None:
                 event["experiment"] = rule.experiment_name
