@@ -18,7 +18,8 @@ _PATTERN = re.compile(
     | [\w-]*+(?:[$\#%][{].*|[{][{].*[}])[}]       # ${userId}, {{user_id}}
     | [{](?:[a-z_.]*|\d)[}] | <[a-z_. -]+> | <%.*%> | [$:][a-z_.]*id
     | [a-z]+[-_:](?:undefined|\[object[ ]object\])
-    | (?:user|uid|id|customer|visitor|device|session)[-_:](?:null|none|nan|nil)
+    | (?:user|uid|id|customer|visitor|device|session|anon|anonymous|guest|account|client|member)
+      [-_:](?:null|none|nan|nil)
     """,
     re.VERBOSE,
 )

@@ -47,6 +47,7 @@ PLACEHOLDERS = [
     *("anonymous", "AnonymousUser", "Guest", "unknown", "(not set)", "Optional(nil)", "Optional.empty"),
     *("${userId}", "${user.id2}", "{{user_id}}", "{{ DLV - User ID }}", "{user_id}", "#{id}", "user-${id}"),
     *("{0}", "%s", "$userId", ":id", "<user_id>", "<%= id %>", "user_undefined", "user:null", "uid-None"),
+    *("anon_null", "guest-None", "account:nil"),
 ]
 REAL_IDS = [
     *(0, -1, "0", "000", "42.0", "042", " u1", "nancy", "banana", "Nils", "nullable", "dev_null", "anon-7"),
@@ -126,6 +127,7 @@ WRONG = [
             ),
             *("undefined", "NaT", "NaN", "Invalid Date", "", 0, True, "0001-01-01 00:00:00 +0000 UTC"),
             *(20270102, "20270102105300", 820_579_980.5, 639_344_839_800_000_000),
+            *({"seconds": 1800}, {"seconds": 1798887180, "nanos": 10**12}),
         ]
     ),
 ]

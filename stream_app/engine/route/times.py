@@ -58,7 +58,9 @@ def read_time(value: Any, zone: tzinfo | None = None) -> float | None:
         if type(plain) in (int, float):
             return _of_number(plain)
         if type(plain) is dict and (keys := sorted(plain)) in _SECONDS_AND_NANOS:
-            return _of_number(int(plain[keys[-1]]) * 10**9 + (int(plain[keys[0]]) if keys[1:] else 0))
+            seconds, nanos = int(plain[keys[-1]]), int(plain[keys[0]]) if keys[1:] else 0
+            if seconds >= PLAUSIBLE_S[0] and 0 <= nanos < 10**9:  # a Duration has the same keys
+                return _of_number(seconds * 10**9 + nanos)
     except (ValueError, TypeError, OverflowError):
         pass
     raise FormError(f"{shown(value)} is not a date with a time of day and a zone, {EXAMPLE}")
