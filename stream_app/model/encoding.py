@@ -33,13 +33,13 @@ def encode_exposures(
     given = zip(
         ids, _each("arms", arms, len(ids)), _each("propensities", propensities, len(ids)), strict=True
     )
-    return [encode(Exposure(experiment, unit, time, arm, propensity)) for unit, arm, propensity in given]
+    return [_encoded(Exposure(experiment, unit, time, arm, propensity)) for unit, arm, propensity in given]
 
 
 def encode_outcome(outcome: Outcome) -> bytes:
     unit, id_, value, ts = plain_id(outcome.unit), plain_id(outcome.id), outcome.value, outcome.ts
     value = float(value) if type(value) is bool else value  # the form that is quickest to read
-    return encode(Outcome(unit, outcome.metric, _plain(value), id_, _plain(ts), outcome.experiment))
+    return _encoded(Outcome(unit, outcome.metric, _plain(value), id_, _plain(ts), outcome.experiment))
 
 
 def listed(units: Iterable[Unit]) -> list[Unit]:
@@ -59,6 +59,13 @@ def plain_id(value: Any) -> Any:
             raise ArmstreamError(f"the id {value!r} is a float that has lost digits; read ids as text")
         return int(plain)
     return plain
+
+
+def _encoded(event: Exposure | Outcome) -> bytes:
+    try:
+        return encode(event)
+    except UnicodeEncodeError as error:  # web frameworks pass a header's bad bytes on as surrogates
+        raise ArmstreamError(f"{error.object!r} is not valid Unicode; give the text as it was sent") from None
 
 
 def _each(name: str, given: Any, count: int) -> list[Any]:

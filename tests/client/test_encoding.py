@@ -116,3 +116,8 @@ def test_the_notebook_takes_the_arms_that_another_system_chose():
         ("false", 0.75),
         ("true", 0.5),
     ]
+
+
+def test_a_surrogate_is_an_error_that_a_fallback_covers():
+    with pytest.raises(ArmstreamError, match="not valid Unicode"):
+        encode_exposures("checkout", ["u\udcff"])
