@@ -14,7 +14,9 @@ from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegis
 from stream_app.engine.route.formats.framing import UnreadableError, unframe
 from stream_app.engine.route.formats.shapes import wanted_of
 from stream_app.engine.route.formats.transcoding import PICKING_ERRORS, json_form
+from stream_app.engine.route.mapping import Mapper
 from stream_app.engine.route.paths import PathReader
+from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.kafka.registry.catalog import Catalog
 from stream_app.runtime.kafka.settings import RegistrySettings
 from tools.kafka import segment
@@ -329,3 +331,14 @@ def test_a_hostile_length_is_refused(registry, read, kind, valid, hostile):
     framing = avro_writer(registry.url, new_prefix(), avro_record("Event", field=kind))({"field": valid})[:5]
     with pytest.raises(UnreadableError):
         read("avro", framing + hostile)
+
+
+def test_a_local_timestamp_is_in_the_zone_of_its_source(registry, read):
+    rules = '[sources.web]\nts = "at"\nzone = "Asia/Kolkata"\noutcomes = [{ unit = "user", metric = "buy" }]'
+    schema = avro_record("Both", user="string", at=[logical("local-timestamp-micros"), "null"])
+    record = avro_writer(registry.url, new_prefix(), schema)(
+        {"user": "u1", "at": datetime(2027, 1, 2, 15, 30, 1, 234000)}
+    )
+    mapper = Mapper(parse_definitions(rules).sources[0])
+    mapped = mapper.map([msgspec.json.encode(json_form(None, *read("avro", record)))], None)
+    assert mapped.outcomes.ts_ms.tolist() == [round(MOMENT.timestamp() * 1000)]
