@@ -88,7 +88,7 @@ class PolicyTable:
         return min([self.checkpoint.position, restart.position, *stale])
 
     def stored_experiments(self) -> dict[str, ExperimentRow]:
-        """With nothing laid over them."""
+        """With nothing laid over them, and deleted ones too."""
         return {name: row for name, row in self.rows.items() if isinstance(row, ExperimentRow)}
 
     def position_of(self, key: str) -> int:
@@ -123,10 +123,23 @@ class PolicyTable:
         row, live = self.rows.get(name), self.rows.get(POLICY_PREFIX + name)
         if not isinstance(row, ExperimentRow):
             return
-        if isinstance(live, LivePolicy) and live.epoch > row.epoch and live.state == row.state:
+        if row.is_deleted:
+            self.experiments.pop(name, None)
+            return
+        # Rows of one step are written one by one, so the others may be of a design that this has yet to get.
+        arms, metrics = len(row.config.arms), len(row.config.metrics)
+        if (
+            isinstance(live, LivePolicy)
+            and live.epoch > row.epoch
+            and (live.state, len(live.propensities)) == (row.state, arms)
+        ):
             tickets = [round(share * TICKETS) for share in live.propensities.values()]
             row = replace(row, epoch=live.epoch, tickets=tickets)
         position, figures = self._figures.get(name, (-1, None))
-        if figures and position > row.position:
+        if (
+            figures
+            and position > row.position
+            and (len(figures.units), len(figures.so_far)) == (arms, metrics)
+        ):
             row = replace(row, fresh=figures, epoch_ms=figures.epoch_ms)
         self.experiments[name] = row

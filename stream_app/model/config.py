@@ -6,16 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from math import inf
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 from stream_app.errors import ArmstreamError
+from stream_app.model import audience
+from stream_app.model.audience import Attribute, Layer, Text
 
 MAX_ARMS = 100
 MAX_METRICS = 20
 MAX_WINDOWS = 5  # distinct lengths in one experiment
-MAX_EXPERIMENTS = 2_000
+MAX_EXPERIMENTS = 2_000  # that have not ended
+MAX_RUNS = 20_000  # of all experiments together, deleted ones too
+MAX_DESCRIPTION_CHARS = 2_000
+MAX_DEFINITION_BYTES = 256 * 1024
 MAX_NAME_CHARS = 200
 MAX_GUARDRAIL = 1_000
 MAX_VALUE = 1e15
@@ -67,6 +72,14 @@ class Metric(msgspec.Struct, frozen=True):
         return float(Decimal(10) ** (Decimal(2**31 - 1) / largest).adjusted())
 
 
+class MetricGroup(NamedTuple):
+    """Metrics that count the same units for the same time."""
+
+    window_ms: int
+    first_epoch: int
+    ids: list[int]
+
+
 class ExperimentConfig(msgspec.Struct, frozen=True):
     name: str
     arms: tuple[str, ...]
@@ -82,6 +95,30 @@ class ExperimentConfig(msgspec.Struct, frozen=True):
     tolerance: float = 0.0
     rules: int = FIRST_RULES
     weights: tuple[float, ...] = ()  # by arm, adding up to 1
+    traffic: float = 1.0
+    layer: Layer | None = None
+    overrides: dict[str, str] = {}  # by unit
+    exclude: dict[str, tuple[str, ...]] = {}  # by attribute
+    payloads: dict[str, str] = {}  # by arm, as JSON
+    description: str = ""
+    ends_ms: int = 0  # 0 is never
+    # learn stamps these, and no file has them.
+    run: int = 0  # how often its name has begun afresh
+    first_arms: int = 0  # how many the run began with, if it now has more
+    first_epochs: tuple[int, ...] = ()  # by metric, if any was appended: the first whose units it counts
+
+    def as_written(self) -> "ExperimentConfig":
+        return msgspec.structs.replace(self, run=0, first_arms=0, first_epochs=())
+
+    def first_epoch_of(self, metric: int) -> int:
+        return self.first_epochs[metric] if self.first_epochs else 0
+
+    def metric_groups(self) -> list[MetricGroup]:
+        """The first metric's comes first, and an appended metric joins no earlier one."""
+        ids: dict[tuple[int, int], list[int]] = {}
+        for index, metric in enumerate(self.metrics):
+            ids.setdefault((self.window_of(metric), self.first_epoch_of(index)), []).append(index)
+        return [MetricGroup(*key, own) for key, own in ids.items()]
 
     @property
     def is_external(self) -> bool:
@@ -138,17 +175,39 @@ def with_current_rules(config: ExperimentConfig) -> ExperimentConfig:
 def frozen_field_changed(old: ExperimentConfig, new: ExperimentConfig) -> str | None:
     """Name the first change that would make the data so far mean something else."""
     before, after = _frozen_fields(old), _frozen_fields(new)
+    if new.rules > FIRST_RULES:
+        after |= {"arms": new.arms[: len(old.arms)], "metrics": _unguarded(new.metrics[: len(old.metrics)])}
+        if old.layer and new.layer and new.layer.holds(old.layer):
+            after["layer"] = old.layer
     return next((name for name in before if before[name] != after[name]), None)
 
 
 def _frozen_fields(config: ExperimentConfig) -> dict[str, object]:
     return {
         "arms": config.arms,
-        "metrics": [msgspec.structs.replace(metric, guardrail=None) for metric in config.metrics],
+        "metrics": _unguarded(config.metrics),
         "window": config.window_ms,
         "confidence": config.confidence,
         "policy": config.is_external,
+        "layer": config.layer,
     }
+
+
+def _unguarded(metrics: Iterable[Metric]) -> list[Metric]:
+    return [msgspec.structs.replace(metric, guardrail=None) for metric in metrics]
+
+
+def succeeding(old: ExperimentConfig, written: ExperimentConfig, epoch: int) -> ExperimentConfig:
+    """`written`, stamped as the design that follows `old` from this epoch on."""
+    more = len(written.metrics) - len(old.metrics)
+    return msgspec.structs.replace(
+        written,
+        run=old.run,
+        first_arms=old.first_arms or len(old.arms) * (len(written.arms) > len(old.arms)),
+        first_epochs=(*map(old.first_epoch_of, range(len(old.metrics))), *[epoch] * more)
+        if more
+        else old.first_epochs,
+    )
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -226,6 +285,13 @@ class _ExperimentTable(msgspec.Struct):
     confidence: float = 0.95
     planned_units: int | None = None
     weights: Any = None
+    traffic: float = 1.0
+    layer: Layer | None = None
+    overrides: dict[Text, str] = {}
+    exclude: dict[Text, Attribute | list[Attribute]] = {}
+    payloads: dict[str, Any] = {}
+    description: Annotated[str, msgspec.Meta(max_length=MAX_DESCRIPTION_CHARS)] = ""
+    ends: Any = None
 
 
 def _build_experiment(name: str, table: Any) -> ExperimentConfig:
@@ -266,9 +332,43 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
         raise ArmstreamError(f"policy {given.policy!r} is not one of {', '.join(POLICY_NAMES)}{hint}")
     if config.policy == "exp3e-paper" and len(config.arms) != 2:
         raise ArmstreamError(f"policy 'exp3e-paper' needs 2 arms, not {len(config.arms)}; use 'exp3eg-paper'")
-    if given.weights is None:
-        return config
-    return msgspec.structs.replace(config, weights=_shares_of(given.weights, config))
+    if given.weights is not None:
+        config = msgspec.structs.replace(config, weights=_shares_of(given.weights, config))
+    config = _with_audience(config, given)
+    check_range(
+        "the size of its definition, in bytes,", len(msgspec.json.encode(config)), 0, MAX_DEFINITION_BYTES
+    )
+    return config
+
+
+def _with_audience(config: ExperimentConfig, given: _ExperimentTable) -> ExperimentConfig:
+    check_range("traffic, the share of units that take part,", given.traffic, 0, 1)
+    check_range("the number of overrides", len(given.overrides), 0, audience.MAX_OVERRIDES)
+    if given.layer and given.layer.range[0] >= given.layer.range[1]:
+        raise ArmstreamError(
+            f"the layer's range is {list(given.layer.range)}; it must run upwards, as [0, 0.5] does"
+        )
+    if given.overrides and config.is_external:
+        raise ArmstreamError("another system chooses the arms, so set overrides there")
+    for key, arms in (("overrides", given.overrides.values()), ("payloads", given.payloads)):
+        for arm in arms:
+            if arm not in config.arms:
+                raise ArmstreamError(
+                    f"{key} names {arm[:MAX_NAME_CHARS]!r}, which is no arm{suggestion(arm, config.arms)}"
+                )
+    payloads = ((arm, given.payloads.get(arm)) for arm in config.arms)
+    return msgspec.structs.replace(
+        config,
+        traffic=given.traffic,
+        layer=given.layer,
+        overrides=dict(sorted(given.overrides.items())),
+        exclude=audience.excluded_values(given.exclude),
+        payloads={
+            arm: audience.payload_json(arm, payload) for arm, payload in payloads if payload is not None
+        },
+        description=given.description,
+        ends_ms=0 if given.ends is None else audience.end_ms(given.ends),
+    )
 
 
 def _shares_of(weights: Any, config: ExperimentConfig) -> tuple[float, ...]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import (
-    MAX_EXPERIMENTS,
     MAX_NAME_CHARS,
+    MAX_RUNS,
     ExperimentConfig,
     build_experiment,
     refuse_unknown_keys,
@@ -61,7 +61,7 @@ def parse_definitions(text: str) -> Definitions:
         line = text.split("\n")[int(place[1]) - 1][:MAX_NAME_CHARS] if place else None
         raise ArmstreamError(f"not valid TOML: {error}" + (f": {line!r}" if line else "")) from None
     refuse_unknown_keys(document, ["experiments", "sources"])
-    experiments = [build_experiment(*each) for each in _tables(document, "experiments", MAX_EXPERIMENTS)]
+    experiments = [build_experiment(*each) for each in _tables(document, "experiments", MAX_RUNS)]
     sources = [build_source(*each) for each in _tables(document, "sources", MAX_SOURCES)]
     if not (experiments or sources):
         raise ArmstreamError("there is no [experiments.NAME] table, and no [sources.NAME] table")

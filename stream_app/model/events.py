@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -33,6 +33,7 @@ class Exposure(msgspec.Struct, omit_defaults=True, gc=False):
     ts: Timestamp = None
     arm: Name | int | None = None
     propensity: Annotated[float, Meta(ge=MIN_PROPENSITY, le=1 - MIN_PROPENSITY)] | None = None
+    attributes: dict[str, Any] | None = None
 
 
 class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
@@ -46,7 +47,7 @@ class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
     experiment: Name | None = None  # with one, it counts for no other
 
 
-class Decision(msgspec.Struct, frozen=True, gc=False):
+class Decision(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The answer to one exposure. A repeat has the same `id` and the same bytes."""
 
     id: str
@@ -57,6 +58,7 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     epoch: int
     reason: Reason
     ts: int
+    payload: Any = None
 
 
 def _from_numpy(value: object) -> object:

@@ -30,6 +30,9 @@ class Receipt(msgspec.Struct):
     by: str
     command: str
     refusal: str | None
+    who: str = ""
+    experiments: list[str] = []  # those that it names
+    changes: dict[str, list[str]] = {}  # by experiment, of a definition
     version: Literal[1] = 1
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +16,7 @@ from stream_app.stats.contest import Contest, winner_level
 from stream_app.stats.cycle import Cycle
 from stream_app.stats.evidence import Evidence, scales_of
 from stream_app.stats.floors import CycleFloors, raised_to, watch_floors
+from stream_app.stats.growth import widened_learner
 from stream_app.stats.learner import Allocation, Learner
 from stream_app.stats.memory import Remembered, State
 from stream_app.stats.pace import Pace, capacity_of
@@ -48,14 +50,19 @@ def is_read_alone(name: str) -> bool:
 
 def open_sums(config: ExperimentConfig, saved: Callable[[str], Floats]) -> Floats:
     """[M, K]: what the units whose windows are open have scored so far, by a learner's saved state."""
-    windows = range(len(config.windows()))
+    windows = range(len(config.metric_groups()))
     return _by_metric(config, [saved(f"window{index}{_OPEN_SUMS}").sum(axis=0) for index in windows], -2)
 
 
 def _by_metric(config: ExperimentConfig, by_window: list[Floats], axis: int) -> Floats:
-    order = np.argsort([index for metrics in config.windows().values() for index in metrics])
+    order = np.argsort([index for group in config.metric_groups() for index in group.ids])
     joined: Floats = np.concatenate(by_window, axis=axis).take(order, axis=axis)
     return joined
+
+
+def _flow_of(config: ExperimentConfig) -> tuple[object, ...]:
+    """What sets how many units each arm gets in a day."""
+    return config.arms, config.weights, config.traffic, config.layer
 
 
 class CalendarLearner(Learner, Remembered):
@@ -66,22 +73,25 @@ class CalendarLearner(Learner, Remembered):
 
     REMEMBERED = (
         *("now_ms", "paused_ms", "resumed_ms", "first_epoch", "entered", "enabled", "fresh_epochs"),
-        *("floors", "pace", "cycle", "race", "recent"),
+        *("cut_epochs", "floors", "pace", "cycle", "race", "recent"),
     )
 
     def __init__(
         self, config: ExperimentConfig, runs: int | None = None, policy: type[Policy] | None = None
     ) -> None:
-        arms, scales, metrics = len(config.arms), scales_of(config), config.windows()
-        first, *others = ([scales[index] for index in ids] for ids in metrics.values())
+        arms, scales, groups = len(config.arms), scales_of(config), config.metric_groups()
+        first, *others = ([scales[index] for index in group.ids] for group in groups)
         settings = config.exploration_decay, config.confidence, config.planned_units
         super().__init__(arms, first, policy or config.allocation, *settings, runs, config.weights)
         self.config, shape, room = config, self.settings.runs, capacity_of(config)
         evidence = [self.evidence, *(Evidence(arms, some, shape) for some in others)]
         self.windows = [
-            Window(length_ms, ids, own, room.watched_moments, room.cohorts)
-            for (length_ms, ids), own in zip(metrics.items(), evidence, strict=True)
+            Window(group, own, room.watched_moments, room.cohorts)
+            for group, own in zip(groups, evidence, strict=True)
         ]
+        for own in evidence:
+            own.first_arms = config.first_arms or arms
+        self.cut_epochs = np.full(arms, -1)  # by arm: the last that had drawn units when it was disabled
         self.now_ms = self.paused_ms = self.resumed_ms = 0
         self.first_epoch = 0  # earlier ones were drawn under the first rules
         self.entered, self.enabled = np.zeros((*shape, arms)), np.ones((*shape, arms), bool)
@@ -109,7 +119,7 @@ class CalendarLearner(Learner, Remembered):
             self.floors.hedge_all(self.pace.epoch + 1)
         # The units of the first rules are one cohort of many propensities, so they do not steer.
         steers = epoch >= max(self.first_epoch, self.clean_epoch)
-        for window in self.windows:
+        for window in (window for window in self.windows if epoch >= window.first_epoch):
             window.cohorts.enter(
                 self._cohort(epoch), propensities * steers, self.floors.of(epoch), counts, drawn_ms
             )
@@ -205,6 +215,7 @@ class CalendarLearner(Learner, Remembered):
         if enabled:
             self.start_afresh(arm, range(len(self.config.metrics)))
         else:
+            self.cut_epochs[arm] = self.pace.epoch
             self.race.disqualify(arm, self.enabled)
             if not self.cycle:
                 self._look()
@@ -243,10 +254,24 @@ class CalendarLearner(Learner, Remembered):
                 race.restart(everywhere)
                 race.judged, race.restarts = self.evidence.pairs(0), np.zeros_like(race.restarts)
             self._begin_cycles()
-        elif POLICIES[old.allocation].steers != self.policy.steers or old.weights != config.weights:
+        elif POLICIES[old.allocation].steers != self.policy.steers or _flow_of(old) != _flow_of(config):
             self._begin_cycles()  # units would weigh otherwise in mid-cycle
+        if len(config.arms) > len(old.arms):  # no claim has met the new arm
+            race.winner, race.good_enough = np.full((2, *self.settings.runs), NOBODY)
         if not self.cycle:
             self._look()
+
+    def grow_from(self, old: ExperimentConfig, saved: State) -> None:
+        """Takes what a learner of the `old` design saved, which may have had fewer arms or metrics."""
+        runs = self.settings.runs[0] if self.settings.runs else None
+        alike = msgspec.structs.replace(old, policy=self.config.policy, cycle_ms=self.config.cycle_ms)
+        blank = CalendarLearner(alike, runs)
+        self.restore(
+            widened_learner(saved, blank.state(), self.state(), len(old.arms), len(self.config.arms))
+        )
+        for stretches in (self.recent, *(window.recent for window in self.windows)):
+            stretches.thin_out(stretches.units)
+        self.follow_change(old)
 
     def harms(self) -> tuple[Interval, Interval]:
         """[M, arm but the control]: since each arm's fresh start; and, strictly, over the latest period."""
@@ -289,8 +314,9 @@ class CalendarLearner(Learner, Remembered):
         if self.config.is_external:
             p_value = self._split_check.p_value()
             joined |= {"sample_ratio_p": p_value[()], "sample_ratio_mismatch": p_value < MISMATCH_LEVEL}
-        # Regret is against one best arm, and there is none if effects have changed.
-        unknown = np.where(has_changed(self.recent) | ~self._is_steady(), np.nan, 0)
+        # Regret is against one best arm, and there is none if effects have changed or arms have joined.
+        has_grown = self.config.first_arms > 0
+        unknown = np.where(has_changed(self.recent) | ~self._is_steady() | has_grown, np.nan, 0)
         regret, even = Interval(*(x + unknown for x in each[0].regret)), each[0].even_split_regret + unknown
         return replace(each[0], regret=regret, even_split_regret=even, **joined)
 
@@ -362,9 +388,11 @@ class CalendarLearner(Learner, Remembered):
         else:
             declared = self._declared(tally.propensities)
             errors = self._external_floors[window].errors_of(window.evidence, plain, tally.inverse, declared)
-        efficient = weighted = errors.pair_sums(pairs.efficient_shares(errors.propensities))
+        # A unit that lost its arm while its window was open says nothing of that arm.
+        whole = errors.propensities * (place.epoch > self.cut_epochs)
+        efficient = weighted = errors.pair_sums(pairs.efficient_shares(whole))
         if in_cycle and self.policy.steers:
-            weighted = errors.pair_sums(pairs.level_shares(tally.propensities, tally.floors))
+            weighted = errors.pair_sums(pairs.level_shares(whole, tally.floors))
         window.evidence.add(errors, weighted)
         units = float(tally.counts.sum(axis=-1).mean())
         window.follow(efficient, units, place.drawn_ms)

@@ -92,7 +92,7 @@ class Evidence(Remembered):
     )
 
     def __init__(self, arms: int, scales: Sequence[Scale], runs: tuple[int, ...] = ()) -> None:
-        self.arms = arms
+        self.arms = self.first_arms = arms  # those after the first ones were appended
         self.scales = tuple(scales)
         self.spans = np.array([[scale.span] for scale in scales], dtype=np.float64)
         self._lows = np.array([[scale.low] for scale in scales]) / self.spans

@@ -32,7 +32,7 @@ class Capacity(NamedTuple):
 
 def capacity_of(config: ExperimentConfig) -> Capacity:
     """Only designs with some 50 arms or more get less than the most."""
-    arms, metrics, windows = len(config.arms), len(config.metrics), len(config.windows())
+    arms, metrics, windows = len(config.arms), len(config.metrics), len(config.metric_groups())
     share = (_MOST_NUMBERS - arms**2 * (3 * metrics + windows)) // 6
     cohorts = int(np.clip(share // (arms * (2 * metrics + 4 * windows)), _FEW_COHORTS / 2, MAX_COHORTS))
     return Capacity(

@@ -58,13 +58,19 @@ class Stretches(Remembered):
         return max(by_time, by_units)
 
     def _mark(self, at_ms: int, units_then: float) -> None:
-        past = np.concatenate([self.past, self.total[None]])
-        units, times = np.append(self.past_units, self.units), np.append(self.past_ms, at_ms)
-        keep = np.ones(len(past), bool)
-        if len(past) > self._most:
-            ages = units_then - units + 1
-            keep[1 + int((ages[:-2] / ages[2:]).argmin())] = False
-        self.past, self.past_units, self.past_ms = past[keep], units[keep], times[keep]
+        self.past = np.concatenate([self.past, self.total[None]])
+        self.past_units, self.past_ms = np.append(self.past_units, self.units), np.append(self.past_ms, at_ms)
+        self.thin_out(units_then)
+
+    def thin_out(self, units_then: float) -> None:
+        while len(self.past) > self._most:
+            ages = units_then - self.past_units + 1
+            keep = np.arange(len(ages)) != 1 + int((ages[:-2] / ages[2:]).argmin())
+            self.past, self.past_units, self.past_ms = (
+                self.past[keep],
+                self.past_units[keep],
+                self.past_ms[keep],
+            )
 
 
 def _nearest(ages: Floats, wanted: float) -> int:

@@ -12,6 +12,8 @@ from stream_app.stats.sample_ratio import MISMATCH_LEVEL, sample_ratio_p
 
 # The part of a metric's error budget that bounds the lifts' denominators. The effects have the rest.
 BASELINE_BUDGET = 0.1
+# As a share of that of the first arms. The effects of all arms together then have the whole budget.
+APPENDED_BUDGET = BASELINE_BUDGET / (1 - BASELINE_BUDGET)
 # Of the way to the interval's nearer end: about one standard error.
 _INDIRECT_REACH = 0.25
 
@@ -47,15 +49,36 @@ def pair_level(arms: int, budget: float) -> float:
     return budget * (1 - BASELINE_BUDGET) / (arms * (arms - 1))
 
 
+def _boundaries(evidence: Evidence, budget: float, variance: Floats, slack: Floats | None = None) -> Floats:
+    """[..., i, j], for one side of each. `budget` is what those of the first arms have together.
+
+    The n-th appended arm has, for its pairs with the arms before it, a further APPENDED_BUDGET / (n (n + 1)).
+    """
+    first = evidence.first_arms
+    bounds = tabulated_boundary(variance, budget / (first * (first - 1)), slack=slack)
+    for number, arm in enumerate(range(first, evidence.arms), 1):
+        level = budget * APPENDED_BUDGET / (number * (number + 1)) / (2 * arm)
+        for own in (np.s_[..., arm, :arm], np.s_[..., :arm, arm]):
+            bounds[own] = tabulated_boundary(
+                variance[own], level, slack=None if slack is None else slack[own]
+            )
+    return bounds
+
+
 def effects(evidence: Evidence, confidence: float) -> Interval:
     total = evidence.pair_total - evidence.pair_total.mT
-    margin = evidence.margins(pair_level(evidence.arms, 1 - confidence)) * (1 - np.eye(evidence.arms))
+    variance, budget = (
+        evidence.pair_variance + evidence.pair_variance.mT,
+        (1 - confidence) * (1 - BASELINE_BUDGET),
+    )
+    margin = _boundaries(evidence, budget, variance, evidence.pair_slack) * (1 - np.eye(evidence.arms))
     spans = evidence.spans[..., None]
     direct, lower, upper = _averaged(evidence, total, margin, margin.mT, -spans, spans)
     # Two arms that had their traffic at different times compare better through the busiest arm. That is
     # biased if effects change over time, so it may only move the estimate a little.
     relative = evidence.against_reference(direct)
     indirect = relative[..., None] - relative[..., None, :]
+    indirect = np.where(np.isnan(indirect), direct, indirect)  # one of them never ran beside that arm
     reach = _INDIRECT_REACH * np.minimum(direct - lower, upper - direct)
     return Interval(np.clip(indirect, direct - reach, direct + reach), lower, upper)
 
@@ -77,9 +100,8 @@ def lift_of(effect: Interval, baseline: Interval, earned_nothing: Bools, low: Fl
 
 def lifts(evidence: Evidence, confidence: float, effect: Interval) -> Interval:
     """Divides each effect's interval by one for the second arm's mean under the same weights."""
-    level = (1 - confidence) * BASELINE_BUDGET / (2 * evidence.arms * (evidence.arms - 1))
     low, high = np.array([(s.low, s.high) for s in evidence.scales], dtype=np.float64).T[..., None, None]
-    bound = tabulated_boundary(evidence.pair_variance.mT, level)
+    bound = _boundaries(evidence, (1 - confidence) * BASELINE_BUDGET / 2, evidence.pair_variance.mT)
     baseline = _averaged(evidence, evidence.pair_total.mT, bound, bound, low, high)
     return lift_of(effect, baseline, (evidence.sums == 0)[..., None, :], low)
 
@@ -100,8 +122,8 @@ def _gaps(evidence: Evidence, effect: Interval) -> Interval:
     estimate, lower, upper = (x[..., 0, :, :] for x in effect)
     if not evidence.scales[0].higher_is_better:
         estimate, lower, upper = estimate.mT, lower.mT, upper.mT
-    # An arm that was disabled before its first unit has no estimate, and no part in the regret.
-    absent = evidence.expected == 0
+    # An arm that was disabled before its first unit closed has no estimate, and no part in the regret.
+    absent = evidence.pair_weight.diagonal(axis1=-2, axis2=-1) == 0
     estimate, lower, upper = (
         np.where(absent[..., None] | absent[..., None, :], 0, x) for x in (estimate, lower, upper)
     )

@@ -1,10 +1,10 @@
-"""The metrics that share one length of window: their open units, evidence and recent stretches."""
+"""The metrics that count the same units for the same time: open units, evidence and recent stretches."""
 
-from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
 
+from stream_app.model.config import MetricGroup
 from stream_app.stats import pairs
 from stream_app.stats.arrays import Bools, Floats, ratio
 from stream_app.stats.boundary import tabulated_boundary
@@ -32,10 +32,9 @@ class Window(Remembered):
 
     REMEMBERED = ("cohorts", "recent")
 
-    def __init__(
-        self, length_ms: int, metrics: Sequence[int], evidence: Evidence, moments: int, most_waiting: int
-    ) -> None:
-        self.length_ms, self.metrics, self.evidence = length_ms, list(metrics), evidence
+    def __init__(self, group: MetricGroup, evidence: Evidence, moments: int, most_waiting: int) -> None:
+        self.length_ms, self.first_epoch, self.metrics = group
+        self.evidence, metrics = evidence, group.ids
         runs, arms = evidence.counts.shape[:-1], evidence.arms
         self.followed = np.array(followed_pairs(arms))
         self.cohorts = Cohorts(arms, len(metrics), runs, most_waiting)

@@ -111,8 +111,10 @@ def test_a_final_state(state, arm):
     assert list(map(told, returning)) == [(d["arm"], "sticky", 0.5) for d in neighbours]
     assert (rig.status("neighbour").closed, total(rig.status("neighbour"), "purchase")) == (40, 10)
     rig.change(state, arm)
-    for later in [("running",), ("paused",), ("shipped", "green")]:
-        with pytest.raises(ArmstreamError, match=f"'shop' is {state}, which is final"):
+    for later in [("running",), ("paused",), ("shipping", "green")]:
+        with pytest.raises(
+            ArmstreamError, match=f"'shop' is {state}; it can be stopped, shipped or restarted"
+        ):
             rig.change(*later)
 
 

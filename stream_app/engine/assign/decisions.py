@@ -15,13 +15,14 @@ from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import Reason
 
 # Indices into the reasons of a decision. Only the first two have a propensity.
-NEW, STICKY, PAUSED, STOPPED, SHIPPED, DISABLED = range(6)
+NEW, STICKY, PAUSED, STOPPED, SHIPPED, DISABLED, OVERRIDE, LEFT_OUT = range(8)
 REPEAT = -1
 # The fixed pieces of a line. The reasons come first, at their own indices.
 _PIECES = [f',"reason":"{reason}","ts":'.encode() for reason in get_args(Reason)]
 _PIECES += [b"null", b"1.0", b"0.", b',"epoch":', b"}\n", b"\\u00", b"0123456789abcdef"]
-_NULL, _ONE, _ZERO_POINT, _EPOCH, _END, _ESCAPE, _HEX = range(6, 13)
+_NULL, _ONE, _ZERO_POINT, _EPOCH, _END, _ESCAPE, _HEX = range(8, 15)
 _LINE_BYTES_BESIDE_NAMES = 160
+_LONGEST_NAME_BYTES = 256
 _ESCAPE_BYTES = 6
 _QUOTE, _BACKSLASH, _ZERO, _SPACE = b'"\\0 '
 _REASONS = len(get_args(Reason))
@@ -58,7 +59,9 @@ class Labels:
         """Returns the index of the experiment's piece. Its arms' pieces follow."""
         first = len(self._pieces)
         self._pieces.append(b'","experiment":%s,"unit":"' % msgspec.json.encode(config.name))
-        self._pieces += [b'","arm":%s,"propensity":' % msgspec.json.encode(arm) for arm in config.arms]
+        for arm in config.arms:
+            payload = b',"payload":%s' % config.payloads[arm].encode() if arm in config.payloads else b""
+            self._pieces.append(b'","arm":%s%s,"propensity":' % (msgspec.json.encode(arm), payload))
         self._joined = None
         return first
 
@@ -85,8 +88,13 @@ def render(
     text, starts, longest = labels.joined()
     id_start = b"%d-%d-" % (header.shard, position + header.id_offset)
     opening = np.frombuffer(b'{"id":"' + id_start, np.uint8)
-    line_bytes = len(opening) + 2 * longest + _LINE_BYTES_BESIDE_NAMES
-    lines = np.empty(len(rows) * line_bytes + len(unit_text) * _ESCAPE_BYTES, np.uint8)
+    name_bytes = len(rows) * 2 * longest
+    if longest > _LONGEST_NAME_BYTES:  # one arm's payload must not make room in every experiment's lines
+        draws = epoch_arms[answers[:, 0]]
+        first = experiments["first_label"][draws["experiment"]]
+        name_bytes = sum(int((starts[at + 1] - starts[at]).sum()) for at in (first, first + 1 + draws["arm"]))
+    other_bytes = len(rows) * (len(opening) + _LINE_BYTES_BESIDE_NAMES) + len(unit_text) * _ESCAPE_BYTES
+    lines = np.empty(name_bytes + other_bytes, np.uint8)
     ends = _write_lines(
         lines, opening, rows, unit_text, unit_ends, answers, experiments, epoch_arms, text, starts
     )

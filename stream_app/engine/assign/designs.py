@@ -12,24 +12,30 @@ def spans_of(config: ExperimentConfig) -> list[tuple[int, list[int]]]:
 
 
 def describe(row: Rows, config: ExperimentConfig) -> None:
-    """Fills the columns that never change."""
+    """Fills the columns that follow from its configuration."""
     spans = spans_of(config)
     if not 1 <= len(spans) <= MAX_WINDOWS:
         raise FormatError(f"{config.name!r} has {len(spans)} lengths of window")
     row["salt"], row["metrics"], row["spans"] = name_hash(config.name), len(config.metrics), len(spans)
     row["external_arms"], row["least_wait"] = len(config.arms) * config.is_external, config.least_wait_ms
+    row["run_salt"] = config.run and name_hash(f"run/{config.run}/{config.name}")
+    row["overrides"], row["traffic"] = len(config.overrides), round(config.traffic * TICKETS)
+    row["traffic_salt"] = name_hash(f"traffic/{config.name}")
+    row["layer"] = [round(end * TICKETS) for end in (config.layer.range if config.layer else (0, 1))]
+    row["layer_salt"] = name_hash(f"layer/{config.layer.name}") if config.layer else 0
     for span, (window_ms, ids) in enumerate(spans):
         row["window"][span], row["span_of"][ids] = window_ms, span
     for index, metric in enumerate(config.metrics):
         row["metric"][index], row["own_metric"][index] = metric_keys(metric.name, config.name)
-        row["is_sum"][index] = metric.kind == "sum"
+        row["is_sum"][index], row["first_epoch"][index] = metric.kind == "sum", config.first_epoch_of(index)
         row["low"][index], row["high"][index] = metric.range
         row["steps"][index] = metric.steps_per_unit
 
 
 def check_fit(epoch: Epoch, design: ExperimentConfig) -> None:
     """The loop that writes decisions trusts an epoch to fit its experiment."""
-    config, tickets, arms = epoch.config or design, epoch.tickets, len(design.arms)
+    config, tickets = epoch.config or design, epoch.tickets
+    arms = len(config.arms)
     if config.name != epoch.experiment or frozen_field_changed(design, config):
         raise FormatError(f"epoch {epoch.number} is of no earlier design of {design.name!r}")
     # The control cannot be disabled.

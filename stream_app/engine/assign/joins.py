@@ -81,6 +81,13 @@ def metric_id(experiment: Rows, metric: np.uint64) -> int:
 
 
 @compiled
+def metric_for(draw: Rows, experiment: Rows, metric: np.uint64) -> int:
+    """The metric's id, if it counts the units of this epoch arm; and otherwise -1."""
+    index = metric_id(experiment, metric)
+    return index if index >= 0 and draw["epoch"] >= experiment["first_epoch"][index] else -1
+
+
+@compiled
 def has_closed(unit: Rows, experiment: Rows, metric: int) -> bool:
     return bool(unit["epoch_arm"] & (CLOSED_BIT >> experiment["span_of"][metric]))
 
@@ -124,11 +131,12 @@ def _join_windows(
             link = outcome["next"]
             if outcome["key"] != unit["key"]:
                 continue
-            slot = epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]
+            draw = epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]
+            slot = draw["experiment"]
             if not wanted[slot] or window["close_at"] == NEVER_MS:
                 break
             experiment = experiments[slot]
-            metric = metric_id(experiment, outcome["metric"])
+            metric = metric_for(draw, experiment, outcome["metric"])
             if metric < 0 or experiment["span_of"][metric] != window["span"]:
                 continue
             if waits_for(outcome, window, experiment):
@@ -165,9 +173,9 @@ def _join_outcomes(
             link = unit["next"]
             if unit["key"] != outcome["key"] or row >= unit_count:
                 continue
-            slot = epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]
-            experiment = experiments[slot]
-            metric = metric_id(experiment, outcome["metric"]) if wanted[slot] else -1
+            draw = epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]
+            experiment = experiments[draw["experiment"]]
+            metric = metric_for(draw, experiment, outcome["metric"]) if wanted[draw["experiment"]] else -1
             if metric < 0:
                 continue
             found, span = NO_WINDOW, experiment["span_of"][metric]

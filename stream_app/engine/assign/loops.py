@@ -3,15 +3,25 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.engine.assign.decisions import DISABLED, NEW, REPEAT, STICKY
+from stream_app.engine.assign.decisions import (
+    DISABLED,
+    LEFT_OUT,
+    NEW,
+    OVERRIDE,
+    REPEAT,
+    SHIPPED,
+    STICKY,
+    STOPPED,
+)
 from stream_app.engine.assign.external import variation
 from stream_app.engine.assign.fates import arrival_of
-from stream_app.engine.assign.joins import has_closed, metric_id
+from stream_app.engine.assign.joins import has_closed, metric_for
 from stream_app.engine.assign.prefetching import prefetch_chain, turns_ahead
 from stream_app.engine.assign.tables import CLOSED_BIT, EPOCH_ARM_BITS, MAX_TS_S, SEGMENT_ROWS, Heads
+from stream_app.engine.assign.targeting import NO_OVERRIDE, override_of, point_of, takes_part
 from stream_app.engine.compiled import compiled
 from stream_app.engine.hashing import TICKETS
-from stream_app.engine.log.records import NEVER_MS, RESPELT, Rows
+from stream_app.engine.log.records import EXCLUDED, NEVER_MS, RESPELT, Rows
 from stream_app.engine.texts import Integers
 
 
@@ -19,6 +29,8 @@ from stream_app.engine.texts import Integers
 def enrol(
     rows: Rows,
     arms: Rows,
+    flags: Rows,
+    overrides: tuple[Rows, Rows],
     arrivals: Integers,
     salts: NDArray[np.uint64],
     by_salt: Integers,
@@ -53,26 +65,37 @@ def enrol(
         given = np.int64(arms[number]) if len(arms) else 0
         if (given or experiment["external_arms"]) and not (
             0 < given <= experiment["external_arms"] and row["ticket"] < TICKETS
-        ):
-            raise IndexError
+        ):  # it was routed for a deleted experiment of this name
+            answers[number, 0], answers[number, 1] = experiment["first_arm"], STOPPED
+            continue
         epoch_arm = experiment["first_arm"] + (given - 1 if given else experiment["fixed_arm"])
         reason = np.int64(experiment["reason"])
         bucket = row["key"] & mask
-        link = heads[bucket]
-        while link:
+        link, forced = heads[bucket], override_of(row["key"], experiment, overrides[0], overrides[1])
+        if forced != NO_OVERRIDE:
+            epoch_arm, reason = experiment["first_arm"] + forced, np.int64(OVERRIDE)
+        while link and forced == NO_OVERRIDE:
             unit = units[link - 1]
             if (
                 unit["key"] == row["key"]
                 and epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"] == slot
             ):
-                epoch_arm, reason = unit["epoch_arm"] & EPOCH_ARM_BITS, np.int64(STICKY)
-                if not epoch_arms[experiment["first_arm"] + epoch_arms[epoch_arm]["arm"]]["tickets"]:
-                    epoch_arm, reason = experiment["first_arm"], np.int64(DISABLED)
+                if reason != SHIPPED or not unit["epoch_arm"] & CLOSED_BIT:
+                    epoch_arm, reason = unit["epoch_arm"] & EPOCH_ARM_BITS, np.int64(STICKY)
                 break
             link = unit["next"]
-        if reason == NEW:
+        if reason in (STICKY, OVERRIDE):
+            if not epoch_arms[experiment["first_arm"] + epoch_arms[epoch_arm]["arm"]]["tickets"]:
+                epoch_arm, reason = experiment["first_arm"], np.int64(DISABLED)
+        elif reason == NEW and (
+            (len(flags) and flags[number] & EXCLUDED) or not takes_part(row["key"], experiment)
+        ):
+            reason = np.int64(LEFT_OUT)
+        elif reason == NEW:
             ticket = int(np.int64(row["ticket"]))
             if not given:
+                if experiment["run_salt"]:
+                    ticket = point_of(row["key"], experiment["run_salt"])
                 while ticket >= epoch_arms[epoch_arm]["tickets"]:
                     ticket -= epoch_arms[epoch_arm]["tickets"]
                     epoch_arm += 1
@@ -131,8 +154,9 @@ def hold_outcomes(
         while link:
             unit = units[link - 1]
             if unit["key"] == row["key"] and unit["epoch_arm"] > EPOCH_ARM_BITS:
-                experiment = experiments[epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]]
-                metric = metric_id(experiment, row["metric"])
+                draw = epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]
+                experiment = experiments[draw["experiment"]]
+                metric = metric_for(draw, experiment, row["metric"])
                 if metric >= 0 and has_closed(unit, experiment, metric):
                     experiment["late"] += 1
                     held["matched"] = 1

@@ -9,6 +9,7 @@ from stream_app.engine.assign import (
     designs,
     erasing,
     external,
+    growing,
     inputs,
     joins,
     lengthening,
@@ -18,6 +19,7 @@ from stream_app.engine.assign import (
     sweeping,
     tables,
     tallying,
+    targeting,
 )
 from stream_app.engine.assign.attribution import Attribution, Rewards, attribute, rewards_of
 from stream_app.engine.assign.decisions import NEW, PAUSED, SHIPPED, STOPPED, Decisions, Labels, render
@@ -49,7 +51,13 @@ from stream_app.model.reasons import FINAL_STATES
 
 MAX_CLOSED_AT_ONCE = 131_072
 UNCOUNTED = {"late": [Fate.LATE], "outside_window": [Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW]}
-REASON_OF_STATE = {"running": NEW, "paused": PAUSED, "stopped": STOPPED, "shipped": SHIPPED}
+REASON_OF_STATE = {
+    "running": NEW,
+    "paused": PAUSED,
+    "stopped": STOPPED,
+    "shipped": SHIPPED,
+    "shipping": SHIPPED,
+}
 
 
 @dataclass(slots=True)
@@ -62,9 +70,6 @@ class Shard(ShardState):
     def __init__(self, header: ShardHeader, stored: dict[str, Rows] | None = None) -> None:
         super().__init__(header, stored)
         self._similar_names: similar_names.SimilarNames | None = None
-        self._labels = Labels()
-        # Not as stored: the labels of another release start elsewhere.
-        self.experiments.rows["first_label"] = [self._labels.add(config) for config in header.configs]
         self._slots = {config.name: slot for slot, config in enumerate(header.configs)}
         self._index_experiments()
 
@@ -133,6 +138,8 @@ class Shard(ShardState):
             answers, epoch_arms.size, units.size, windows.size = loops.enrol(
                 rows,
                 block.arms,
+                block.flags,
+                self._overrides,
                 arrivals,
                 self._salts,
                 self._by_salt,
@@ -149,10 +156,6 @@ class Shard(ShardState):
         except KeyError:
             raise FormatError(
                 f"record {position} of shard {self.header.shard} names an experiment with no epoch before it"
-            ) from None
-        except IndexError:
-            raise FormatError(
-                f"record {position} of shard {self.header.shard} has an arm that does not fit its experiment"
             ) from None
         if block.may_lag and units.size > first_unit:
             is_drawn = (answers[:, 1] == NEW) & (block.arms == 0 if block.packed_arms else True)
@@ -254,6 +257,17 @@ class Shard(ShardState):
         ]
         records[0].unmatched, records[0].late, records[0].outside_window = unmatched, late, outside_window
         records[0].crossed = crossed
+        for record in records if self._runs else ():
+            named = (
+                [each.experiment for each in record.tallies]
+                + [each.experiment for each in record.sightings]
+                + [
+                    *late,
+                    *outside_window,
+                    *crossed,
+                ]
+            )
+            record.runs = {name: self._runs[name] for name in named if name in self._runs}
         return records
 
     def _take_counts(self, counter: str) -> dict[str, int]:
@@ -263,8 +277,8 @@ class Shard(ShardState):
         return taken
 
     def _adopt_all(self, record: Epochs) -> list[Tally]:
-        known = len(self._slots)
-        tallies = []
+        tallies: list[Tally] = []
+        has_new_design = False
         for epoch in record.epochs:
             slot = self._slots.get(epoch.experiment)
             if slot is None:
@@ -272,15 +286,34 @@ class Shard(ShardState):
             # By position, not by number: on another processor a zombie may have made one epoch more.
             elif record.position <= self.header.epoch_positions[slot]:
                 continue
+            elif epoch.config and epoch.config.run > self.header.configs[slot].run:
+                tallies = [
+                    tally for tally in tallies + self._end(slot) if tally.experiment != epoch.experiment
+                ]
+                self._retire(slot)
+                slot = self._add_experiment(epoch)
             self.header.epoch_positions[slot] = record.position
             self._adopt(slot, epoch)
+            has_new_design |= epoch.config is not None
             if epoch.state in FINAL_STATES:
-                tallies += self._report_entered()
-                self._keep_units(self._experiment_of_units() != slot)
-                self._drop_past_epochs(slot)
-        if len(self._slots) > known:
+                tallies += self._end(slot)
+        if has_new_design:
             self._index_experiments()
         return tallies
+
+    def _end(self, slot: int) -> list[Tally]:
+        tallies = self._report_entered()
+        self._keep_units(self._experiment_of_units() != slot)
+        self._drop_past_epochs(slot)
+        self.experiments.rows["ended"][slot] = 1
+        return tallies
+
+    def _retire(self, slot: int) -> None:
+        """What it has not yet reported would pass for the next run's."""
+        row = self.experiments.store[slot]
+        row["retired"], row["reason"] = 1, STOPPED
+        row["late"] = row["outside_window"] = row["crossed"] = 0
+        self.header.similar_names.pop(slot, None)
 
     def _add_experiment(self, epoch: Epoch) -> int:
         config = epoch.config
@@ -292,14 +325,15 @@ class Shard(ShardState):
         self.experiments.append(np.zeros(1, tables.EXPERIMENT))
         row = self.experiments.store[slot]
         designs.describe(row, config)
-        row["first_label"], row["drawn"] = self._labels.add(config), 1
-        row["sights"] = config.rules > FIRST_RULES
+        row["drawn"], row["sights"] = 1, config.rules > FIRST_RULES
         return slot
 
     def _adopt(self, slot: int, epoch: Epoch) -> None:
         row, arms = self.experiments.store[slot], len(epoch.tickets)
         designs.check_fit(epoch, self.header.configs[slot])
         if epoch.config:
+            growing.grow(self, slot, self.header.configs[slot], epoch.config)
+            designs.describe(row, epoch.config)
             self.header.configs[slot] = epoch.config
             row["grace"], row["skew"] = epoch.config.grace_ms, epoch.config.skew_ms
             if epoch.config.rules > FIRST_RULES and not row["sights"]:
@@ -342,7 +376,11 @@ class Shard(ShardState):
         self.epoch_arms.keep(keep)
 
     def _index_experiments(self) -> None:
-        salts = self.experiments.rows["salt"]
-        self._by_salt = salts.argsort()
+        experiments, configs = self.experiments.rows, self.header.configs
+        self._labels, self._overrides = Labels(), targeting.overrides_of(self)
+        experiments["first_label"] = [self._labels.add(config) for config in configs]
+        self._runs = {config.name: config.run for config in configs if config.run}
+        salts, current = experiments["salt"], np.flatnonzero(experiments["retired"] == 0)
+        self._by_salt = current[salts[current].argsort()]
         self._salts = salts[self._by_salt]
         self._most_spans = int(self.experiments.rows["spans"].max(initial=1))

@@ -11,6 +11,8 @@ from stream_app.engine.writes import Round, Writes
 
 # Past this, records are left in their log, to be read when there is room.
 MAX_WAITING_BYTES = 16 * 1024 * 1024
+# With payloads, decisions are far larger than their exposures. Past this, the rest waits for the next step.
+MAX_DECISION_BYTES = 64 * 1024 * 1024
 
 
 class AssignStage:
@@ -80,9 +82,10 @@ class AssignStage:
         lengthened, and again if publishing them was slow. The time matters only for blocks that `may_lag`.
         """
         output, commits = Round(), {}
-        self._ahead_of_output, self._waiting_bytes = True, 0
-        while self._waiting:
+        self._ahead_of_output, decision_bytes = True, 0
+        while self._waiting and decision_bytes < MAX_DECISION_BYTES:
             durable, data = self._waiting.popleft()
+            self._waiting_bytes -= len(data)
             silent = durable.position < self._published[durable.number]
             made = durable.apply(data, silent=silent)
             if not silent:
@@ -90,6 +93,7 @@ class AssignStage:
                 output.tally_records += map(pack, made.tallies)
                 if made.decisions:
                     output.decisions.setdefault(durable.number, []).append(made.decisions)
+                    decision_bytes += len(made.decisions.lines)
         spans = {n: (blocks[0].position, commits[n]) for n, blocks in output.decisions.items()}
         # By shard: the time up to which its log accounts for the wait of every unit that is drawn here.
         accounted_ms = {n: earliest_unconfirmed_ms(self._shards[n].shard, spans[n][0]) for n in spans}

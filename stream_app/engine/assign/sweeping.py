@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.engine.assign.decisions import STOPPED
-from stream_app.engine.assign.joins import has_closed, metric_id
+from stream_app.engine.assign.joins import has_closed, metric_for
 from stream_app.engine.assign.prefetching import prefetch_chain, turns_ahead
 from stream_app.engine.assign.sightings import total_key
 from stream_app.engine.assign.state import ShardState
@@ -79,8 +79,9 @@ def _still_needed(
         while not needed[number] and link:
             unit = units[link - 1]
             if unit["key"] == outcome["key"] and not unit["epoch_arm"] & CLOSED_BIT:
-                experiment = experiments[epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]]
-                metric = metric_id(experiment, outcome["metric"])
+                draw = epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]
+                experiment = experiments[draw["experiment"]]
+                metric = metric_for(draw, experiment, outcome["metric"])
                 needed[number] = metric >= 0 and not has_closed(unit, experiment, metric)
             link = unit["next"]
     return needed

@@ -31,6 +31,15 @@ EXPERIMENT = np.dtype(
         ("reason", "<i4"),  # what a new unit is told
         ("fixed_arm", "<i4"),  # and the arm that it gets, when there is no draw
         ("drawn", "<i8"),  # whether a unit refers to the current epoch
+        ("ended", "<i4"),  # whether it has dropped its units
+        ("retired", "<i4"),  # whether a later run has its name
+        ("run_salt", "<u8"),  # of its tickets, if it is not its name's first run
+        ("overrides", "<i8"),
+        ("traffic", "<i8"),  # in tickets, as is the layer's range
+        ("traffic_salt", "<u8"),
+        ("layer", "<i8", (2,)),
+        ("layer_salt", "<u8"),
+        ("first_epoch", "<u4", (MAX_METRICS,)),
         ("sights", "<i4"),  # whether it is past the first rules
         ("just_upgraded", "<i4"),  # and became so since the last sightings
         ("metric", "<u8", (MAX_METRICS,)),

@@ -34,7 +34,7 @@ class Draws:
 
 def pieces_of(series: Integers, closed_before: Integers) -> Integers:
     """The piece of each closing window: the number of bits in its rank within its experiment and span."""
-    order = series.astype(np.uint16).argsort(kind="stable")
+    order = series.astype(np.min_scalar_type(len(closed_before))).argsort(kind="stable")
     counts = np.bincount(series, minlength=len(closed_before))
     rank = np.empty_like(series)
     rank[order] = np.arange(len(order)) + np.repeat(closed_before - (counts.cumsum() - counts), counts)

@@ -8,7 +8,6 @@ import numpy as np
 
 from stream_app.engine.assign import tables
 from stream_app.engine.assign.attribution import Attribution, Rewards
-from stream_app.engine.assign.decisions import STOPPED
 from stream_app.engine.assign.fates import Fate, added_s, decided_from
 from stream_app.engine.assign.shard import Output, Shard
 from stream_app.engine.compiled import compiled
@@ -104,7 +103,7 @@ class TracedShard(Shard):
         return self._units_of(self._open_windows())
 
     def has_ended(self, experiment: int) -> bool:
-        return bool(self.experiments.rows["reason"][experiment] >= STOPPED)
+        return bool(self.experiments.rows["ended"][experiment])
 
     def _attribute(self, due: Rows, slots: Integers, pairs: Integers) -> tuple[Attribution, Rewards]:
         attribution, earned = attributed = super()._attribute(due, slots, pairs)

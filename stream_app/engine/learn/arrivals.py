@@ -7,6 +7,7 @@ import numpy as np
 from stream_app.engine.learn.silences import Silences
 from stream_app.engine.log import cells
 from stream_app.engine.log.records import Rows
+from stream_app.stats.growth import widened
 from stream_app.stats.memory import Remembered
 
 COUNTERS = ("counted", "late", "early", "just_after")
@@ -22,6 +23,14 @@ class Arrivals(Remembered):
         self.unmatched = np.zeros(metrics, np.int64)
         self.first_drawn_ms = 0
         self.silences = Silences(arms, metrics)
+
+    def grow_from(self, old: "Arrivals") -> None:
+        had, has = old.counted.shape[1], self.counted.shape[1]
+        state = widened(old.save(""), Arrivals(had, len(old.counted)).save(""), self.save(""))
+        for name, array in state.items():
+            if name.startswith(".silences.") and array.shape[-1] == has + 1:  # its last column is of all arms
+                array[..., [had, has]] = array[..., [has, had]]
+        self.load("", state)
 
     def enter(self, drawn_ms: int) -> None:
         self.first_drawn_ms = min(self.first_drawn_ms or drawn_ms, drawn_ms)

@@ -64,7 +64,7 @@ class CurrentRules:
         learner = row.learner()
         assert isinstance(learner, CalendarLearner)
         self._row, self.learner, self.arrivals, self._steps = row, learner, arrivals_of(row), _steps(row)
-        self._windows = list(row.config.windows().values())
+        self._groups = row.config.metric_groups()
         self._tallies: list[tuple[int, Tally]] = []  # each with its place in its record
         self._sightings: list[Sightings] = []
 
@@ -77,14 +77,20 @@ class CurrentRules:
         # In the order of their draws, as nearly as that is known.
         self._tallies.sort(key=lambda placed: (placed[1].drawn_ms, placed[0]))
         tallies = [(tally, cells.cells_of(tally)) for _, tally in self._tallies]
-        entered_before = row.units
+        entered_before = row.units_by_metric()
         self._enter([each for each in tallies if any(each[1][:, cells.ENTERED].tolist())])
         self._sight(at_ms, entered_before)
         closed = [each for each in tallies if any(each[1][:, cells.CLOSED].tolist())]
-        if any(tally.metrics not in self._windows for tally, _ in closed):
+        lengths = [{row.config.window_of(row.config.metrics[id_]) for id_ in t.metrics} for t, _ in closed]
+        if any(len(each) != 1 for each in lengths):
             raise FormatError(f"a tally of {row.config.name!r} is of no one window's metrics")
-        for window, metrics in enumerate(self._windows):
-            self._close(window, [each for each in closed if each[0].metrics == metrics])
+        for window, (_, first_epoch, ids) in enumerate(self._groups):
+            own = [
+                cells.with_metrics(t, ids)
+                for t, _ in closed
+                if ids[0] in t.metrics and t.epoch >= first_epoch
+            ]
+            self._close(window, [(tally, cells.cells_of(tally)) for tally in own])
         self._tallies, self._sightings = [], []
         has_ended = row.state in FINAL_STATES
         if learner.advance(at_ms, has_ended=has_ended) and not (has_ended or row.config.is_external):
@@ -110,8 +116,11 @@ class CurrentRules:
             self.learner.enter(epoch, propensities, counts.astype(np.float64), drawn_ms, inverse)
             self.arrivals.enter(drawn_ms)
             self._row.units = (counts + self._row.units).tolist()
+            for metric, before in self._row.units_before.items():
+                if epoch < self._row.config.first_epoch_of(metric):
+                    self._row.units_before[metric] = (counts + before).tolist()
 
-    def _sight(self, at_ms: int, entered_before: list[int]) -> None:
+    def _sight(self, at_ms: int, entered_before: Floats) -> None:
         row, (metrics, arms) = self._row, self.arrivals.counted.shape
         rows = np.frombuffer(b"".join(each.packed_rows for each in self._sightings), SIGHTING_ROW)
         named = [int(rows["metric"].max(initial=0)), *(m for each in self._sightings for m in each.unmatched)]
@@ -134,7 +143,7 @@ class CurrentRules:
             self.learner.sight(epoch, own_sums, own_squares)
         arrivals, counted = self.arrivals, self.arrivals.counted.copy()
         arrivals.sight(rows)
-        entered = np.array(entered_before, float), np.array(row.units, float)
+        entered = entered_before, row.units_by_metric()
         times = arrivals.first_drawn_ms, at_ms, row.config.grace_ms
         ended = arrivals.silences.hear(changes.sum(axis=1), arrivals.counted > counted, entered, times)
         for metric, arm in np.argwhere(ended).tolist():
@@ -144,7 +153,7 @@ class CurrentRules:
     def _close(self, window: int, tallies: list[Counted]) -> None:
         if not tallies:
             return
-        learner, metrics = self.learner, self._windows[window]
+        learner, metrics = self.learner, self._groups[window].ids
         stacked = np.array([numbers for _, numbers in tallies])
         stacked[..., cells.ENTERED] = 0
         _add_to_row(self._row, metrics, stacked.sum(axis=0))

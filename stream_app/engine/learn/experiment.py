@@ -2,24 +2,49 @@
 
 from copy import deepcopy
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from stream_app.engine.hashing import to_tickets
-from stream_app.engine.learn.commands import GUARDRAIL, change_refusal, config_refusal, switch_refusal
+from stream_app.engine.learn.commands import (
+    GUARDRAIL,
+    SCHEDULE,
+    as_it_would_be,
+    change_refusal,
+    config_refusal,
+    superseding,
+    switch_refusal,
+)
 from stream_app.engine.learn.counting import CurrentRules, FirstRules
 from stream_app.engine.learn.history import extend_history
-from stream_app.engine.log.records import Change, Epoch, Sightings, Switch, Tally
-from stream_app.engine.log.rows import Disabled, ExperimentRow, pack_arrays, pack_row
+from stream_app.engine.learn.status import status_of
+from stream_app.engine.learn.widening import widen
+from stream_app.engine.log import cells
+from stream_app.engine.log.codec import encode
+from stream_app.engine.log.records import NEVER_MS, Change, Epoch, Sightings, Switch, Tally
+from stream_app.engine.log.rows import Disabled, EarlierRun, ExperimentRow, pack_arrays, pack_row
 from stream_app.errors import FormatError
 from stream_app.model import wording
-from stream_app.model.config import FIRST_RULES, ExperimentConfig, with_current_rules
+from stream_app.model.config import (
+    FIRST_RULES,
+    RULES,
+    ExperimentConfig,
+    Metric,
+    succeeding,
+    with_current_rules,
+)
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.learner import Allocation
+from stream_app.stats.window import MAX_ARMS_FOR_ALL_PAIRS
 
 # After a stall the log has no tick for all of its backlog, which is then counted this many records at a time.
 MOST_UNCOUNTED = 1_024
+# Within this, shards have reported the units that they drew just before a command.
+LAST_REPORTS_MS = 60_000
+# Of the runs before the last one that was set aside. The oldest go first.
+MAX_EARLIER_BYTES = 256 * 1024
 
 
 class RunningExperiment:
@@ -29,8 +54,6 @@ class RunningExperiment:
         self.row.statistics, self.row.arrivals = row.statistics, row.arrivals
         self._built: FirstRules | CurrentRules | None = None
         self._uncounted: list[tuple[list[Tally], list[Sightings]]] = []
-        self._arms = list(range(len(row.config.arms)))
-        self._shapes = [list(range(len(row.config.metrics))), *row.config.windows().values()]
         self._commanded = False
 
     @classmethod
@@ -59,34 +82,64 @@ class RunningExperiment:
             self._built = None
         return packed
 
-    def reconfigure(self, config: ExperimentConfig, at_ms: int) -> bool:
-        row = self.row
-        if config.rules < row.config.rules:  # an older release's command line sent it
-            config = with_current_rules(config)
-        if config == row.config or row.state in FINAL_STATES or config_refusal(row, config):
-            return False
+    def next_run(self, config: ExperimentConfig, at_ms: int) -> "RunningExperiment":
+        """Of the same name. Its epochs are numbered on from this one's."""
+        old = self.row
         self._rules.settle(at_ms)
         self._rules.store()
-        old, is_upgrade = row.config, config.rules > row.config.rules
-        if is_upgrade:
-            learner = CalendarLearner(config)
-            learner.take_over(self._rules.learner, row.winner, np.array(row.units, float), row.epoch, at_ms)
-            row.statistics = pack_arrays(learner.state())
-        row.config, row.tripped = config, {}
+        fresh = self.create(replace(with_current_rules(config).as_written(), run=old.config.run + 1), at_ms)
+        row = fresh.row
+        row.epoch, row.counted_through, row.superseded = old.epoch, old.counted_through, old.superseded
+        if not old.is_deleted:
+            status = msgspec.json.encode(
+                status_of(old, all_pairs=len(old.config.arms) <= MAX_ARMS_FOR_ALL_PAIRS)
+            )
+            row.earlier_runs = [*old.earlier_runs, EarlierRun(old.config, old.created_ms, at_ms, status)]
+        while sum(len(encode(each)) for each in row.earlier_runs[:-1]) > MAX_EARLIER_BYTES:
+            del row.earlier_runs[0]
+        return fresh
+
+    def deleted(self, at_ms: int) -> "RunningExperiment":
+        old = self.row.config
+        blank = ExperimentConfig(old.name, old.arms, (Metric("none"),), 1, rules=RULES)
+        gone = self.next_run(blank, at_ms)
+        gone.row.state, gone.row.is_deleted, gone.row.earlier_runs = "stopped", True, []
+        gone.row.superseded = superseding(self.row.superseded, with_current_rules(old))
+        return gone
+
+    def reconfigure(self, written: ExperimentConfig, at_ms: int) -> bool:
+        row = self.row
+        if written.rules < row.config.rules:  # an older release's command line sent it
+            written = with_current_rules(written)
+        written = as_it_would_be(row, written)
+        if written == row.config.as_written() or config_refusal(row, written):
+            return False
+        if written.rules > row.config.rules:
+            self._upgrade(at_ms)
+            if written == row.config:
+                return True
+        self._rules.settle(at_ms)
+        self._rules.store()
+        old, had = row.config, self._rules
+        row.config, row.tripped = succeeding(old, written, row.epoch + 1), {}
         self._built, self._commanded = None, True
-        if isinstance(self._rules, CurrentRules) and not is_upgrade:
-            self._rules.learner.follow_change(old)
+        if isinstance(had, CurrentRules):
+            row.superseded = superseding(row.superseded, old)
+            widen(row, old, had)
         return True
 
     def change(self, change: Change) -> bool:
         row = self.row
-        if change.state == row.state or change_refusal(row, change):
+        arm = row.config.arms.index(change.arm) if change.arm in row.config.arms else 0
+        if (change.state, arm) == (row.state, row.shipped_arm) or change_refusal(row, change):
             return False
         if isinstance(self._rules, CurrentRules) and change.state in ("paused", "running"):
             learner = self._rules.learner
             (learner.pause if change.state == "paused" else learner.resume)(change.at_ms)
-        row.state, self._commanded = change.state, True
-        row.shipped_arm = row.config.arms.index(change.arm) if change.state == "shipped" else 0
+        if change.state == "shipping":
+            self.reconfigure(with_current_rules(row.config).as_written(), change.at_ms)
+            row.shipping_ms = change.at_ms
+        row.state, row.shipped_arm, row.due, self._commanded = change.state, arm, None, True
         return True
 
     def switch(self, switch: Switch) -> bool:
@@ -96,7 +149,7 @@ class RunningExperiment:
         arm = row.config.arms.index(switch.arm)
         if switch.disabled == (arm in row.disabled):
             return False
-        self.reconfigure(with_current_rules(row.config), switch.at_ms)
+        self.reconfigure(with_current_rules(row.config).as_written(), switch.at_ms)
         assert isinstance(self._rules, CurrentRules)
         self._rules.settle(switch.at_ms)
         self._rules.learner.switch(arm, enabled=not switch.disabled)
@@ -121,10 +174,11 @@ class RunningExperiment:
         return Switch(at_ms, config.name, config.arms[arm], disabled=True, why=why, by=GUARDRAIL)
 
     def count(self, tallies: list[Tally], sightings: list[Sightings]) -> None:
+        config = self.row.config
         for tally in tallies:
-            if tally.arms != self._arms or tally.metrics not in self._shapes:
+            if not _fits(tally, config):
                 raise FormatError(f"a tally of {tally.experiment!r} is of other arms or metrics than it has")
-        self._uncounted.append((tallies, sightings))
+        self._uncounted.append(([cells.with_arms(tally, len(config.arms)) for tally in tallies], sightings))
         if len(self._uncounted) >= MOST_UNCOUNTED:
             rules = self._rules
             if isinstance(rules, CurrentRules):
@@ -143,10 +197,36 @@ class RunningExperiment:
                     rules.learner.start_epoch(row.epoch)
             if row.winner >= 0 and row.winner_epoch is None:
                 row.winner_epoch = row.epoch
+            if isinstance(rules, CurrentRules):
+                self._note_what_is_due(rules.learner, at_ms)
             rules.store()
             extend_history(row, rules.learner, at_ms)
         self._commanded = False
         return epoch
+
+    def due_command(self, at_ms: int) -> Change:
+        row = self.row
+        assert row.due
+        arm = row.config.arms[row.shipped_arm] if row.due == "shipped" else None
+        return Change(at_ms, row.config.name, row.due, arm, by=SCHEDULE)
+
+    def _note_what_is_due(self, learner: CalendarLearner, at_ms: int) -> None:
+        row, config, due_ms = self.row, self.row.config, NEVER_MS
+        if row.state == "running" and config.ends_ms:
+            due_ms = config.ends_ms
+        elif row.state == "shipping" and not any(len(window.cohorts) for window in learner.windows):
+            due_ms = row.shipping_ms + min(LAST_REPORTS_MS, max(config.windows()) + config.grace_ms)
+        row.due = None if at_ms < due_ms else "paused" if row.state == "running" else "shipped"
+        row.wake_ms = row.wake_ms if row.due else min(row.wake_ms, due_ms)
+
+    def _upgrade(self, at_ms: int) -> None:
+        row, config = self.row, with_current_rules(self.row.config)
+        self._rules.settle(at_ms)
+        self._rules.store()
+        learner = CalendarLearner(config)
+        learner.take_over(self._rules.learner, row.winner, np.array(row.units, float), row.epoch, at_ms)
+        row.statistics, row.config, row.tripped = pack_arrays(learner.state()), config, {}
+        self._built, self._commanded = None, True
 
     def _allocate(self) -> bool:
         """Whether there is reason for a new epoch."""
@@ -160,7 +240,7 @@ class RunningExperiment:
             if not (is_due or may_move or self._commanded) and claims == (row.winner, row.winner_beaten):
                 return False
         allocation = learner.allocate()
-        enabled = [arm not in row.disabled for arm in self._arms]
+        enabled = [arm not in row.disabled for arm in range(len(row.config.arms))]
         tickets, active = to_tickets(allocation.propensities, enabled), allocation.active.tolist()
         held = Allocation(np.array(row.tickets, float), np.array(row.active), row.winner, row.winner_beaten)
         new = Allocation(
@@ -178,3 +258,17 @@ class RunningExperiment:
         if starts:
             row.tickets = tickets
         return starts
+
+
+def _fits(tally: Tally, config: ExperimentConfig) -> bool:
+    """Its shard may not yet know of the last arms and metrics."""
+    arms, shapes = len(tally.arms), [list(range(len(config.metrics))), *config.windows().values()]
+    is_whole = tally.metrics in shapes or (
+        bool(tally.metrics and config.first_epochs)
+        and any(tally.metrics == ids[: len(tally.metrics)] for ids in shapes)
+    )
+    return (
+        is_whole
+        and tally.arms == list(range(arms))
+        and (config.first_arms or len(config.arms)) <= arms <= len(config.arms)
+    )

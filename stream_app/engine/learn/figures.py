@@ -34,4 +34,4 @@ def standing_of(row: ExperimentRow) -> tuple[object, ...]:
     """Whatever changes this must show at once: a command, a claim, a guardrail or the first unit."""
     commanded = row.config, row.state, row.shipped_arm, row.disabled
     claims = row.winner, row.winner_beaten, row.active, [row.statistics.get(name) for name in CLAIMS]
-    return *commanded, *claims, row.tripped, any(row.units)
+    return *commanded, *claims, row.tripped, row.due, row.is_deleted, any(row.units)

@@ -15,6 +15,14 @@ def history_point(row: ExperimentRow, learner: Learner, at_ms: int) -> HistoryPo
     return HistoryPoint(at_ms, sum(row.closed), columns.tobytes())
 
 
+def widen_history(row: ExperimentRow) -> None:
+    """For arms that were appended since its points."""
+    for point in row.history:
+        columns = point.columns()
+        added = np.tile([[0], [0], [np.nan], [np.nan], [np.nan]], len(row.config.arms) - columns.shape[1])
+        point.packed = np.hstack([columns, added]).astype("<f4").tobytes()
+
+
 def extend_history(row: ExperimentRow, learner: Learner, at_ms: int) -> None:
     history = row.history
     if history and sum(row.closed) <= history[-1].closed * GROWTH_BETWEEN_POINTS:

@@ -14,10 +14,12 @@ from stream_app.engine.log.records import (
     Barrier,
     Change,
     Command,
+    Delete,
     Epochs,
     Erasure,
     Forget,
     RemoveSource,
+    Restart,
     Save,
     Sightings,
     Switch,
@@ -37,7 +39,7 @@ from stream_app.engine.log.rows import (
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import FormatError
 from stream_app.model.config import RULES, ExperimentConfig, with_current_rules
-from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, Receipt
+from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.learner import ALGORITHM_VERSION
 
@@ -65,13 +67,15 @@ class Learn:
                 if key in table.rows
             }
         )
-        state.experiments = table.stored_experiments()
+        self._rows = table.stored_experiments()
+        state.rows.update(self._rows)
+        state.experiments = {name: row for name, row in self._rows.items() if not row.is_deleted}
         state.rows.update({key: row for key, row in table.rows.items() if key.startswith(RECEIPT_PREFIX)})
         self._checkpoint = state.checkpoint
         self._checkpoint.is_ahead_of_rows = False
         self._checkpoint.rows = {
             key: table.position_of(key)
-            for key in (*state.experiments, SOURCES_KEY, RETENTION_KEY)
+            for key in (*self._rows, SOURCES_KEY, RETENTION_KEY)
             if key in table.rows
         }
         self._running: dict[str, RunningExperiment] = {}  # those that a record has concerned
@@ -94,6 +98,8 @@ class Learn:
                 found[None] = Upgrade(at_ms, RULES, by=commands.UPGRADE)
             for arm in experiment.row.tripped:
                 found[name, experiment.row.config.arms[arm]] = experiment.guardrail_command(arm, at_ms)
+            if experiment.row.due:
+                found[name, ""] = experiment.due_command(at_ms)
         asked, self._asked = self._asked, set(found)
         return [command for key, command in found.items() if key not in asked]
 
@@ -120,6 +126,8 @@ class Learn:
             return learned
         if isinstance(record, Switch | Upgrade):
             self._asked.discard((record.experiment, record.arm) if isinstance(record, Switch) else None)
+        elif isinstance(record, Change):
+            self._asked.discard((record.experiment, ""))
         if isinstance(record, Command) and self._judge(position, record, learned):
             self._obey(position, record, learned)
         if isinstance(record, Save):
@@ -129,12 +137,15 @@ class Learn:
 
     def _experiment(self, name: str) -> RunningExperiment:
         if name not in self._running:
-            self._adopt(RunningExperiment(self._state.experiments[name]))
+            self._adopt(RunningExperiment(self._rows[name]))
         return self._running[name]
 
     def _adopt(self, experiment: RunningExperiment) -> RunningExperiment:
         name = experiment.row.config.name
-        self._running[name], self._state.experiments[name] = experiment, experiment.row
+        self._running[name] = experiment
+        self._rows[name] = self._state.rows[name] = self._state.experiments[name] = experiment.row
+        if experiment.row.is_deleted:
+            del self._state.experiments[name]
         return experiment
 
     def _save(self, position: int, save: Save, learned: Learned) -> None:
@@ -151,12 +162,12 @@ class Learn:
         for each in record.sightings:
             sightings[each.experiment].append(each)
         for name in record.late | record.outside_window | record.crossed | tallies | sightings:
-            if name not in self._state.experiments:
+            if name not in self._rows:
                 raise FormatError(
                     f"record {position} of the tally log counts for unknown experiment {name!r}"
                 )
             experiment = self._experiment(name)
-            if _is_news(experiment.row, record):
+            if record.runs.get(name, 0) == experiment.row.config.run and _is_news(experiment.row, record):
                 self._touched[name] = experiment
                 experiment.row.late += record.late.get(name, 0)
                 experiment.row.outside_window += record.outside_window.get(name, 0)
@@ -170,13 +181,7 @@ class Learn:
         if not command.has_receipt:
             return True
         # A stored receipt stands, since the rows that it was judged by may have moved on.
-        receipt = self._state.receipt(position) or Receipt(
-            position,
-            command.at_ms,
-            command.by,
-            commands.summary(command),
-            commands.refusal(command, self._state),
-        )
+        receipt = self._state.receipt(position) or commands.receipt_for(position, command, self._state)
         learned.rows[f"{RECEIPT_PREFIX}{position}"] = pack_row(receipt)
         return receipt.accepted
 
@@ -185,6 +190,7 @@ class Learn:
         sources, starts = dict(row.sources), row.starts
         match command:
             case Apply():
+                command = commands.without_superseded(command, self._state)
                 for config in command.experiments:
                     self._configure(position, config, command.at_ms)
                 sources |= {source.name: source for source in command.sources}
@@ -195,9 +201,17 @@ class Learn:
                     experiment.change(command) if isinstance(command, Change) else experiment.switch(command)
                 ):
                     self._touched[command.experiment] = experiment
+            case Restart() | Delete() if position > self._rows[command.experiment].position:
+                old, at_ms = self._experiment(command.experiment), command.at_ms
+                new = (
+                    old.next_run(old.row.config, at_ms)
+                    if isinstance(command, Restart)
+                    else old.deleted(at_ms)
+                )
+                self._touched[command.experiment] = self._adopt(new)
             case Upgrade():
                 for _, held in sorted(self._state.experiments.items()):
-                    self._configure(position, with_current_rules(held.config), command.at_ms)
+                    self._configure(position, with_current_rules(held.config).as_written(), command.at_ms)
             case RemoveSource():
                 sources.pop(command.source, None)
             case Forget():
@@ -205,6 +219,8 @@ class Learn:
                     shard: Erasure(position, command.at_ms, keys) for shard, keys in command.keys.items()
                 }
         if position > row.position and sources != row.sources:
+            for replaced in (old for name, old in row.sources.items() if sources.get(name) != old):
+                row.superseded = commands.superseding(row.superseded, replaced)
             row.position, row.sources = position, sources
             row.starts = {
                 source.topic: starts[source.topic] for source in sources.values() if source.topic in starts
@@ -216,10 +232,12 @@ class Learn:
             learned.rows[SOURCES_KEY], self._checkpoint.rows[SOURCES_KEY] = pack_row(row), position
 
     def _configure(self, position: int, config: ExperimentConfig, at_ms: int) -> None:
-        row = self._state.experiments.get(config.name)
+        row = self._rows.get(config.name)
         if row is None:
             self._touched[config.name] = self._adopt(RunningExperiment.create(config, at_ms))
-        elif position > row.position and row.state not in FINAL_STATES:
+        elif position > row.position and row.is_deleted:
+            self._touched[config.name] = self._adopt(self._experiment(config.name).next_run(config, at_ms))
+        elif position > row.position and commands.as_it_would_be(row, config) != row.config.as_written():
             experiment = self._experiment(config.name)
             if experiment.reconfigure(config, at_ms):
                 self._touched[config.name] = experiment
@@ -227,7 +245,7 @@ class Learn:
     def _settle(self, position: int, at_ms: int, learned: Learned) -> None:
         epochs = []
         for name in sorted(name for name, wake_ms in self._wake_ms.items() if wake_ms <= at_ms):
-            if position > self._state.experiments[name].position:
+            if position > self._rows[name].position:
                 self._touched[name] = self._experiment(name)
         for name, experiment in self._touched.items():
             if epoch := experiment.settle(position, at_ms):
@@ -250,7 +268,7 @@ class Learn:
 
 
 def _calls_for_a_command(row: ExperimentRow) -> bool:
-    return row.state not in FINAL_STATES and (row.config.rules < RULES or bool(row.tripped))
+    return row.state not in FINAL_STATES and (row.config.rules < RULES or bool(row.tripped or row.due))
 
 
 def _is_news(row: ExperimentRow | Checkpoint, record: Tallies) -> bool:

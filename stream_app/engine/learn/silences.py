@@ -115,7 +115,7 @@ class Silences(Remembered):
 
     def _others(self, entered: Floats) -> Floats:
         scoring = _with_all(scoring_units(self.sums, self.squares)[:, :-1])
-        return np.stack(np.broadcast_arrays(scoring[:, -1:] - scoring, entered[-1] - entered))
+        return np.stack(np.broadcast_arrays(scoring[:, -1:] - scoring, entered[..., -1:] - entered))
 
 
 def _with_all(by_arm: NDArray[np.generic]) -> Floats:

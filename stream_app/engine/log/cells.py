@@ -3,9 +3,11 @@
 from typing import TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from stream_app.engine.log.records import Tally
+from stream_app.stats.external import LEAST, rows_of
 
 Cells = NDArray[np.int64]
 Count = TypeVar("Count", int, Cells)
@@ -31,6 +33,36 @@ def columns_of(metrics: list[int]) -> list[int]:
 
 def cells_of(tally: Tally) -> Cells:
     return np.frombuffer(tally.packed_cells, "<i8").reshape(len(tally.tickets), -1)
+
+
+def with_arms(tally: Tally, arms: int) -> Tally:
+    """As its shard would have made it, had it known of the arms that were appended since."""
+    more = arms - len(tally.arms)
+    if not more:
+        return tally
+    inverse = np.pad(inverse_of(tally), [(0, 0), (0, more)])
+    inverse[LEAST : LEAST + 1, -more:] = 1
+    return replace(
+        tally,
+        arms=list(range(arms)),
+        tickets=tally.tickets + [0] * more,
+        packed_cells=np.pad(cells_of(tally), [(0, more), (0, 0)]).tobytes(),
+        packed_inverse=inverse.tobytes(),
+    )
+
+
+def with_metrics(tally: Tally, metrics: list[int]) -> Tally:
+    """Only these of those that it has."""
+    if metrics == tally.metrics:
+        return tally
+    places = list(map(tally.metrics.index, metrics))
+    inverse = inverse_of(tally)[rows_of(places)].tobytes() if tally.packed_inverse else b""
+    return replace(
+        tally,
+        metrics=metrics,
+        packed_cells=cells_of(tally)[:, columns_of(places)].tobytes(),
+        packed_inverse=inverse,
+    )
 
 
 def inverse_of(tally: Tally) -> NDArray[np.float64]:

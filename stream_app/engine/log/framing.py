@@ -45,6 +45,8 @@ class Kind(IntEnum):
     SAVEPOINT = 23
     DELAYED = 24
     OUTAGE = 25
+    RESTART = 26
+    DELETE = 27
     FRESH_ROW = 30
 
 

@@ -29,6 +29,7 @@ MIN_DELAY_MS = 1_000
 UNDATED = 1  # its event had no `ts`
 TIMED_BY_WORKER = 2  # it arrived when a worker took it: over HTTP, or with a stamp that was no use
 RESPELT = 4  # it is a copy of an outcome, for its UUID in another letter case
+EXCLUDED = 8  # it is an exposure with an attribute that its experiment excludes
 # In an outcome's metric, this and an experiment's name follow if it counts for that one alone.
 ONLY_FOR = "\0"
 
@@ -277,6 +278,7 @@ class Tallies(Record):
     outside_window: dict[str, int] = {}  # on time, but with a `ts` that is not in the window
     sightings: list[Sightings] = []
     crossed: dict[str, int] = {}  # units that another system has now shown a second arm
+    runs: dict[str, int] = {}  # of the experiments that it names, where that is not 0
 
 
 class Tick(Record):
@@ -296,6 +298,7 @@ class Save(Tick):
 
 class Command(Tick, array_like=False, kw_only=True):
     by: str = ""  # the interface that it came through
+    who: str = ""  # as that interface knows them
     refusal: str | None = None  # its sender's, which learn upholds
     has_receipt: bool = True  # without one, each part that is allowed applies, and the others are passed over
 
@@ -331,6 +334,18 @@ class Switch(Command):
     why: str = ""
 
 
+class Restart(Command):
+    """Sets an experiment's results aside, and begins its next run."""
+
+    kind = Kind.RESTART
+    experiment: str
+
+
+class Delete(Command):
+    kind = Kind.DELETE
+    experiment: str
+
+
 class Upgrade(Command):
     """Gives every experiment that has not ended the rules of this number."""
 
@@ -359,7 +374,9 @@ class StoredDecisions(Record):
 
 
 ShardRecord = Exposures | Outcomes | Watermark | Epochs | Barrier | Erasure | Delayed | Outage
-TallyRecord = Tallies | Tick | Save | Apply | Change | Switch | Upgrade | RemoveSource | Forget
+TallyRecord = (
+    Tallies | Tick | Save | Apply | Change | Switch | Restart | Delete | Upgrade | RemoveSource | Forget
+)
 _SHARD_TYPES: tuple[type[ShardRecord], ...] = get_args(ShardRecord)
 _TALLY_TYPES: tuple[type[TallyRecord], ...] = get_args(TallyRecord)
 

@@ -20,6 +20,7 @@ from stream_app.model.config import FIRST_RULES, ExperimentConfig
 from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy, Receipt
 from stream_app.model.reasons import FINAL_STATES, State
 from stream_app.model.sources import Source
+from stream_app.model.status import Status
 from stream_app.stats.calendar_learner import CalendarLearner, is_read_alone
 from stream_app.stats.evidence import scales_of
 from stream_app.stats.learner import Learner
@@ -86,6 +87,18 @@ class Figures(msgspec.Struct, array_like=True):
     so_far: list[list[int | float]]  # by metric and arm
 
 
+class EarlierRun(msgspec.Struct, array_like=True):
+    """What a restart set aside."""
+
+    config: ExperimentConfig
+    created_ms: int
+    ended_ms: int
+    packed_status: bytes  # JSON
+
+    def status(self) -> Status:
+        return msgspec.json.decode(self.packed_status, type=Status)
+
+
 class FreshRow(Record):
     """The figures of some experiments, as of the record at `position` of the tally log."""
 
@@ -130,6 +143,12 @@ class ExperimentRow(Record, array_like=False):
     wake_ms: int = NEVER_MS  # a tick from then on settles it, even with no tally
     folds_uuids: bool = False  # not if it began under the first rules, whose units must keep their arms
     crossed: int = 0  # the units that another system showed more than one arm
+    units_before: dict[int, list[int]] = {}  # by appended metric and arm: the units that it does not count
+    shipping_ms: int = 0  # when it began to be shipped
+    due: State | None = None  # the state that learn is about to command
+    superseded: list[int] = []  # the fingerprints of its earlier definitions
+    earlier_runs: list[EarlierRun] = []
+    is_deleted: bool = False  # then only what a later run of its name needs is left
     # No stored row has these: later figures that the policy table lays over it, and what `put_away` keeps.
     fresh: Figures | None = None
     packed: bytes = b""
@@ -151,13 +170,20 @@ class ExperimentRow(Record, array_like=False):
     def all_statistics(self) -> dict[str, PackedArray]:
         return (unpack(self.packed, (ExperimentRow,), "a row in memory") if self.packed else self).statistics
 
+    def units_by_metric(self) -> NDArray[np.float64]:
+        """[metric, arm]: the units that have entered, and that the metric counts."""
+        units = np.tile(np.array(self.units, float), (len(self.config.metrics), 1))
+        for metric, before in self.units_before.items():
+            units[metric] -= before
+        return units
+
     def total(self, metric: int, arm: int) -> float:
         """The sum of the arm's rewards, rounded once."""
         steps = self.sums[metric][arm] + Fraction(self.remainders[metric][arm], PARTS_OF_A_STEP)
         return float(steps / Fraction(str(self.config.metrics[metric].steps_per_unit)))
 
     def propensities(self) -> list[float]:
-        if self.state in FINAL_STATES:
+        if self.state in (*FINAL_STATES, "shipping"):
             return [float(arm == self.shipped_arm) for arm in range(len(self.tickets))]
         return self.split()
 
@@ -194,6 +220,7 @@ class SourcesRow(Record, array_like=False):
     begun_late: list[
         str
     ] = []  # the ids of topics whose first records were passed over. Shards take no older one
+    superseded: list[int] = []  # the fingerprints of sources that were changed or removed
 
     def by_topic(self) -> dict[str, Source]:
         return {source.topic: source for source in self.sources.values() if source.topic in self.starts}

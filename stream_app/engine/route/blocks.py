@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from stream_app.engine import hashing, uuids
 from stream_app.engine.log.records import (
+    EXCLUDED,
     EXPOSURE_ROW,
     NO_OFFSET,
     ONLY_FOR,
@@ -28,6 +29,7 @@ from stream_app.engine.log.rows import ExperimentRow
 from stream_app.engine.route.admission import Experiments, arm_id
 from stream_app.engine.route.decoding import Decoded
 from stream_app.engine.texts import Texts
+from stream_app.model.audience import is_excluded
 from stream_app.model.events import Exposure, Outcome
 from stream_app.model.reasons import FINAL_STATES
 
@@ -71,6 +73,7 @@ class Columns:
     exact_arrivals: bool
     flags: NDArray[np.uint8] | None  # None if no row's would matter
     arms: NDArray[np.uint8] | None = None  # None if no row is of an external experiment
+    payload_bytes: int = 0  # the most that a row's decision may carry
 
 
 def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) -> Columns:
@@ -89,7 +92,12 @@ def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) 
     salts, rows["salt"] = _each_of(names, hashes)
     rows["ticket"] = hashing.draw_tickets(units, salts)
     flags = None if origins.exact else _flags(decoded, False)
+    if excludes := {name: row.config.exclude for name, row in named.items() if row.config.exclude}:
+        marks = [is_excluded(e.attributes or {}, excludes.get(e.experiment, {})) * EXCLUDED for e in events]
+        flags = np.array(marks, np.uint8) if flags is None else flags | np.array(marks, np.uint8)
     columns = Columns(Exposures, rows, shard_of, texts, origins.exact, flags)
+    payloads = (text for row in named.values() for text in row.config.payloads.values())
+    columns.payload_bytes = max((len(text.encode()) for text in payloads), default=0)
     if any(row.config.is_external for row in named.values()):
         columns.arms = _arms_of(events, named)
         given = np.rint(np.array([event.propensity or 0 for event in events]) * hashing.TICKETS)
@@ -181,7 +189,7 @@ def split_into_blocks(
         _joined_bytes(parts, column, order) for column in (attrgetter("flags"), attrgetter("arms"))
     )
     widest = rows.itemsize + bool(flags) + bool(arms) + sum(int(column.lengths.max()) + 2 for column in texts)
-    step = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // widest)
+    step = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // (widest + max(part.payload_bytes for part in parts)))
     bounded = [(column.joined, column.lengths, column.bounds()) for column in texts]
     exact_arrivals = all(part.exact_arrivals for part in parts)
     routed, end = [], 0

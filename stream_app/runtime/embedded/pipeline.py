@@ -138,7 +138,7 @@ class Pipeline:
         for round_ in writes.rounds:
             self._write(round_, request)
         writes.on_acknowledged()
-        if self._assign.has_work:
+        while self._assign.has_work:
             self._carry_out(self._assign.step(), request)
 
     def _write(self, round_: Round, request: Request | None) -> None:

@@ -97,7 +97,8 @@ class AssignLoop(Loop):
         stage, health = self._stage, self.context.health
         while True:
             self.ready, health.watermarks_ms = stage.has_recovered, stage.watermarks_ms()
-            await self._has_work.wait()
+            if not stage.has_work:
+                await self._has_work.wait()
             async with self.busy:
                 self._has_work.clear()
                 writes = stage.step(self.carrier.clock.now_ms())

@@ -106,7 +106,7 @@ class _MetricCheck:
         wait_ms = QUIET_MS if self._similar or arrivals.unmatched[self._index] else FIRST_OUTCOME_MS
         has_waited = facts.now_ms - arrivals.first_drawn_ms > wait_ms + self._config.grace_ms
         is_overdue = arrivals.silences.closed[self._index, -1] >= enough or (
-            has_waited and sum(facts.row.units) >= enough * OPEN_UNITS_FACTOR
+            has_waited and facts.so_far.units[self._index].sum() >= enough * OPEN_UNITS_FACTOR
         )
         if not (is_overdue or max(self._missed.sum(), self._misspellings) >= FEW_OUTCOMES):
             return

@@ -66,7 +66,7 @@ class Facts:
 
     @cached_property
     def stopped(self) -> Stopped:
-        return self.arrivals.silences.stopped(self.so_far.units[0], self.now_ms, self.row.config.grace_ms)
+        return self.arrivals.silences.stopped(self.so_far.units, self.now_ms, self.row.config.grace_ms)
 
     def wait_ms(self, metric: int) -> int:
         config = self.row.config
@@ -103,7 +103,7 @@ def facts_of(row: ExperimentRow) -> Facts:
     for ids, own in evidence:
         closed.units[ids], closed.sums[ids] = own.counts, own.sums * own.spans
         closed.squares[ids] = own.squares * own.spans**2
-    entered = np.broadcast_to(np.array(row.units, float), so_far.shape)
+    entered = row.units_by_metric()
     seen = Scores(entered, so_far, np.maximum(arrivals.silences.squares[:, :-1], closed.squares))
     enabled = np.array([arm not in row.disabled for arm in range(arms)])
     return Facts(

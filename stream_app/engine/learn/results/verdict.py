@@ -44,6 +44,11 @@ def verdict_of(facts: Facts, warnings: list[DataWarning]) -> Verdict:
         next_step = f"Every unit gets {arms[row.shipped_arm]}; remove the other arms from your code."
         if row.config.is_external:
             next_step = "No more units are counted. The other system still chooses their arms."
+    elif row.state == "shipping":
+        details.append(
+            f"{arms[row.shipped_arm]} is being shipped: only units whose windows are open keep their arms."
+        )
+        next_step = "Wait until they have closed and are counted. It is then shipped to them too."
     elif row.state == "paused":
         given = "" if row.config.is_external else f"get {arms[0]} and "
         details.append(f"The experiment is paused: new units {given}are not counted.")

@@ -1,0 +1,51 @@
+"""Which units an experiment draws. docs/formats.md specifies the hashes, which can never change."""
+
+import numpy as np
+
+from stream_app.engine import hashing, uuids
+from stream_app.engine.assign.decisions import STOPPED
+from stream_app.engine.assign.state import ShardState
+from stream_app.engine.compiled import compiled
+from stream_app.engine.hashing import TICKETS
+from stream_app.engine.log.records import Rows
+
+OVERRIDE = np.dtype([("key", "<u8"), ("arm", "<i8")])
+NO_OVERRIDE = -1
+
+
+def overrides_of(state: ShardState) -> tuple[Rows, Rows]:
+    """In order, each overridden unit's key mixed with its experiment's salt; and its arm."""
+    found = {}
+    for row, config in zip(state.experiments.rows, state.header.configs, strict=True):
+        for unit, arm in {} if row["ended"] else config.overrides.items():
+            for key in hashing.locate(uuids.spellings(unit.encode()), 1)[1]:
+                found[int(key ^ row["salt"])] = config.arms.index(arm)
+    rows = np.array(sorted(found.items()), OVERRIDE)
+    return rows["key"].copy(), rows["arm"].copy()
+
+
+@compiled
+def override_of(key: np.uint64, experiment: Rows, keys: Rows, arms: Rows) -> int:
+    if experiment["overrides"] and experiment["reason"] < STOPPED:
+        wanted = np.uint64(key ^ experiment["salt"])
+        at = np.searchsorted(keys, wanted)
+        if at < len(keys) and keys[at] == wanted:
+            return int(arms[at])
+    return NO_OVERRIDE
+
+
+@compiled
+def point_of(key: np.uint64, salt: Rows) -> int:
+    """From 0 to under TICKETS, by SplitMix64's finaliser."""
+    bits = np.uint64(key ^ salt)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return int(np.int64((bits ^ (bits >> np.uint64(31))) % np.uint64(TICKETS)))
+
+
+@compiled
+def takes_part(key: np.uint64, experiment: Rows) -> bool:
+    if experiment["traffic"] < TICKETS and point_of(key, experiment["traffic_salt"]) >= experiment["traffic"]:
+        return False
+    low, high = experiment["layer"][0], experiment["layer"][1]
+    return bool(high - low == TICKETS or low <= point_of(key, experiment["layer_salt"]) < high)
