@@ -19,6 +19,7 @@ WarningCode = Literal[
     "sample_ratio",
     "two_arms",
     "past_guardrail",
+    "dead_letters",
 ]
 
 

@@ -1,6 +1,7 @@
 """Cells as arms, in an order that does not depend on the rows' order."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ MAX_ARMS = 500
 _SPELLINGS_PER_ARM = 4
 _CONTROL_NAMES = ("control", "ctrl", "baseline", "holdout", "original")
 _TOTAL_NAMES = ("total", "totals", "grand total", "sum")
-_MISSING_NAMES = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "\\N")
+_MISSING_NAMES = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "\\N", "(null)", "[NULL]", "<NA>")
 
 
 def read_arms(
@@ -70,7 +71,8 @@ def _check_number(name: str, number: int, limit: int) -> None:
 
 
 def _likeness(arm: str) -> str:
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(arm.casefold().split()))
+    words = unicodedata.normalize("NFKC", arm).casefold().rstrip(".").split()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(words))
 
 
 def _natural_order(arm: str) -> tuple[bool, list[str], str]:

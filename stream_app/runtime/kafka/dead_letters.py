@@ -20,6 +20,7 @@ def letter_for(letter: DeadLetter, record: KafkaRecord, max_bytes: int) -> Messa
         "offset": letter.offset,
         "timestamp": record.timestamp_ms,
         **({"source": letter.source} if letter.source else {}),
+        **({"format": letter.format} if letter.format != "json" else {}),
     }
     ours = [(HEADER_PREFIX + name, str(fact).encode()) for name, fact in facts.items()]
     whole: Message = record.key, record.value, [*record.headers, *ours]
@@ -32,3 +33,12 @@ def letter_for(letter: DeadLetter, record: KafkaRecord, max_bytes: int) -> Messa
             [*ours, (HEADER_PREFIX + "truncated", b"%d" % size)],
         )
     return whole
+
+
+def facts_of(record: KafkaRecord) -> dict[str, str]:
+    # The worker's headers come last, so they win over any of the same name that the event had.
+    return {
+        name.removeprefix(HEADER_PREFIX): (value or b"").decode(errors="replace")
+        for name, value in record.headers
+        if name.startswith(HEADER_PREFIX)
+    }
