@@ -6,7 +6,7 @@ from scipy.optimize import minimize
 
 from stream_app.simulation.world import World
 from stream_app.stats.learner import Learner
-from tools.studies import exp3eg_claims, external, held_out, ucb_inf_claims, upworthy
+from tools.studies import exp3eg_claims, external, held_out, operating, ucb_inf_claims, upworthy
 from tools.studies.baselines import GrowthBook, study, without_a_cycle
 from tools.studies.comparison import INSTANCES, least_price
 
@@ -54,6 +54,13 @@ def test_another_systems_propensities_undo_what_misleads_plain_means(system, arm
     assert missed <= 0.05
     assert not alarmed
     assert abs(error) < 0.003 < 0.02 < plain
+
+
+@pytest.mark.parametrize("design", list(operating.DESIGNS)[1:3])
+def test_intervals_hold_while_an_operator_intervenes(design):
+    runs = [operating.Run(*operating.DESIGNS[design], seed) for seed in range(40)]
+    assert np.mean([run.play() for run in runs]) <= 0.05
+    assert min(len(run.config.arms) for run in runs) == 5
 
 
 def test_printed_estimate_is_unbiased_through_elimination():
