@@ -3,9 +3,10 @@
 import numpy as np
 
 from stream_app.engine.assign import sightings
-from stream_app.engine.assign.decisions import STICKY
+from stream_app.engine.assign.decisions import NEW, STICKY
 from stream_app.engine.assign.fates import arrival_of
 from stream_app.engine.assign.joins import find_window
+from stream_app.engine.assign.lengthening import excuse_afresh
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import EPOCH_ARM_BITS, MAX_TS_S, SEGMENT_ROWS, Heads
 from stream_app.engine.compiled import compiled
@@ -23,11 +24,12 @@ def note_returns(
     """Counts the units that come back in another arm, and starts each window at its earliest exposure.
 
     Partitions are read in any order, and a window that began at a later visit would depend on what the unit
-    did in between. Returns the changes to what was sighted, by experiment.
+    did in between. Nor may it matter whether an outage was logged first. Returns the changes to what was
+    sighted, by experiment.
     """
     epoch_arms, windows = state.epoch_arms, state.windows
     epoch_arms.reserve(len(answers))
-    epoch_arms.size, moves = _returns(
+    epoch_arms.size, moves, before = _returns(
         block.rows,
         block.arms,
         arrivals,
@@ -38,14 +40,15 @@ def note_returns(
         state.units.store,
         state.units.heads,
         windows.rows,
+        state.outages.rows,
     )
     if not len(moves):
         return {}
-    moved = np.unique(moves[:, 0])
-    moved = moved[windows.rows["unit"][moved] < state.header.sighted_units]
-    before = windows.rows[moved]
-    _move(moves, windows.rows, windows.earliest, state.experiments.store, epoch_arms.store, state.units.store)
-    return sightings.sight_again(state, before, windows.rows[moved])
+    moved, firsts = np.unique(moves, return_index=True)
+    for start in (np.unique(moved // SEGMENT_ROWS) * SEGMENT_ROWS).tolist():
+        windows.index_rows(start, start + 1)
+    is_sighted = windows.rows["unit"][moved] < state.header.sighted_units
+    return sightings.sight_again(state, before[firsts[is_sighted]], windows.rows[moved[is_sighted]])
 
 
 def warm_up() -> None:
@@ -53,8 +56,6 @@ def warm_up() -> None:
     state, block = ShardState(ShardHeader(0)), Exposures([], b"", [])
     state.experiments.append(np.zeros(1, state.experiments.store.dtype))
     note_returns(state, block, np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
-    stores = state.experiments.store, state.epoch_arms.store, state.units.store
-    _move(np.zeros((0, 3), np.int64), state.windows.rows, state.windows.earliest, *stores)
     sightings.sight_again(state, state.windows.rows, state.windows.rows)
 
 
@@ -86,11 +87,17 @@ def _returns(
     units: Rows,
     heads: Heads,
     windows: Rows,
-) -> tuple[int, Integers]:
-    """The new number of epoch arms; and each window that starts too late, with a `ts` and an arrival."""
-    moves, count = np.empty((len(rows) * experiments["spans"].max(), 3), np.int64), 0
+    outages: Rows,
+) -> tuple[int, Integers, Rows]:
+    """The new number of epoch arms; and for each move, its window's row and what that held before.
+
+    A window moves at once: whether the next exposure is in time must not depend on where its block began.
+    """
+    moved, count = np.empty(len(rows) * experiments["spans"].max(), np.int64), 0
+    before = np.empty(len(moved), windows.dtype)
     for number in range(len(rows)):
-        if answers[number, 1] != STICKY or not arms[number]:
+        is_new = answers[number, 1] == NEW
+        if not arms[number] or not (len(outages) > 0 if is_new else answers[number, 1] == STICKY):
             continue
         row, slot = rows[number], epoch_arms[answers[number, 0]]["experiment"]
         at = np.int64(heads[row["key"] & np.uint64(len(heads) - 1)]) - 1
@@ -111,26 +118,20 @@ def _returns(
             continue
         first = find_window(windows, int(at), 0)
         window, shortest = windows[first], windows[first + experiment["spans"] - 1]
-        is_earlier = row["ts"] < window["ts"] or arrivals[number] < arrival_of(
-            window, experiment["window"][0]
-        )
-        if is_earlier and arrivals[number] < shortest["close_at"]:
-            for span in range(experiment["spans"]):
-                moves[count, 0], moves[count, 1], moves[count, 2] = first + span, row["ts"], arrivals[number]
+        came_earlier = arrivals[number] < arrival_of(window, experiment["window"][0])
+        if is_new or ((came_earlier or row["ts"] < window["ts"]) and arrivals[number] < shortest["close_at"]):
+            stop = first + experiment["spans"]
+            for place in range(first, stop):
+                moved[count], before[count] = place, windows[place]
                 count += 1
-    return epoch_arm_count, moves[:count]
+                _move(windows[place], experiment, row["ts"], arrivals[number])
+            if is_new or came_earlier:
+                excuse_afresh(windows[first:stop], outages, experiments, epoch_arms, units)
+            unit["ts_s"] = window["ts"] // 1_000 if window["ts"] // 1_000 <= MAX_TS_S else 0
+    return epoch_arm_count, moved[:count], before[:count]
 
 
 @compiled
-def _move(
-    moves: Integers, windows: Rows, earliest: Integers, experiments: Rows, epoch_arms: Rows, units: Rows
-) -> None:
-    for number in range(len(moves)):
-        at, ts, arrival_ms = moves[number]
-        window = windows[at]
-        unit = units[window["unit"]]
-        experiment = experiments[epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"]]
-        window["close_at"] -= max(arrival_of(window, experiment["window"][window["span"]]) - arrival_ms, 0)
-        window["ts"] = min(window["ts"], ts)
-        unit["ts_s"] = window["ts"] // 1_000 if window["ts"] // 1_000 <= MAX_TS_S else 0
-        earliest[at // SEGMENT_ROWS] = min(earliest[at // SEGMENT_ROWS], window["close_at"])
+def _move(window: Rows, experiment: Rows, ts: int, arrival_ms: int) -> None:
+    window["close_at"] -= max(arrival_of(window, experiment["window"][window["span"]]) - arrival_ms, 0)
+    window["ts"] = min(window["ts"], ts)
