@@ -7,7 +7,8 @@ from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, suggestion
 from stream_app.model.events import Exposure, Outcome
-from stream_app.model.reasons import Fault
+from stream_app.model.placeholders import is_placeholder
+from stream_app.model.reasons import FINAL_STATES, Fault
 
 Experiments = Mapping[str, ExperimentRow]
 Refusal = tuple[Fault, str, str]  # with its field and its cause
@@ -31,6 +32,14 @@ def outcome_refusals(events: Sequence[Outcome], experiments: Experiments) -> dic
     unknown = {name for name in set(map(_experiment_of, events)) if name and name not in experiments}
     rows = enumerate(map(_experiment_of, events)) if unknown else ()
     return {row: _unknown(name) for row, name in rows if name in unknown}
+
+
+def is_summed(experiments: Experiments, metric: str, only: str | None) -> bool:
+    """Whether an experiment that has not ended adds up the metric's values."""
+    rows = (
+        row for name, row in experiments.items() if only in (None, name) and row.state not in FINAL_STATES
+    )
+    return any(each.name == metric and each.kind == "sum" for row in rows for each in row.config.metrics)
 
 
 def arm_id(config: ExperimentConfig, arm: str | int) -> int | None:
@@ -72,4 +81,5 @@ def _arm_refusal(
 
 
 def _unknown(name: str) -> Refusal:
-    return "unknown_experiment", "experiment", f"there is no experiment {name!r}"
+    hint = ", which stands for a missing name; send the name" if is_placeholder(name) else ""
+    return "unknown_experiment", "experiment", f"there is no experiment {name!r}{hint}"
