@@ -93,6 +93,12 @@ def read_value(value: Any) -> float | None:
     return None if number is None else float(number)
 
 
+def read_attributes(value: Any) -> dict[str, Any] | None:
+    if value is None or value == [] or isinstance(value, dict):  # PHP writes an empty object as an array
+        return value or None
+    raise FormError(f'{shown(value)} is not an object; send one such as {{"plan": "pro"}}')
+
+
 def read_propensity(value: Any) -> float | None:
     number = _number(value, "0.5")
     if number is not None and not MIN_PROPENSITY <= number <= 1 - MIN_PROPENSITY:

@@ -30,6 +30,7 @@ _READERS: dict[type, Readers] = {
         "unit": forms.read_unit,
         "arm": forms.read_arm,
         "propensity": forms.read_propensity,
+        "attributes": forms.read_attributes,
     },
     Outcome: {
         "unit": forms.read_unit,
