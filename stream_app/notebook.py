@@ -10,9 +10,9 @@ import msgspec
 
 from stream_app.engine import pacing
 from stream_app.engine.learn.status import status_of
-from stream_app.engine.log.records import Apply, Change, Command, Switch
+from stream_app.engine.log.records import Apply, Change, Command, Restart, Switch
 from stream_app.errors import ArmstreamError
-from stream_app.model.config import build_experiment, parse_duration_ms
+from stream_app.model.config import ExperimentConfig, build_experiment, parse_duration_ms
 from stream_app.model.encoding import Arm, Number, Unit, encode_exposures, encode_outcome
 from stream_app.model.events import Decision, Outcome
 from stream_app.model.reasons import State
@@ -41,10 +41,8 @@ class Experiment:
         data_dir: str | PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
-        if isinstance(metrics, str):
-            raise ArmstreamError(f"metrics is {metrics!r}; give a list, such as [{metrics!r}]")
-        tables = [{"name": metric} if isinstance(metric, str) else dict(metric) for metric in metrics]
-        self.config = build_experiment(name, {"arms": arms, "metrics": tables, "window": window, **settings})
+        self._keys = {"arms": arms, "metrics": metrics, "window": window, **settings}
+        self.config = _config_of(name, self._keys)
         self._store = Store(None if data_dir is None else Path(data_dir), create=True)
         try:
             self._pipeline = Pipeline(self._store)
@@ -111,8 +109,22 @@ class Experiment:
     def stop(self) -> None:
         self._change("stopped")
 
-    def ship(self, arm: str) -> None:
-        self._change("shipped", arm)
+    def ship(self, arm: str, *, after_windows: bool = False) -> None:
+        """With `after_windows`, units whose windows are open keep their arms, and count first."""
+        self._change("shipping" if after_windows else "shipped", arm)
+
+    def apply(self, **settings: Any) -> None:
+        """Changes these keys, such as `traffic`, or `arms` with more at its end."""
+        config = _config_of(self.config.name, self._keys | settings)
+        self._execute(Apply(self._now_ms(), [config], by="Python"))
+        self.config, self._keys = config, self._keys | settings
+
+    def restart(self) -> None:
+        self._execute(Restart(self._now_ms(), self.config.name, by="Python"))
+
+    def earlier_runs(self) -> list[Status]:
+        """The results that restarts have set aside, oldest first."""
+        return [run.status() for run in self._pipeline.table.experiments[self.config.name].earlier_runs]
 
     def disable(self, arm: str, why: str = "") -> None:
         self._execute(Switch(self._now_ms(), self.config.name, arm, disabled=True, why=why, by="Python"))
@@ -133,3 +145,11 @@ class Experiment:
 
     def _now_ms(self) -> int:
         return wall_ms() + self._skipped_ms
+
+
+def _config_of(name: str, keys: Mapping[str, Any]) -> ExperimentConfig:
+    metrics = keys["metrics"]
+    if isinstance(metrics, str):
+        raise ArmstreamError(f"metrics is {metrics!r}; give a list, such as [{metrics!r}]")
+    tables = [{"name": metric} if isinstance(metric, str) else dict(metric) for metric in metrics]
+    return build_experiment(name, {**keys, "metrics": tables})

@@ -1,7 +1,11 @@
 """Fixtures for the whole suite."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 
+from stream_app.cli import main
 from tests.support.programs import give_up
 from tools.kafka.local import KafkaUnavailable, LocalKafka
 from tools.kafka.registry import LocalRegistry
@@ -32,3 +36,17 @@ def registry():
 def pytest_collection_modifyitems(items):
     """Those that wait on real programs go first, so that the quick ones fill the gaps at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("kafka", "upgrade", "upkeep"))
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The command line, in this process: it would take seconds to load the engine for each call."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["armstream", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=exit_.value.code, out=out, err=err)
+
+    return run

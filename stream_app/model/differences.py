@@ -7,14 +7,21 @@ from xxhash import xxh3_64_intdigest
 
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
-from stream_app.model.sources import Source
+from stream_app.model.sources import Source, rule_name
 
 MAX_VALUE_CHARS = 120
 _STAMPS = ("rules", "run", "first_arms", "first_epochs")
 
 
 def differences(old: ExperimentConfig, new: ExperimentConfig) -> list[str]:
-    before, after = _settings(old), _settings(new)
+    return _lines(_settings(old), _settings(new))
+
+
+def source_differences(old: Source, new: Source) -> list[str]:
+    return _lines(_source_settings(old), _source_settings(new))
+
+
+def _lines(before: dict[str, str], after: dict[str, str]) -> list[str]:
     return [
         f"{key}: {_short(before.get(key, 'none'))} -> {_short(after.get(key, 'none'))}"
         for key in after | before
@@ -58,6 +65,14 @@ def _settings(config: ExperimentConfig) -> dict[str, str]:
     return {key: str(value) for key, value in settings.items() if value} | {
         key: str(value) for key, value in others.items() if value not in (None, "")
     }
+
+
+def _source_settings(source: Source) -> dict[str, str]:
+    settings = msgspec.to_builtins(source)
+    for section in ("exposures", "outcomes"):
+        for number, rule in enumerate(settings.pop(section), 1):
+            settings |= {f"{rule_name(section, number)}, {key}": value for key, value in rule.items()}
+    return {key: msgspec.json.encode(value).decode() for key, value in settings.items() if value}
 
 
 def _metric(config: ExperimentConfig, metric: Metric) -> str:

@@ -1,11 +1,9 @@
 import shutil
-import sys
 from types import SimpleNamespace
 
 import pytest
 
 from stream_app.audit.export import export
-from stream_app.cli import main
 from tests.audit.forgery import Copy
 from tools.support.shop import folder_logs, run_shop
 
@@ -35,17 +33,3 @@ def folder(shop, tmp_path):
 @pytest.fixture
 def archive(shop, tmp_path):
     return shutil.copytree(shop.archive, tmp_path / "archive")
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """The command line, in this process: it would take seconds to load the engine for each call."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["armstream", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=exit_.value.code, out=out, err=err)
-
-    return run

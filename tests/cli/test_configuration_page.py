@@ -7,7 +7,7 @@ import typer.main
 
 from stream_app.cli import app
 from stream_app.cli.experiment import MAX_FILE_BYTES
-from stream_app.model import config
+from stream_app.model import audience, config
 from stream_app.model.definitions import parse_definitions
 from stream_app.stats.policies import POLICIES
 from tools.kafka.local import REPO
@@ -49,7 +49,7 @@ def test_every_other_flag_is_listed_under_its_command():
 def test_the_keys_and_their_defaults_are_those_of_the_parser():
     (example,) = parse_definitions(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1]).experiments
     keys = {key: row for key, *row in rows("Key")}
-    fields = set(example.__struct_fields__) - {"name", "rules"}  # the release sets those
+    fields = set(example.__struct_fields__) - {"name", "rules", "run", "first_arms", "first_epochs"}
     assert keys.keys() == {field.removesuffix("_ms") for field in fields}
     assert [key for key, *_ in rows("Key of a metric")] == [
         field.removesuffix("_ms") for field in config.Metric.__struct_fields__
@@ -64,7 +64,8 @@ def test_the_keys_and_their_defaults_are_those_of_the_parser():
         example
     ]
     for field in fields:
-        is_frozen = config.frozen_field_changed(example, msgspec.structs.replace(example, **{field: ()}))
+        value = getattr(example, field) * 2 if field in ("arms", "metrics") else ()
+        is_frozen = config.frozen_field_changed(example, msgspec.structs.replace(example, **{field: value}))
         assert keys[field.removesuffix("_ms")][1] == ("No" if is_frozen else "Yes")
 
 
@@ -73,10 +74,16 @@ def test_the_limits_are_those_in_force():
     (shards,) = {option.max for _, option in options() if option.opts == ["--shards"]}
     assert [int(limit.replace(",", "")) for _, limit in rows("What")] == [
         config.MAX_EXPERIMENTS,
+        config.MAX_RUNS,
         config.MAX_ARMS,
         config.MAX_METRICS,
         config.MAX_WINDOWS,
         config.MAX_NAME_CHARS,
+        audience.MAX_OVERRIDES,
+        audience.MAX_EXCLUDED_VALUES,
+        audience.MAX_PAYLOAD_BYTES,
+        config.MAX_DESCRIPTION_CHARS,
+        config.MAX_DEFINITION_BYTES >> 10,
         config.MAX_WINDOW_MS // day_ms,
         config.MAX_GRACE_MS // day_ms,
         MAX_FILE_BYTES >> 20,

@@ -31,7 +31,7 @@ from stream_app.model.config import (
     frozen_field_changed,
     suggestion,
 )
-from stream_app.model.differences import differences, fingerprint
+from stream_app.model.differences import differences, fingerprint, source_differences
 from stream_app.model.published import Receipt
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.sources import MAX_SOURCES, Source
@@ -133,6 +133,14 @@ def changes_of(command: Apply, table: PolicyTable) -> dict[str, list[str]]:
         if c.name in rows
         else ["created"]
         for c in command.experiments
+    }
+
+
+def source_changes_of(command: Apply, table: PolicyTable) -> dict[str, list[str]]:
+    held = table.sources.sources
+    return {
+        s.name: source_differences(held[s.name], s) if s.name in held else ["created"]
+        for s in command.sources
     }
 
 

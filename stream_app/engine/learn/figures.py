@@ -5,8 +5,9 @@ import numpy as np
 from stream_app.engine.log.cells import PARTS_OF_A_STEP
 from stream_app.engine.log.rows import ExperimentRow, Figures
 from stream_app.model.config import FIRST_RULES
+from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.arrays import Floats
-from stream_app.stats.calendar_learner import CLAIMS, open_sums
+from stream_app.stats.calendar_learner import CLAIMS, CalendarLearner, open_sums
 
 
 def so_far_of(row: ExperimentRow) -> Floats:
@@ -28,6 +29,16 @@ def figures_of(row: ExperimentRow) -> Figures:
         for by_arm in so_far_of(row).tolist()
     ]
     return Figures(row.epoch_ms, row.units, so_far)
+
+
+def open_units(row: ExperimentRow) -> int:
+    """Those with a window that has not closed."""
+    if row.state in FINAL_STATES:
+        return 0
+    closed = sum(row.closed)
+    if isinstance(learner := row.learner(), CalendarLearner):
+        closed = sum(row.units) - max(round(window.cohorts.units.sum()) for window in learner.windows)
+    return sum(figures_of(row).units) - closed
 
 
 def standing_of(row: ExperimentRow) -> tuple[object, ...]:
