@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -36,6 +36,7 @@ class Exposure(msgspec.Struct, omit_defaults=True, gc=False):
     ts: Moment | None = None
     arm: ArmName | None = None
     propensity: Propensity | None = None
+    attributes: dict[str, Any] | None = None
 
 
 class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
@@ -49,7 +50,7 @@ class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
     experiment: Name | None = None  # with one, it counts for no other
 
 
-class Decision(msgspec.Struct, frozen=True, gc=False):
+class Decision(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The answer to one exposure. A repeat has the same `id` and the same bytes."""
 
     id: str
@@ -60,6 +61,7 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     epoch: int
     reason: Reason
     ts: int
+    payload: Any = None
 
 
 def _from_numpy(value: object) -> object:
