@@ -54,8 +54,9 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           # A rebalance makes all workers unready for a moment, which must not empty the Service.
+          # Nor must an outage of Kafka: with ?partly, a worker stays to answer for ended experiments.
           readinessProbe:
-            httpGet: { path: /readyz, port: http }
+            httpGet: { path: "/readyz?partly", port: http }
             periodSeconds: 5
             timeoutSeconds: 3
             failureThreshold: 4

@@ -27,9 +27,9 @@ class Outcome(events.Outcome):
 
 
 class Decision(events.Decision, frozen=True, kw_only=True):
-    """With the reason `fallback` no worker answered: `arm` is the caller's, and the rest is None."""
+    """With the reason `cached` or `fallback` no worker answered, and the fields below it are None."""
 
-    reason: Reason | Literal["fallback"]
+    reason: Reason | Literal["cached", "fallback"]
     id: str | None = None
     propensity: float | None = None
     epoch: int | None = None

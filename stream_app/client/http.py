@@ -12,10 +12,12 @@ import msgspec
 import urllib3
 
 from stream_app.client.base import Tracker
+from stream_app.client.cache import AnswerCache
 from stream_app.client.events import Decision, Outcome
 from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.model.encoding import (
     Arm,
+    Attributes,
     Number,
     Time,
     Unit,
@@ -31,6 +33,8 @@ FIRST_PAUSE_S = 0.05
 LONGEST_PAUSE_S = 1.0
 KEPT_CONNECTIONS = 16
 WARNING_INTERVAL_S = 10
+# After a call that got no answer, those that the cache can serve do not wait for a worker for this long.
+RESPITE_S = 5.0
 
 T = TypeVar("T")
 
@@ -54,7 +58,16 @@ class _Accepted(msgspec.Struct):
 class Client(Tracker):
     """Threads may share one. A call retries until `timeout` seconds have passed; every retry is safe."""
 
-    def __init__(self, url: str = "http://127.0.0.1:6066", *, token: str | None = None, timeout: float = 1.0):
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:6066",
+        *,
+        token: str | None = None,
+        timeout: float = 1.0,
+        cache_entries: int = 10_000,
+        cache_bytes: int = 16 * 1024 * 1024,
+        cache_max_age: float = 86_400,
+    ):
         # Neither value is quoted in its message, since both may hold a secret.
         if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url):
             raise ArmstreamError("the URL is written http://HOST:PORT or https://HOST:PORT, with no password")
@@ -68,7 +81,8 @@ class Client(Tracker):
             headers["Authorization"] = f"Bearer {token.strip()}"
         self._pool = urllib3.PoolManager(headers=headers, maxsize=KEPT_CONNECTIONS, retries=False)
         self._jitter = random.Random()
-        self._quiet_until_s = 0.0
+        self._cache = AnswerCache(cache_entries, cache_bytes, cache_max_age)
+        self._quiet_until_s = self._respite_until_s = 0.0
 
     def close(self) -> None:
         self._pool.clear()
@@ -78,17 +92,26 @@ class Client(Tracker):
         experiment: str,
         unit: Unit,
         *,
+        attributes: Attributes = None,
         fallback: str | None = None,
+        fallback_payload: Any = None,
         ts: Time = None,
         arm: Arm = None,
         propensity: Number = None,
     ) -> Decision:
-        """The unit's arm. With a `fallback` arm, a failure is logged and not raised.
+        """The unit's arm. If no worker answers, the last answer; failing that, `fallback` or an error.
 
         `arm` and `propensity` are for an external experiment: what another system chose, and its chance.
         """
         return self.assign_many(
-            experiment, [unit], fallback=fallback, ts=ts, arms=[arm], propensities=[propensity]
+            experiment,
+            [unit],
+            attributes=[attributes],
+            fallback=fallback,
+            fallback_payload=fallback_payload,
+            ts=ts,
+            arms=None if arm is None else [arm],
+            propensities=[propensity],
         )[0]
 
     def assign_many(
@@ -96,24 +119,42 @@ class Client(Tracker):
         experiment: str,
         units: Iterable[Unit],
         *,
+        attributes: Attributes | Iterable[Attributes] = None,
         fallback: str | None = None,
+        fallback_payload: Any = None,
         ts: Time = None,
         arms: Arm | Iterable[Arm] = None,
         propensities: Number | Iterable[Number] = None,
     ) -> list[Decision]:
-        """One request, so at most 10,000 units. Give one arm or propensity for all, or one for each."""
+        """At most 10,000 units. Give `attributes`, `arms` or `propensities` once for all, or one for each."""
         ids = listed(units)
+        # Whoever reports an arm that another system chose needs to know whether the report arrived.
+        uses_cache = arms is None
         try:
             ids = list(map(plain_id, ids))
-            exposures = encode_exposures(experiment, ids, ts, arms, propensities)
-            return self._call("/v1/assign", exposures, list[Decision])
+            exposures = encode_exposures(experiment, ids, ts, arms, propensities, attributes)
+            names = list(map(str, ids))
+            if uses_cache and (recalled := self._recalled_in_respite(experiment, names)):
+                return recalled
+            decisions = self._ask(experiment, exposures)
         except ArmstreamError as error:
+            names = list(map(str, ids))
+            cached: list[Decision | None] = [None] * len(names)
+            if uses_cache and isinstance(error, UnavailableError):
+                cached = self._cache.recall(experiment, names)
+            if cached and all(cached):
+                self._warn("cached", experiment, error)
+                return list(filter(None, cached))
             if fallback is None:
                 raise
-            if time.monotonic() >= self._quiet_until_s:
-                self._quiet_until_s = time.monotonic() + WARNING_INTERVAL_S
-                log.warning("using the fallback arm of %r: %s", experiment, error)
-            return [Decision(experiment, str(unit), fallback, reason="fallback") for unit in ids]
+            self._warn("fallback", experiment, error)
+            return [
+                decision or Decision(experiment, name, fallback, fallback_payload, reason="fallback")
+                for name, decision in zip(names, cached, strict=True)
+            ]
+        if uses_cache:
+            self._cache.keep(experiment, names, decisions)
+        return decisions
 
     def track_many(self, outcomes: Iterable[Outcome]) -> None:
         """At most 10,000, durable once it returns. After an error the same objects may be sent again."""
@@ -121,6 +162,34 @@ class Client(Tracker):
 
     def status(self, experiment: str) -> dict[str, Any]:
         return self._call(f"/v1/experiments/{quote(experiment, safe='')}", None, dict[str, Any])
+
+    def _recalled_in_respite(self, experiment: str, units: list[str]) -> list[Decision] | None:
+        if not self._respite_until_s:
+            return None
+        if (now_s := time.monotonic()) >= self._respite_until_s:
+            self._respite_until_s = now_s + self._timeout  # this call finds out for the other threads
+            return None
+        cached = list(filter(None, self._cache.recall(experiment, units)))
+        return cached if len(cached) == len(units) else None
+
+    def _ask(self, experiment: str, exposures: list[bytes]) -> list[Decision]:
+        try:
+            decisions = self._call("/v1/assign", exposures, list[Decision])
+        except UnavailableError:
+            self._respite_until_s = time.monotonic() + RESPITE_S
+            raise
+        except RefusedError as error:
+            self._respite_until_s = 0.0
+            if error.status == 404:
+                self._cache.forget(experiment)
+            raise
+        self._respite_until_s = 0.0
+        return decisions
+
+    def _warn(self, instead: str, experiment: str, error: ArmstreamError) -> None:
+        if time.monotonic() >= self._quiet_until_s:
+            self._quiet_until_s = time.monotonic() + WARNING_INTERVAL_S
+            log.warning("using the %s arm of %r: %s", instead, experiment, error)
 
     def _call(self, path: str, events: list[bytes] | None, reply_type: type[T]) -> T:
         body = None if events is None else b"[%s]" % b",".join(events)

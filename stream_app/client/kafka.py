@@ -14,7 +14,7 @@ from kafka.structs import OffsetAndMetadata
 from stream_app.client.base import Connection, Tracker
 from stream_app.client.events import Decision, Outcome
 from stream_app.errors import ArmstreamError, FormatError, UnavailableError
-from stream_app.model.encoding import Arm, Number, Time, Unit, encode_exposures, encode_outcome
+from stream_app.model.encoding import Arm, Attributes, Number, Time, Unit, encode_exposures, encode_outcome
 from stream_app.model.events import encode
 
 # Starts the metadata of a committed offset, and gives its format's version.
@@ -61,10 +61,17 @@ class EventProducer(Tracker):
             self._producer = KafkaProducer(bootstrap_servers=bootstrap_servers, **defaults | options)
 
     def expose(
-        self, experiment: str, unit: Unit, *, ts: Time = None, arm: Arm = None, propensity: Number = None
+        self,
+        experiment: str,
+        unit: Unit,
+        *,
+        ts: Time = None,
+        arm: Arm = None,
+        propensity: Number = None,
+        attributes: Attributes = None,
     ) -> None:
         """The decision comes on the decisions topic. Only an external experiment takes an `arm`."""
-        [exposure] = encode_exposures(experiment, [unit], ts, [arm], [propensity])
+        [exposure] = encode_exposures(experiment, [unit], ts, [arm], [propensity], [attributes])
         self.send(self._exposures_topic, exposure)
 
     def track_many(self, outcomes: Iterable[Outcome]) -> None:

@@ -7,9 +7,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
 
 from stream_app.engine.log.records import ONLY_FOR
-
-# An epoch's propensities are whole numbers of tickets, so a draw is exact on any machine.
-TICKETS = 10**9
+from stream_app.model.points import TICKETS as TICKETS
 
 
 def name_hash(name: str) -> int:

@@ -1,7 +1,7 @@
 """Python's values as the JSON of events. What they mean is left to the decoder, as for any sender."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum
@@ -17,6 +17,7 @@ Unit = str | int | float | UUID | Decimal | bytes
 Number = float | Decimal | str | None
 Time = float | datetime | str | None
 Arm = str | float | None
+Attributes = Mapping[str, Any] | None
 
 _AS_THEY_ARE = frozenset({str, int, bool, type(None), dict, list})
 
@@ -27,13 +28,18 @@ def encode_exposures(
     ts: Time = None,
     arms: Arm | Iterable[Arm] = None,
     propensities: Number | Iterable[Number] = None,
+    attributes: Attributes | Iterable[Attributes] = None,
 ) -> list[bytes]:
-    """`arms` and `propensities` are each one value, or one for each unit."""
+    """`arms`, `propensities` and `attributes` are each one value, or one for each unit."""
     ids, time = list(map(plain_id, listed(units))), _plain(ts)
     given = zip(
-        ids, _each("arms", arms, len(ids)), _each("propensities", propensities, len(ids)), strict=True
+        ids,
+        _each("arms", arms, len(ids)),
+        _each("propensities", propensities, len(ids)),
+        _each("attributes", attributes, len(ids), _plain_attributes),
+        strict=True,
     )
-    return [encode(Exposure(experiment, unit, time, arm, propensity)) for unit, arm, propensity in given]
+    return [encode(Exposure(experiment, unit, time, *rest)) for unit, *rest in given]
 
 
 def encode_outcome(outcome: Outcome) -> bytes:
@@ -61,10 +67,26 @@ def plain_id(value: Any) -> Any:
     return plain
 
 
-def _each(name: str, given: Any, count: int) -> list[Any]:
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        return [_plain(given)] * count
-    values = list(map(_plain, given))
+def _plain_attributes(given: Any) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        raise ArmstreamError(
+            f'attributes is a {type(given).__name__}; give a dict, such as {{"plan": "pro"}}'
+        )
+    return {
+        str(name): list(map(_plain, value))
+        if isinstance(value, list | tuple | set | frozenset)
+        else _plain(value)
+        for name, value in given.items()
+    }
+
+
+def _each(name: str, given: Any, count: int, convert: Callable[[Any], Any] | None = None) -> list[Any]:
+    plain = convert or _plain
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        return [plain(given)] * count
+    values = list(map(plain, given))
     if len(values) != count:
         raise ArmstreamError(
             f"there are {count:,} units and {len(values):,} {name}; give one, or one for each"

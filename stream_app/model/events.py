@@ -51,7 +51,10 @@ class Outcome(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Decision(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """The answer to one exposure. A repeat has the same `id` and the same bytes."""
+    """The answer to one exposure. A repeat has the same `id` and the same bytes.
+
+    An `id` that starts with "unlogged-" is of an answer from a worker's memory, and is in no log.
+    """
 
     id: str
     experiment: str

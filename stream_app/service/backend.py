@@ -18,6 +18,10 @@ class Backend(Protocol):
     def ready(self) -> bool: ...
 
     @property
+    def knows_experiments(self) -> bool:
+        """Whether `table` was ever complete. While it is first read, it passes through earlier states."""
+
+    @property
     def learns(self) -> bool:
         """Whether this worker runs learn now, and so is the one that exports the experiments' series."""
 

@@ -16,6 +16,7 @@ COUNTERS = {
     "events": ("Valid events that this worker routed.", ["kind"]),
     "dead_letters": ("Events sent to the dead-letter topic.", ["reason"]),
     "expired_records": ("Input records that Kafka's retention removed before they were read.", []),
+    "unlogged_decisions": ("Decisions of ended experiments that were answered from memory.", []),
     "source_records": (
         "Records of a source, by whether they matched, were skipped or were refused.",
         ["source", "fate"],

@@ -1,16 +1,23 @@
 """Takes events from callers who wait for an answer: all of a request is valid, or none of it is kept."""
 
+import secrets
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from stream_app.engine.route.decoding import Decoded, decode_exposures, decode_outcomes
 from stream_app.engine.route.mapping import Mapped, Mappers
+from stream_app.engine.route.unlogged import have_all_ended, unlogged_decisions
 from stream_app.errors import UnavailableError
 from stream_app.model.config import suggestion
 from stream_app.model.events import BadEventError, Exposure, Outcome, encode, refuse_any
+from stream_app.model.reasons import FINAL_STATES
 from stream_app.service.backend import Backend
 from stream_app.service.batcher import Batcher
+from stream_app.service.patience import Patience
 from stream_app.service.replies import RequestError
+
+NOT_READY = "the worker is starting, rebalancing, stalled or stopping; retry shortly"
 
 D = TypeVar("D", Decoded[Exposure], Decoded[Outcome], Mapped)
 
@@ -21,16 +28,37 @@ class Intake:
         self._exposures = Batcher(backend.assign)
         self._outcomes = Batcher(backend.record)
         self._mappers = Mappers()
+        self._patience = Patience()
+        self._was_ready = False
+
+    def is_ready(self, *, partly: bool = False) -> bool:
+        """For a probe. `partly` is enough for a worker that was ready once and can answer from memory."""
+        backend = self._backend
+        self._was_ready |= backend.ready
+        states = (row.state for row in backend.table.experiments.values())
+        return backend.ready or (partly and self._was_ready and any(each in FINAL_STATES for each in states))
 
     def require_ready(self) -> None:
         if not self._backend.ready:
-            raise UnavailableError("the worker is starting, rebalancing, stalled or stopping; retry shortly")
+            raise UnavailableError(NOT_READY)
 
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes]:
-        """Each exposure's decision, as JSON."""
-        self.require_ready()
-        await self._checked(lambda: decode_exposures(exposures, self._backend.table.experiments))
-        return await self._decide(exposures)
+        """Each exposure's decision, as JSON. Those of ended experiments do not depend on the log."""
+        backend = self._backend
+
+        def decode() -> Decoded[Exposure]:
+            return decode_exposures(exposures, backend.table.experiments)
+
+        if backend.ready:
+            if not have_all_ended(await self._checked(decode)):
+                return await self._decide(exposures)
+            if logged := await self._patience.decisions(lambda: self._decide(exposures), len(exposures)):
+                return logged
+        decoded = decode()  # a command may have come meanwhile
+        if decoded.problems or not (backend.knows_experiments and have_all_ended(decoded)):
+            raise UnavailableError(NOT_READY)
+        backend.health.count({("unlogged_decisions",): len(exposures)})
+        return unlogged_decisions(decoded, secrets.token_hex(8), time.time_ns() // 10**6)
 
     async def record(self, outcomes: Sequence[bytes]) -> None:
         await self._checked(lambda: decode_outcomes(outcomes, self._backend.table.experiments))

@@ -1,4 +1,4 @@
-"""OpenFeature's remote evaluation protocol: a flag is an experiment, and its value is an arm."""
+"""OpenFeature's remote evaluation protocol: a flag is an experiment, and its variant is an arm."""
 
 from typing import Any, Literal
 
@@ -6,20 +6,31 @@ import msgspec
 from aiohttp import web
 
 from stream_app.engine.log.rows import ExperimentRow
+from stream_app.errors import UnavailableError
+from stream_app.model.config import ExperimentConfig
 from stream_app.model.events import BadEventError, Decision
-from stream_app.model.reasons import FINAL_STATES
+from stream_app.model.reasons import FINAL_STATES, Reason
 from stream_app.service.backend import Backend
 from stream_app.service.bodies import body_of
-from stream_app.service.intake import Intake
+from stream_app.service.intake import NOT_READY, Intake
 from stream_app.service.replies import RequestError, json_response
 
 PATH = "/ofrep/v1/evaluate/flags"
 
 ErrorCode = Literal["PARSE_ERROR", "TARGETING_KEY_MISSING", "INVALID_CONTEXT", "FLAG_NOT_FOUND", "GENERAL"]
+# Never DISABLED, which a provider may take as an order to use the caller's default and not the arm.
+FlagReason = Literal["SPLIT", "TARGETING_MATCH", "STATIC"]
+
+FLAG_REASONS: dict[Reason, FlagReason] = {
+    "new": "SPLIT",
+    "sticky": "SPLIT",
+    "override": "TARGETING_MATCH",
+    "excluded": "TARGETING_MATCH",
+}
 
 
 class FlagContext(msgspec.Struct, rename="camel"):
-    """`targetingKey` is the unit. Other attributes are ignored."""
+    """`targetingKey` is the unit. The other keys are the exposure's attributes."""
 
     targeting_key: str | int | float | None = None
 
@@ -28,15 +39,22 @@ class FlagRequest(msgspec.Struct):
     context: FlagContext = msgspec.field(default_factory=FlagContext)
 
 
+class _WholeRequest(msgspec.Struct):
+    context: dict[str, msgspec.Raw] = {}
+
+
 class FlagValue(msgspec.Struct):
-    """`value` and `variant` are the arm. `metadata` has armstream's own reason, epoch and propensity."""
+    """`variant` is the arm, and `metadata` has armstream's own reason, epoch and propensity.
+
+    `value` is the arm's payload, or the arm if no arm has one. If only others have, it is left out,
+    which tells a provider to use the caller's default.
+    """
 
     key: str
-    value: str
     variant: str
-    # Never DISABLED, which a provider may take as an order to use the caller's default and not the arm.
-    reason: Literal["SPLIT", "STATIC"]
+    reason: FlagReason
     metadata: dict[str, str | int | float]
+    value: Any = msgspec.UNSET
 
 
 class FlagFailure(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -56,12 +74,13 @@ class Ofrep:
         self._backend, self._intake = backend, intake
 
     async def evaluate(self, request: web.Request) -> web.Response:
-        unit = (await _context_of(request)).targeting_key
+        unit, attributes = await _context_of(request)
         if unit in (None, ""):
             raise FlagError("TARGETING_KEY_MISSING", "the context needs a targetingKey, which names the unit")
         name = request.match_info["key"]
+        exposure = {"experiment": name, "unit": unit, "attributes": attributes}
         try:
-            [answer] = await self._intake.assign([msgspec.json.encode({"experiment": name, "unit": unit})])
+            [answer] = await self._intake.assign([msgspec.json.encode(exposure)])
         except BadEventError as error:
             if error.problem.field == "arm":
                 raise FlagError("GENERAL", _chosen_elsewhere(name)) from None
@@ -72,12 +91,15 @@ class Ofrep:
         facts: dict[str, Any] = {"id": decision.id, "reason": decision.reason, "epoch": decision.epoch}
         if decision.propensity is not None:
             facts["propensity"] = decision.propensity
-        reason: Literal["SPLIT", "STATIC"] = "STATIC" if decision.propensity is None else "SPLIT"
-        return json_response(FlagValue(decision.experiment, decision.arm, decision.arm, reason, facts))
+        row = self._backend.table.experiments.get(name)
+        value = _value_of(decision.arm, decision.payload, row.config if row else None)
+        reason = FLAG_REASONS.get(decision.reason, "STATIC")
+        return json_response(FlagValue(name, decision.arm, reason, facts, value))
 
     async def evaluate_all(self, request: web.Request) -> web.Response:
         await _context_of(request)
-        self._intake.require_ready()
+        if not self._backend.knows_experiments:
+            raise UnavailableError(NOT_READY)
         return json_response({"flags": list(map(_prefetched, self._backend.table.experiments.values()))})
 
 
@@ -94,7 +116,7 @@ def failure(request: web.Request, error: RequestError) -> FlagFailure:
 
 
 def _prefetched(row: ExperimentRow) -> FlagValue | FlagFailure:
-    """Only an ended experiment has an arm that needs no draw and that no later decision can contradict."""
+    """Only an ended experiment has one arm for everyone. A rollback shows in the next prefetch."""
     name = row.config.name
     if row.config.is_external:
         return FlagFailure("GENERAL", _chosen_elsewhere(name), name)
@@ -102,7 +124,19 @@ def _prefetched(row: ExperimentRow) -> FlagValue | FlagFailure:
         details = f"the experiment is {row.state}; evaluate this flag alone when the unit sees it"
         return FlagFailure("GENERAL", details, name)
     arm = row.config.arms[row.shipped_arm]
-    return FlagValue(name, arm, arm, "STATIC", {"reason": row.state, "epoch": row.epoch})
+    value = _value_of(arm, msgspec.json.decode(row.config.payloads.get(arm, "null")), row.config)
+    return FlagValue(name, arm, "STATIC", {"reason": row.state, "epoch": row.epoch}, value)
+
+
+def _value_of(arm: str, payload: Any, config: ExperimentConfig | None) -> Any:
+    """A request does not say which type it wants, so all of a flag's values must be of one type."""
+    payloads = config.payloads if config else {}
+    if payload is None:
+        return msgspec.UNSET if payloads else arm
+    # Python's provider refuses 1 where it wants a float.
+    if type(payload) is int and any(type(msgspec.json.decode(each)) is float for each in payloads.values()):
+        return float(payload)
+    return payload
 
 
 def _chosen_elsewhere(name: str) -> str:
@@ -112,9 +146,13 @@ def _chosen_elsewhere(name: str) -> str:
     )
 
 
-async def _context_of(request: web.Request) -> FlagContext:
+async def _context_of(request: web.Request) -> tuple[str | int | float | None, dict[str, msgspec.Raw]]:
+    """The unit and its attributes."""
+    body = await body_of(request) or b"{}"
     try:
-        return msgspec.json.decode(await body_of(request) or b"{}", type=FlagRequest).context
+        unit = msgspec.json.decode(body, type=FlagRequest).context.targeting_key
+        context = msgspec.json.decode(body, type=_WholeRequest).context
+        return unit, {key: value for key, value in context.items() if key != "targetingKey"}
     except msgspec.ValidationError as error:
         raise FlagError("INVALID_CONTEXT", str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

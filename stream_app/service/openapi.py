@@ -118,7 +118,11 @@ def _paths() -> Json:
         "/openapi.json": _operation("getDescription", "This description.", _json({"type": "object"})),
         "/healthz": _probe("healthy", {200: "The process answers."}),
         "/readyz": _probe(
-            "ready", {200: "It can decide.", 503: "It is starting, rebalancing, stalled or stopping."}
+            "ready",
+            {
+                200: "It can decide; or, with ?partly, it can still answer for an ended experiment.",
+                503: "It is starting, rebalancing, stalled or stopping.",
+            },
         ),
     }
     for path, operation in operations.items():

@@ -101,8 +101,9 @@ class Api:
     async def healthy(self, _: web.Request) -> web.Response:
         return json_response({"healthy": True})
 
-    async def ready(self, _: web.Request) -> web.Response:
-        return json_response({"ready": self.backend.ready}, 200 if self.backend.ready else 503)
+    async def ready(self, request: web.Request) -> web.Response:
+        passes = self.intake.is_ready(partly="partly" in request.query)
+        return json_response({"ready": self.backend.ready}, 200 if passes else 503)
 
     @web.middleware
     async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:

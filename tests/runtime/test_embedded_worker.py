@@ -122,15 +122,19 @@ class SmallDisk:
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="filling a disk needs Linux")
 def test_a_full_disk(config, tmp_path):
+    config.write_text(CONFIG + CONFIG.replace("shop", "old"))
     shoppers = Shoppers()
     with closing(SmallDisk(tmp_path / "disk")) as disk:
         with Worker("--config", config, "--data-dir", disk.folder) as worker:
+            assert armstream("experiment", "ship", "old", "green", "--data-dir", disk.folder).returncode == 0
+            worker.wait_status("old", state="shipped")
             disk.limit(worker, 2**20)
             codes = [shoppers.visit(worker) for _ in range(100)]
             assert set(codes) == {None, 503}
             eventually(lambda: shoppers.visit(worker) and not worker.is_ready())
             assert worker.status("shop")["state"] == "running"
             assert "refusing events" in worker.log()
+            assert worker.request("/v1/assign", {"experiment": "old", "unit": 1})[1]["arm"] == "green"
             disk.limit(worker, 2**26)
             worker.wait_ready()
             assert [shoppers.visit(worker) for _ in range(5)] == [None] * 5

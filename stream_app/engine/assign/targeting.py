@@ -5,12 +5,15 @@ import numpy as np
 from stream_app.engine import hashing, uuids
 from stream_app.engine.assign.decisions import STOPPED
 from stream_app.engine.assign.state import ShardState
-from stream_app.engine.compiled import compiled
+from stream_app.engine.compiled import allow_in_compiled, compiled
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.records import Rows
+from stream_app.model.points import scrambled
 
 OVERRIDE = np.dtype([("key", "<u8"), ("arm", "<i8")])
 NO_OVERRIDE = -1
+
+allow_in_compiled(scrambled)
 
 
 def overrides_of(state: ShardState) -> tuple[Rows, Rows]:
@@ -36,11 +39,8 @@ def override_of(key: np.uint64, experiment: Rows, keys: Rows, arms: Rows) -> int
 
 @compiled
 def point_of(key: np.uint64, salt: Rows) -> int:
-    """From 0 to under TICKETS, by SplitMix64's finaliser."""
-    bits = np.uint64(key ^ salt)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return int(np.int64((bits ^ (bits >> np.uint64(31))) % np.uint64(TICKETS)))
+    """From 0 to under TICKETS."""
+    return int(np.int64(scrambled(np.uint64(key ^ salt)) % np.uint64(TICKETS)))
 
 
 @compiled

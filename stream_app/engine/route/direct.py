@@ -32,10 +32,13 @@ class Request:
         if pacer:
             self.writes.on_acknowledged = lambda: pacer.note_unreported(unreported)
 
-    def answer(self, reply_to: bytes, lines: bytes) -> None:
-        if reply_to in self.unanswered:
-            for place, line in zip(self.unanswered.pop(reply_to), lines.splitlines(), strict=True):
-                self.decisions[place] = line
+    def answer(self, reply_to: bytes, lines: bytes, first_row: int = 0) -> None:
+        """A block's decisions from `first_row` on. A piece may come twice."""
+        if places := self.unanswered.get(reply_to):
+            for row, line in enumerate(lines.splitlines(), first_row):
+                self.decisions[places[row]] = line
+            if all(self.decisions[place] for place in places):
+                del self.unanswered[reply_to]
 
 
 def clock_watermark(shards: int, now_ms: int, only: Iterable[int] | None = None) -> Writes:

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class EmbeddedWorker:
-    learns = True
+    learns = knows_experiments = True
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.health = Health()

@@ -10,6 +10,7 @@ from stream_app.engine.writes import Commit, DeadLetter, Partition, Round, Write
 from stream_app.errors import ArmstreamError
 from stream_app.runtime.kafka.broker_clock import BrokerClock
 from stream_app.runtime.kafka.pinning import pin
+from stream_app.runtime.kafka.replies import reply_pieces
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire.batches import batches_of, batches_of_values
 from stream_app.runtime.kafka.wire.bulk import decision_batches
@@ -68,8 +69,9 @@ class Carrier:
             partition = topics.decisions, shard % connection.partition_count(topics.decisions)
             batches[partition] += decision_batches(blocks)
             # A caller need not wait for these writes: the block is in the log, so its decisions are settled.
-            answers = [(each.block.reply_to, each.lines.tobytes()) for each in blocks if each.block.reply_to]
-            replies += [(*answer, []) for answer in answers if not self.deliver(*answer)]
+            for each in blocks:
+                if each.block.reply_to and not self.deliver(each.block.reply_to, each.lines.tobytes()):
+                    replies += reply_pieces(each)
         for shard, parts in round_.snapshot_parts.items():
             batches[topics.snapshots, shard] = batches_of((*part, []) for part in parts)
         single: dict[str, list[Message]] = {

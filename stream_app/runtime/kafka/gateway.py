@@ -15,12 +15,15 @@ from stream_app.engine.route.direct import BLOCK_NUMBER_BYTES, Request
 from stream_app.errors import UnavailableError
 from stream_app.model.events import refuse_any
 from stream_app.runtime.kafka.loop import Context, Loop, wait_at_most
+from stream_app.runtime.kafka.replies import first_row_of
 from stream_app.runtime.kafka.wire.batches import batches_of
 from stream_app.runtime.kafka.wire.bulk import BY_HTTP
 from stream_app.runtime.kafka.wire.connection import ENDLESS, Connection, MissingOffsetError, connect
 
 WRITE_TIMEOUT_S = 5.0
 REPLY_TIMEOUT_S = 2.0
+# A request's payloads may come to 80 MB, which takes longer.
+SLOWEST_BYTES_A_SECOND = 4_000_000
 
 
 class Gateway(Loop):
@@ -48,15 +51,15 @@ class Gateway(Loop):
             try:
                 async for opened in connection.follow(partition, range(end, ENDLESS)):
                     for record in opened.records():
-                        self.deliver(record.key or b"", record.value or b"")
+                        self.deliver(record.key or b"", record.value or b"", first_row_of(record))
             except MissingOffsetError as error:  # replies expire, and nobody waits for old ones
                 raise UnavailableError(str(error)) from None
 
-    def deliver(self, reply_to: bytes, lines: bytes) -> bool:
+    def deliver(self, reply_to: bytes, lines: bytes, first_row: int = 0) -> bool:
         """Whether the reply was meant for this worker."""
         if waiting := self._waiting.get(reply_to[:-BLOCK_NUMBER_BYTES]):
             request, answered = waiting
-            request.answer(reply_to, lines)
+            request.answer(reply_to, lines, first_row)
             if not request.unanswered:
                 answered.set()
         return reply_to.startswith(self._worker_id)
@@ -74,7 +77,8 @@ class Gateway(Loop):
                 await self.carrier.carry_out(connection, request.writes, retry=False)
             self.context.health.count({("events", "exposure"): len(exposures)})
             if request.unanswered:
-                await wait_at_most(answered, REPLY_TIMEOUT_S)
+                payloads_s = len(exposures) * columns.payload_bytes / SLOWEST_BYTES_A_SECOND
+                await wait_at_most(answered, REPLY_TIMEOUT_S + payloads_s)
         finally:
             del self._waiting[id_]
         return request.decisions

@@ -29,6 +29,10 @@ class Policies(Loop):
     def is_pinned(self) -> bool:
         return bool(self._pin)
 
+    @property
+    def has_caught_up(self) -> bool:
+        return self._checks_done > 0
+
     def take(self, offset: int, key: bytes, value: bytes, headers: Headers) -> None:
         """From Faust. A gap before it is either compaction's or Faust's."""
         if offset > self.table.next_offset:

@@ -72,6 +72,10 @@ class KafkaWorker:
     def ready(self) -> bool:
         return self._hindrance() is None
 
+    @property
+    def knows_experiments(self) -> bool:
+        return self._policies.has_caught_up
+
     def _is_serving(self) -> bool:
         """As far as route cannot tell for itself."""
         return self._gateway.takes_events and not self._learn.is_stalled
