@@ -15,7 +15,7 @@ from stream_app.audit.findings import Counts, Report, quoted
 from stream_app.audit.learning import COUNTED_FIELDS
 from stream_app.audit.logs import Progress, no_progress
 from stream_app.audit.replay import replay
-from stream_app.audit.tables import BATCH_ROWS, CODED_SCHEMAS, NAME, SCHEMAS, Tables
+from stream_app.audit.tables import BATCH_ROWS, CODED_SCHEMAS, NAME, RUN, SCHEMAS, Tables
 from stream_app.audit.tolerance import first_mismatch
 from stream_app.engine.log.rows import ExperimentRow, read_row
 from stream_app.stats.learner import ALGORITHM_VERSION
@@ -24,7 +24,7 @@ from stream_app.stats.learner import ALGORITHM_VERSION
 def replay_archive(folder: Path, expected: Digest | None = None, progress: Progress = no_progress) -> Report:
     archive = Archive.open(folder)
     manifest = archive.manifest
-    checks = {table: _TableCheck(folder, table) for table in manifest.tables()}
+    checks = {table: _TableCheck(folder, table, manifest.version) for table in manifest.tables()}
     with ExitStack() as stack:
         behind = {table: stack.enter_context(Behind(check.compare)) for table, check in checks.items()}
         tables = Tables(checks, lambda table, rows: behind[table].put(rows), None)
@@ -81,8 +81,9 @@ def _unlike_experiments(stored: dict[str, bytes], made: dict[str, bytes], counts
 class _TableCheck:
     """Keeps its first difference for later, since one in the logs would explain it."""
 
-    def __init__(self, folder: Path, table: str) -> None:
-        self._name, self._schema = table_file(table), SCHEMAS[table]
+    def __init__(self, folder: Path, table: str, version: int) -> None:
+        self._name = table_file(table)
+        self._schema = pa.schema([field for field in SCHEMAS[table] if version > 1 or field != RUN])
         self._coded = [field.name for field in CODED_SCHEMAS[table] if field.type == NAME]
         self._difference: str | None = None
         self._batches = self._read(folder / self._name)
@@ -90,6 +91,7 @@ class _TableCheck:
         self._row = 0
 
     def compare(self, recomputed: pa.RecordBatch) -> None:
+        recomputed = recomputed.select(self._schema.names)
         while len(recomputed) and not self._difference:
             if (stored := self._next_stored()) is None:
                 self._differ(f"ends at row {self._row:,}, and the log goes on with {_shown(recomputed, 0)}")

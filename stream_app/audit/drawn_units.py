@@ -13,7 +13,14 @@ from stream_app.engine.log.records import NEVER_MS, Rows
 
 # By serial. An outcome that no close met was too early if it arrived before `late_from`, and otherwise late.
 _DRAWN = np.dtype(
-    [("key", "<u8"), ("ts", "<i8"), ("late_from", "<i8"), ("experiment", "<u2"), ("arm", "<u2")]
+    [
+        ("key", "<u8"),
+        ("ts", "<i8"),
+        ("late_from", "<i8"),
+        ("epoch", "<u4"),
+        ("experiment", "<u2"),
+        ("arm", "<u2"),
+    ]
 )
 
 
@@ -21,7 +28,7 @@ class DrawnUnits:
     def __init__(self, shard: InspectedShard) -> None:
         kept, windows = shard.kept_units(), shard.open_units()
         saved = np.zeros(len(kept), _DRAWN)
-        for name in ("key", "ts", "experiment", "arm"):
+        for name in ("key", "ts", "epoch", "experiment", "arm"):
             saved[name] = kept[name]
         saved[windows["serial"]] = _drawn(windows)
         self._packed = bytearray(saved.tobytes())
@@ -102,7 +109,7 @@ class DrawnUnits:
 
 def _drawn(windows: Rows) -> Rows:
     drawn = np.empty(len(windows), _DRAWN)
-    for name in ("key", "ts", "experiment", "arm"):
+    for name in ("key", "ts", "epoch", "experiment", "arm"):
         drawn[name] = windows[name]
     drawn["late_from"] = windows["on_time_until"] - windows["window_ms"]
     return drawn

@@ -7,9 +7,11 @@ import msgspec
 import numpy as np
 
 from stream_app.audit.blocks import check_block, record_of, taking
+from stream_app.audit.causes import cause_of
 from stream_app.audit.findings import unbroken
 from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.logs import Logs, Meter, Progress, no_progress
+from stream_app.audit.runs import run_of
 from stream_app.audit.starting import first_state
 from stream_app.audit.story import Draw, Lengthening, OutcomeFate, Reward, Share, Story, ToldOutcome, Window
 from stream_app.engine import hashing, uuids
@@ -22,7 +24,10 @@ from stream_app.model.config import ExperimentConfig, suggestion
 from stream_app.model.events import Decision
 
 
-def explain(logs: Logs, experiment: str, unit: str, progress: Progress = no_progress) -> Story:
+def explain(
+    logs: Logs, experiment: str, unit: str, progress: Progress = no_progress, run: int | None = None
+) -> Story:
+    """With no `run`, of the latest."""
     try:
         spellings, _ = [each.decode() for each in uuids.spellings(unit.encode())], experiment.encode()
     except UnicodeEncodeError as error:
@@ -30,7 +35,7 @@ def explain(logs: Logs, experiment: str, unit: str, progress: Progress = no_prog
     # Only an experiment that does not fold UUIDs can have met one in another spelling.
     stories = {}
     for spelt in dict.fromkeys([unit, *spellings]):
-        stories[spelt] = story = _follow(_Watch(experiment, spelt, logs), logs, progress)
+        stories[spelt] = story = _follow(_Watch(experiment, spelt, logs, run), logs, progress)
         if story.draw or story.decisions:
             return story
     return stories[spellings[0]]
@@ -48,7 +53,7 @@ def _follow(watch: "_Watch", logs: Logs, progress: Progress) -> Story:
 class _Watch:
     """It passes over the rows that a `Forget` covers, so a forgotten unit's story is that of a stranger."""
 
-    def __init__(self, experiment: str, unit: str, logs: Logs) -> None:
+    def __init__(self, experiment: str, unit: str, logs: Logs, run: int | None) -> None:
         shards, savepoint = logs.extent.shards, logs.extent.savepoint
         shard_of, keys = hashing.locate([unit.encode()], shards)
         self._shards, self._key, self._salt = shards, keys[0], np.uint64(hashing.name_hash(experiment))
@@ -58,11 +63,14 @@ class _Watch:
         self._forgotten = Forgotten.read(logs.extent.savepoint, logs.read("tally"))
         self._coverage = self._forgotten.in_shard(self.story.shard)
         self._shard = InspectedShard(*first_state(logs, self.story.shard))
-        self._experiment = self._serial = -1
+        self._wanted_run, self._known_slots = run, 0
+        # The slots of the run that is told, and of the one that answers exposures now.
+        self._experiment = self._answering = self._serial = -1
         self._held: dict[tuple[int, int], ToldOutcome] = {}  # by position and row
         self._exact: set[tuple[int, int]] = set()  # those with exact arrivals
         self._rewards: dict[int, Reward] = {}  # by metric id
         self._passed_over_exposure = False
+        self._note_runs()
         if not self._coverage.awaits_erasure(int(self._key)):
             self._recall_unit()
             self._recall_outcomes()
@@ -70,6 +78,10 @@ class _Watch:
     @property
     def _config(self) -> ExperimentConfig:
         return self._shard.configs[self._experiment]
+
+    @property
+    def _is_in_its_run(self) -> bool:
+        return self._experiment >= 0 and run_of(self._shard.configs[self._answering]) == self.story.run
 
     def apply(self, position: int, record: ShardRecord) -> None:
         if isinstance(record, Erasure):
@@ -83,7 +95,8 @@ class _Watch:
             self._note_close(closed)
         for windows in trace.dropped:
             self._note_limits(windows)
-        if rows and output.decisions:
+        self._note_runs()
+        if rows and output.decisions and self._is_in_its_run:
             self._note_decisions(rows, output.decisions, trace.enrolled)
         if rows and self._passed_over_exposure and not self.story.draw:
             # That one was still on its way at the erasure, and drew the unit that has now come back.
@@ -95,11 +108,14 @@ class _Watch:
     def finish(self) -> Story:
         shard, story = self._shard, self.story
         names = [config.name for config in shard.configs]
-        if story.experiment not in names:
+        if not story.runs:
             raise ArmstreamError(
                 f"there is no experiment {story.experiment!r}{suggestion(story.experiment, names)}"
             )
-        self._experiment, story.watermark = names.index(story.experiment), shard.watermark_ms
+        if self._experiment < 0:
+            runs = ", ".join(map(str, story.runs))
+            raise ArmstreamError(f"{story.experiment!r} has no run {self._wanted_run}; it has {runs}")
+        story.watermark, story.is_set_aside = shard.watermark_ms, self._experiment != self._answering
         story.is_external = self._config.is_external
         ended = shard.has_ended(self._experiment)
         waits_from_ms = {exact: shard.waits_from_ms(self._experiment, exact) for exact in (False, True)}
@@ -110,10 +126,16 @@ class _Watch:
         for window in still_open:
             window.state = "dropped" if ended else "open"
         metrics = {metric.name for metric in self._config.metrics}
+        if story.draw:
+            story.later_metrics = [
+                m.name for id_, m in enumerate(self._config.metrics) if not self._counts(id_)
+            ]
         for place, outcome in self._held.items():
             own = story.window_of(outcome.metric)
             if outcome.metric not in metrics:
                 outcome.fate = "other_metric"
+            elif outcome.metric in story.later_metrics:
+                outcome.fate = "metric_added_later"
             elif own is None:
                 expired = outcome.arrival < waits_from_ms[place in self._exact]
                 outcome.fate = "unmatched" if expired else "waiting"
@@ -122,6 +144,38 @@ class _Watch:
         story.outcomes = [each for each in story.outcomes if each.place or each.fate != "other_metric"]
         story.rewards = [reward for _, reward in sorted(self._rewards.items())]
         return story
+
+    def _note_runs(self) -> None:
+        configs, story = self._shard.configs, self.story
+        for slot in range(self._known_slots, len(configs)):
+            if configs[slot].name != story.experiment:
+                continue
+            self._answering, run = slot, run_of(configs[slot])
+            if run not in story.runs:
+                story.runs.append(run)
+                if self._wanted_run in (None, run):
+                    self._begin_run(slot, run)
+        self._known_slots = len(configs)
+
+    def _begin_run(self, slot: int, run: int) -> None:
+        """Outcomes stay, since one that came just before a restart may count after it."""
+        old, self._experiment, self._serial, self._rewards = self.story, slot, -1, {}
+        self.story = Story(
+            old.experiment,
+            old.unit,
+            old.shard,
+            run,
+            old.runs,
+            logs_start=old.logs_start,
+            outcomes=old.outcomes,
+        )
+        for outcome in self._held.values():
+            outcome.fate = "too_early"
+
+    def _counts(self, metric: int) -> bool:
+        """Whether the metric was there when the unit was drawn."""
+        assert self.story.draw
+        return self._config.first_epoch_of(metric) <= self.story.draw.epoch
 
     def _own_rows(self, block: Exposures | Outcomes) -> list[int]:
         own = block.rows["key"] == self._key
@@ -135,10 +189,10 @@ class _Watch:
 
     def _recall_unit(self, decision: str | None = None, windows: Rows | None = None) -> None:
         """From the shard's state, which is all that is left of a draw before a savepoint."""
-        shard, story = self._shard, self.story
+        shard = self._shard
         for unit in shard.kept_units(int(self._key)):
-            if shard.configs[unit["experiment"]].name == story.experiment:
-                self._experiment, self._serial = int(unit["experiment"]), int(unit["serial"])
+            if unit["experiment"] == self._experiment:
+                self._serial = int(unit["serial"])
                 self._note_draw(decision, unit)
                 windows = shard.open_units() if windows is None else windows
                 self._note_windows(windows[windows["serial"] == self._serial], int(unit["ts"]))
@@ -167,10 +221,17 @@ class _Watch:
                 decisions.lines[starts[row] : starts[row + 1]].tobytes(), type=Decision
             )
             story.decisions.append(decision)
+            flags = int(decisions.block.flags[row]) if decisions.block.packed_flags else 0
+            if cause := cause_of(decision, self._shard, self._answering, int(self._key), flags):
+                story.causes.append(cause)
             if decision.reason == "new":
                 self._recall_unit(decision.id, enrolled)
-            elif story.draw and self._config.is_external:
-                shown = self._config.arms[decisions.block.arms[row] - 1]
+            elif story.draw and self._config.is_external and self._answering == self._experiment:
+                shown = (
+                    self._config.arms[decisions.block.arms[row] - 1]
+                    if decision.reason == "sticky"
+                    else decision.arm
+                )
                 if shown not in (story.draw.arm, *story.draw.other_arms):
                     story.draw.other_arms.append(shown)
 
@@ -178,7 +239,8 @@ class _Watch:
         config, windows = self._config, []
         start_ts = int(still_open["ts"][0]) if len(still_open) else rough_ts or None
         for window_ms, ids in config.windows().items():
-            names = [config.metrics[id_].name for id_ in ids]
+            if not (names := [config.metrics[id_].name for id_ in ids if self._counts(id_)]):
+                continue
             state: Literal["open", "closed"] = "open" if window_ms in still_open["window_ms"] else "closed"
             windows.append(Window(state, start_ts, start_ts and start_ts + window_ms, None, 0, names))
         self.story.window, *self.story.other_windows = windows
@@ -186,7 +248,7 @@ class _Watch:
 
     def _note_limits(self, windows: Rows) -> None:
         """They may be put off until a window closes."""
-        for own in windows[windows["serial"] == self._serial]:
+        for own in windows[(windows["serial"] == self._serial) & ~windows["is_empty"]]:
             window = self._window_of_length(int(own["window_ms"]))
             window.start_ts, window.end_ts = int(own["ts"]), int(own["ts"] + own["window_ms"])
             window.closes_at, window.skew_ms = int(own["on_time_until"]), int(own["skew_ms"])
@@ -214,6 +276,8 @@ class _Watch:
             hashing.draw_tickets([self.story.unit.encode()], [int(self._salt)]),
             shares[unit["arm"]],
         )
+        if self._config.run:
+            ticket = self._shard.ticket_in_later_run(self._experiment, int(self._key))
         self.story.draw = Draw(decision, int(unit["epoch"]), int(ticket), own.arm, own.propensity, shares)
 
     def _note_outcomes(self, position: int, block: Outcomes, rows: list[int], held: Rows) -> None:
@@ -243,7 +307,7 @@ class _Watch:
                 self._held[position, row] = outcome
 
     def _note_close(self, closed: Closed) -> None:
-        for found in np.flatnonzero(closed.units["serial"] == self._serial):
+        for found in np.flatnonzero((closed.units["serial"] == self._serial) & ~closed.units["is_empty"]):
             metrics, window_ms = self._config.metrics, int(closed.units["window_ms"][found])
             self._window_of_length(window_ms).state = "closed"
             self._note_limits(closed.units[found : found + 1])
@@ -251,7 +315,7 @@ class _Watch:
             for position, row, fate in met[["position", "row", "fate"]].tolist():
                 if outcome := self._held.get((position, row)):
                     outcome.fate = FATES[fate]
-            for id_ in self._config.windows()[window_ms]:
+            for id_ in filter(self._counts, self._config.windows()[window_ms]):
                 self._rewards[id_] = Reward(metrics[id_].name, 0.0, False)
             for _, id_, value, capped in closed.rewards[closed.rewards["unit"] == found].tolist():
                 self._rewards[id_] = Reward(metrics[id_].name, value, capped)

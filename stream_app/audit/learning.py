@@ -35,6 +35,8 @@ COMMANDED_FIELDS = ("state", "shipped_arm", "config")
 COUNTED_FIELDS = (
     *COMMANDED_FIELDS,
     "created_ms",
+    "is_deleted",
+    "units_before",
     "units",
     "closed",
     "sums",
@@ -44,7 +46,7 @@ COUNTED_FIELDS = (
     "counted_through",
 )
 # The words of a refusal may change between releases.
-RECEIPT_FIELDS = ("at_ms", "by", "accepted")
+RECEIPT_FIELDS = ("at_ms", "by", "who", "accepted")
 
 
 class LoggedEpoch(msgspec.Struct, array_like=True):
@@ -213,7 +215,7 @@ class LearningCheck:
             if name not in self._recomputed:
                 raise Difference(f"{copy} belongs to no experiment that the tally log creates")
             if made is None:
-                row = PolicyTable({name: self._recomputed[name]}).experiments[name]
+                row = PolicyTable({name: self._recomputed[name]}).stored_experiments()[name]
                 made = Epoch(name, row.epoch, row.state, row.tickets, row.shipped_arm, None)
             if mismatch := first_mismatch(copy.epoch, made, COMMANDED_FIELDS):
                 raise Difference(f"{copy} {mismatch}")

@@ -175,6 +175,7 @@ class OutcomeRows:
                 own["ts"].copy(),
                 own["arrival"].copy(),
                 tables.coded(fates, _FATE_NAMES),
+                self._names.runs(drawn["experiment"], absent=alone),
             ]
             wanted = was_met if is_saved else ~(alone & own["respelt"])
             self._out.put("outcomes", columns, np.where(alone, own["ts"], drawn["ts"]), wanted)
@@ -198,11 +199,16 @@ class OutcomeRows:
         alone, dropped = serial < 0, np.zeros(len(rows), bool)
         windows_ms = metrics.window_ms(drawn["experiment"][~alone], metric[~alone])
         dropped[~alone] = windows_ms >= self._units.dropped_from_ms[serial[~alone]]
+        is_later = np.zeros(len(rows), bool)
+        is_later[~alone] = (
+            metrics.first_epoch(drawn["experiment"][~alone], metric[~alone]) > drawn["epoch"][~alone]
+        )
         waits = rows["arrival"] >= metrics.waits_from_ms[metric, rows["exact_arrival"].astype(np.intp)]
         rules = {
             "other_metric": metric == metrics.unknown,
             "waiting": alone & waits,
             "unmatched": alone,
+            "metric_added_later": is_later,
             "dropped": dropped,
             "too_early": rows["arrival"] < drawn["late_from"],
         }
@@ -214,7 +220,7 @@ class _Metrics:
 
     def __init__(self, shard: InspectedShard) -> None:
         windows_ms = {
-            (slot, key): window_ms
+            (slot, key): (window_ms, config.first_epoch_of(id_))
             for slot, config in enumerate(shard.configs)
             for window_ms, ids in config.windows().items()
             for id_ in ids
@@ -223,8 +229,8 @@ class _Metrics:
         keys = sorted({key for _, key in windows_ms})
         self.unknown, index = len(keys), {key: number for number, key in enumerate(keys)}
         self._keys = np.array([*keys, 2**64 - 1], np.uint64)
-        cells = sorted((self._cell(slot, index[key]), ms) for (slot, key), ms in windows_ms.items())
-        self._cells, self._windows_ms = np.array([*cells, (NEVER_MS, 0)]).T
+        cells = sorted((self._cell(slot, index[key]), *own) for (slot, key), own in windows_ms.items())
+        self._cells, self._windows_ms, self._first_epochs = np.array([*cells, (NEVER_MS, 0, 0)]).T
         # By metric, and by whether an arrival is exact.
         self.waits_from_ms = np.full((self.unknown + 1, 2), NEVER_MS)
         for slot, key in windows_ms:
@@ -240,6 +246,13 @@ class _Metrics:
         cells = self._cell(slots.astype(np.int64), metrics)
         at = self._cells.searchsorted(cells)
         return np.where(self._cells[at] == cells, self._windows_ms[at], 0)
+
+    def first_epoch(self, slots: Rows, metrics: Rows) -> Rows:
+        """Of metrics that the experiments have."""
+        epochs: Rows = self._first_epochs[
+            self._cells.searchsorted(self._cell(slots.astype(np.int64), metrics))
+        ]
+        return epochs
 
     def _cell(self, slot: Rows | int, metric: Rows | int) -> Rows | int:
         return slot * (self.unknown + 1) + metric

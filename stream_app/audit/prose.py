@@ -5,7 +5,7 @@ from datetime import timedelta
 from itertools import groupby
 
 from stream_app.audit.findings import Report
-from stream_app.audit.story import Lengthening, OutcomeFate, Story, Window
+from stream_app.audit.story import Cause, CauseKind, Lengthening, OutcomeFate, Story, Window
 from stream_app.engine.hashing import TICKETS
 from stream_app.model import wording
 from stream_app.model.events import UNIX_EPOCH
@@ -17,6 +17,17 @@ _REASONS = {
     "stopped": "the experiment was stopped, so the control; not drawn, not counted",
     "shipped": "this arm was shipped; not drawn, not counted",
     "disabled": "its arm was disabled, so the control; it stays in its own arm's results",
+    "override": "the experiment's overrides give it this arm; not drawn by this exposure",
+    "excluded": "it does not take part, so the control; not drawn, not counted",
+}
+_CAUSES: dict[CauseKind, str] = {
+    "attribute": "Its exposure had an attribute that is excluded{names}. The log keeps no attribute's value.",
+    "traffic": "Its point in the traffic is {point:,}, and those under {high:,} took part.",
+    "layer": "Its point in the layer{names} is {point:,}, and those from {low:,} to under {high:,} were in.",
+    "disabled_override": "The arm is that of its override{names}, not one that this exposure drew.",
+    "shipping": "Only units with an open window still kept their arms, and it had none.",
+    "open_while_shipping": "An arm was being shipped, but its window was still open.",
+    "deleted": "Its exposure was taken for an experiment of this name that was then deleted.",
 }
 _EXTERNAL_REASONS = {"new": "chosen by another system", "sticky": "it counts for this arm, whichever it saw"}
 _FATES: dict[OutcomeFate, str] = {
@@ -31,6 +42,7 @@ _FATES: dict[OutcomeFate, str] = {
     "other_metric": "does not count: this experiment has no such metric",
     "other_experiment": "does not count: it names another experiment",
     "dropped": "does not count: the experiment ended before the window closed",
+    "metric_added_later": "does not count: the metric was appended after the unit was drawn",
     "redelivered": "ignored: the same input record was logged before",
 }
 _UNCHECKED = {"decisions": "expired from the topic", "tallies": "of records before the savepoint"}
@@ -74,6 +86,10 @@ def _result_lines(report: Report) -> Iterator[str]:
 
 def story_lines(story: Story) -> Iterator[str]:
     yield f"Unit {story.unit!r} in experiment {story.experiment!r}, on shard {story.shard}"
+    if len(story.runs) > 1 or story.is_set_aside:
+        aside = ", which a restart or a deletion set aside" if story.is_set_aside else ", the current one"
+        others = ", ".join(str(run) for run in story.runs if run != story.run)
+        yield f"This is run {story.run}{aside}.{others and f' For another, give --run: {others}.'}"
     if story.logs_start is not None:
         yield f"Events before {_time(story.logs_start)} are gone: the logs start from a savepoint."
     yield from _decision_lines(story)
@@ -84,15 +100,18 @@ def story_lines(story: Story) -> Iterator[str]:
     elif draw:
         yield f"\nDraw: its ticket is {draw.ticket:,} of {TICKETS:,}, and epoch {draw.epoch} shared them so:"
         width = max(len(repr(share.arm)) for share in draw.shares)
+        without = "disabled" if draw.decision else "disabled, or appended later"
         for share in draw.shares:
             mark = "  <- its arm" if share.arm == draw.arm else ""
             tickets = f"tickets {share.first_ticket:>11,} to {share.last_ticket:>11,}{mark}"
             yield (
                 f"  {share.arm!r:{width}}  propensity {share.propensity:.9f}  "
-                f"{tickets if share.propensity else 'disabled'}"
+                f"{tickets if share.propensity else without}"
             )
     for window in story.windows:
         yield from _window_lines(story, window)
+    if story.later_metrics:
+        yield f"\nAppended after its draw, so not counting it: {', '.join(map(repr, story.later_metrics))}."
     so_far = " so far" if any(window.state == "open" for window in story.windows) else ""
     none = " none" if story.logs_start is None else " none in the logs"
     yield f"\nOutcomes{so_far}:{'' if story.outcomes else none}"
@@ -142,17 +161,28 @@ def _lengthening_lines(more: Lengthening, closes_at: int) -> Iterator[str]:
 
 
 def _decision_lines(story: Story) -> Iterator[str]:
-    none = " none; the log has no exposure of this unit"
+    none = " none; the log has no exposure of this unit" + " in this run" * (len(story.runs) > 1)
     if story.draw:
         none = " none in the logs; it was drawn before they start"
     yield f"\nDecisions:{'' if story.decisions else none}"
-    for (arm, reason), alike in groupby(story.decisions, lambda each: (each.arm, each.reason)):
+    causes = {cause.decision: _cause_line(cause) for cause in story.causes}
+    for (arm, reason, cause), alike in groupby(
+        story.decisions, lambda d: (d.arm, d.reason, causes.get(d.id))
+    ):
         first, *others = alike
         more = f" (and {len(others):,} more, to {_time(others[-1].ts)})" if others else ""
         why = _EXTERNAL_REASONS.get(reason, "not counted") if story.is_external else _REASONS[reason]
         yield f"  {first.id} at {_time(first.ts)}{more}: {arm!r}, {reason}: {why}"
+        if cause:
+            yield f"    {cause}"
     if story.redelivered_exposures:
         yield f"  Exposures ignored as repeats of an input record: {story.redelivered_exposures:,}"
+
+
+def _cause_line(cause: Cause) -> str:
+    low, high = cause.taking_part or (0, 0)
+    names = f" ({' or '.join(map(repr, cause.names))})" if cause.names else ""
+    return _CAUSES[cause.kind].format(names=names, point=cause.point, low=low, high=high)
 
 
 def _time(ms: int) -> str:

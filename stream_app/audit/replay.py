@@ -12,6 +12,7 @@ from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.learning import LearningCheck
 from stream_app.audit.logs import Entry, Logs, Meter, Progress, no_progress
 from stream_app.audit.results import Results
+from stream_app.audit.runs import CurrentRuns, current_runs
 from stream_app.audit.shard_output import DecisionCheck, LoggedTallies, TallyCheck
 from stream_app.audit.spool import Spool
 from stream_app.audit.starting import first_rows, first_state
@@ -74,6 +75,7 @@ class _Replay:
         self._meter = Meter(progress, logs.extent.records + len(logs.extent.tally_positions))
         self._forgotten = Forgotten(logs.extent.savepoint)
         self._last_published: dict[str, bytes] = {}
+        self._runs: CurrentRuns = {}
 
     def as_published(self, name: str, recomputed: ExperimentRow) -> bytes:
         """Unless that row is behind. An older algorithm's statistics are only there."""
@@ -83,6 +85,7 @@ class _Replay:
     def run(self) -> None:
         logs, learning = self._logs, self._learning
         last_by_worker = self._sort_tallies()
+        self._runs = current_runs(logs) if self._tables else {}
         failures = []
         for shard in range(logs.extent.shards):
             try:
@@ -135,7 +138,11 @@ class _Replay:
         state = first_state(self._logs, number)
         self._learning.begin_shard(state[0])
         # With no tables to make, nothing needs a trace.
-        with closing(Results(state, self._tables)) if self._tables else nullcontext(Shard(*state)) as shard:
+        with (
+            closing(Results(state, self._tables, self._runs))
+            if self._tables
+            else nullcontext(Shard(*state)) as shard
+        ):
             self._run_shard(number, shard)
 
     def _run_shard(self, number: int, shard: Results | Shard) -> None:

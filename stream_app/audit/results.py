@@ -10,6 +10,7 @@ import pyarrow as pa
 from stream_app.audit import tables
 from stream_app.audit.blocks import strings, taking
 from stream_app.audit.outcome_rows import OutcomeRows
+from stream_app.audit.runs import CurrentRuns
 from stream_app.audit.tables import coded, joined
 from stream_app.engine.assign.decisions import NEW, REPEAT, STICKY, Decisions
 from stream_app.engine.assign.inspection import InspectedShard
@@ -49,9 +50,9 @@ class _UnitIds:
 class Results:
     """Rows wait until there are enough to be worth a call to Arrow."""
 
-    def __init__(self, state: Stored, out: tables.Tables) -> None:
+    def __init__(self, state: Stored, out: tables.Tables, current: CurrentRuns) -> None:
         self._shard, self._out = InspectedShard(*state), out
-        self._ids, self._names = _UnitIds(self._shard.saved_units), tables.Names(self._shard.configs)
+        self._ids, self._names = _UnitIds(self._shard.saved_units), tables.Names(self._shard.configs, current)
         self._outcomes = OutcomeRows(self._shard, self._names, out) if "outcomes" in out.names else None
         self._blocks: list[tuple[bytes, Rows, Decisions, bytes]] = []
         self._closed: list[tuple[bytes, bytes]] = []
@@ -117,9 +118,8 @@ class Results:
         self._ids.extend(hashed.array, hashed.bounds(), np.flatnonzero(reasons == NEW))
         ts = np.concatenate(times)
         who, draw = self._who(draws, tables.ids(bounds, text)), _draw(draws, ts, undrawn=reasons > STICKY)
-        self._out.put(
-            "decisions", [ids, *who, *draw, coded(reasons.clip(0), _REASONS)], ts, reasons != REPEAT
-        )
+        columns = [ids, *who, *draw, coded(reasons.clip(0), _REASONS), self._names.runs(draws["experiment"])]
+        self._out.put("decisions", columns, ts, reasons != REPEAT)
 
     def _flush_closed(self) -> None:
         self._flush_decisions()  # which names the units
@@ -135,6 +135,7 @@ class Results:
             metrics,
             rewards["value"].copy(),
             rewards["capped"].copy(),
+            self._names.runs(units["experiment"][owner]),
         ]
         self._out.put("rewards", columns, units["ts"][owner])
 
@@ -142,7 +143,8 @@ class Results:
         """A unit's row is that of its first metric's window. Returns the columns that name all windows."""
         who = self._who(units, self._ids.take(units["serial"].copy()))
         states = coded(np.zeros(len(units), np.int32), pa.array([state]))
-        self._out.put("units", [*who, *_draw(units, units["ts"]), states], units["ts"], units["leads"])
+        columns = [*who, *_draw(units, units["ts"]), states, self._names.runs(units["experiment"])]
+        self._out.put("units", columns, units["ts"], units["leads"])
         return who
 
     def _who(self, draws: Rows, units: pa.Array) -> list[pa.Array]:
@@ -155,16 +157,22 @@ class Results:
 
 
 def _with_zeros(closed: Closed, configs: Sequence[ExperimentConfig]) -> Rows:
-    """No unit's row tells that another window has closed, so its metrics get a reward even if it is 0."""
+    """No unit's row tells that another window has closed, or that an appended metric counts the unit.
+    So those metrics get a reward even if it is 0."""
     units, earned = closed.units, closed.rewards
-    others = np.flatnonzero(~units["leads"])
+    grown = [slot for slot in np.unique(units["experiment"]).tolist() if configs[slot].first_epochs]
+    others = np.flatnonzero(~units["leads"] | np.isin(units["experiment"], grown))
     if not len(others):
         return earned
     slots, lengths_ms, parts = units["experiment"][others], units["window_ms"][others], [earned]
     for slot, window_ms in set(zip(slots.tolist(), lengths_ms.tolist(), strict=True)):
         alike = others[(slots == slot) & (lengths_ms == window_ms)]
         for metric in configs[slot].windows()[window_ms]:
-            silent = np.setdiff1d(alike, earned["unit"][earned["metric"] == metric], assume_unique=True)
+            first_epoch = configs[slot].first_epoch_of(metric)
+            counted = (
+                alike[units["epoch"][alike] >= first_epoch] if first_epoch else alike[~units["leads"][alike]]
+            )
+            silent = np.setdiff1d(counted, earned["unit"][earned["metric"] == metric], assume_unique=True)
             parts.append(np.zeros(len(silent), REWARD))
             parts[-1]["unit"], parts[-1]["metric"] = silent, metric
     rewards = np.concatenate(parts)

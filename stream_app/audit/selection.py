@@ -4,6 +4,9 @@ import msgspec
 
 from stream_app.model import wording
 
+# In the tables, between the name and the number of a run that is set aside. No name holds it.
+BEFORE_RUN = "/"
+
 
 class Selection(msgspec.Struct, frozen=True):
     """With no `experiments`, all of them. The times are from `from_ms` up to, and without, `to_ms`."""
@@ -20,7 +23,7 @@ class Selection(msgspec.Struct, frozen=True):
         return bool(self.experiments) or self.has_dates
 
     def has(self, experiment: str) -> bool:
-        return not self.experiments or experiment in self.experiments
+        return not self.experiments or experiment.partition(BEFORE_RUN)[0] in self.experiments
 
     def __str__(self) -> str:
         parts = [wording.names(list(map(repr, self.experiments)) or ["every experiment"])]

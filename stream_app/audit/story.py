@@ -19,7 +19,21 @@ OutcomeFate = Literal[
     "dropped",
     "redelivered",
     "other_experiment",
+    "metric_added_later",
 ]
+CauseKind = Literal[
+    "attribute", "traffic", "layer", "disabled_override", "shipping", "open_while_shipping", "deleted"
+]
+
+
+class Cause(msgspec.Struct):
+    """What a decision's reason leaves unsaid."""
+
+    decision: str
+    kind: CauseKind
+    point: int | None = None  # the unit's, in the traffic or the layer
+    taking_part: tuple[int, int] | None = None  # the points from the first to before the second
+    names: list[str] = []  # the attributes that `exclude` lists, the layer, or the override's arm
 
 
 class Share(msgspec.Struct):
@@ -89,16 +103,21 @@ class Story(msgspec.Struct):
     experiment: str
     unit: str
     shard: int
+    run: int = 0
+    runs: list[int] = []  # all that the name has had
+    is_set_aside: bool = False  # by a restart or a deletion
     is_external: bool = False
     watermark: int = 0
     logs_start: int | None = None  # the time of their savepoint, if earlier events are gone
     decisions: list[Decision] = []
+    causes: list[Cause] = []
     redelivered_exposures: int = 0
     draw: Draw | None = None
     window: Window | None = None  # of the first metric
     other_windows: list[Window] = []
     outcomes: list[ToldOutcome] = []
     rewards: list[Reward] = []
+    later_metrics: list[str] = []  # appended after its draw, so they do not count it
 
     @property
     def windows(self) -> list[Window]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from stream_app.audit.runs import CurrentRuns, name_in_tables, run_of
 from stream_app.audit.selection import Selection
 from stream_app.engine.log.records import Rows
 from stream_app.model.config import ExperimentConfig
@@ -17,12 +18,13 @@ NAME = pa.dictionary(pa.int32(), pa.string())
 _WHO = [("experiment", NAME), ("unit", pa.string()), ("arm", NAME)]
 _DRAW = [("propensity", pa.float64()), ("epoch", pa.int64()), ("ts", pa.int64())]
 _WHAT = [("metric", NAME), ("value", pa.float64())]
+RUN = pa.field("run", pa.int64())
 CODED_SCHEMAS = {
-    "decisions": pa.schema([("id", pa.string()), *_WHO, *_DRAW, ("reason", NAME)]),
-    "units": pa.schema([*_WHO, *_DRAW, ("state", NAME)]),
-    "rewards": pa.schema([*_WHO, *_WHAT, ("capped", pa.bool_())]),
+    "decisions": pa.schema([("id", pa.string()), *_WHO, *_DRAW, ("reason", NAME), RUN]),
+    "units": pa.schema([*_WHO, *_DRAW, ("state", NAME), RUN]),
+    "rewards": pa.schema([*_WHO, *_WHAT, ("capped", pa.bool_()), RUN]),
     "outcomes": pa.schema(
-        [*_WHO, *_WHAT, ("id", pa.string()), ("ts", pa.int64()), ("arrival", pa.int64()), ("fate", NAME)]
+        [*_WHO, *_WHAT, ("id", pa.string()), ("ts", pa.int64()), ("arrival", pa.int64()), ("fate", NAME), RUN]
     ),
 }
 SCHEMAS = {
@@ -74,23 +76,31 @@ def _with_used_names(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 class Names:
-    """Coded columns of the names in a shard's experiments, which may become more."""
+    """Coded columns of the names in a shard's experiments, which may grow and become more."""
 
-    def __init__(self, configs: Sequence[ExperimentConfig]) -> None:
-        self._configs, self._known = configs, -1
+    def __init__(self, configs: Sequence[ExperimentConfig], current: CurrentRuns) -> None:
+        self._configs, self._current = configs, current
+        self._known: list[ExperimentConfig] | None = None
         self._lists: dict[str, _Lists] = {}
+
+    def runs(self, slots: Rows, absent: Rows | None = None) -> pa.Array:
+        self._catch_up()
+        return pa.array(self._runs.take(slots), mask=absent if absent is not None and absent.any() else None)
 
     def column(self, kind: str, slots: Rows, indices: Rows | int = 0, absent: Rows | None = None) -> pa.Array:
         """`kind` is experiment, arm or metric. Where `absent`, the slot and the index are 0."""
-        if self._known != len(configs := self._configs):
-            self._known = len(configs)
+        self._catch_up()
+        lists = self._lists[kind]
+        return coded(lists.codes.take(lists.firsts.take(slots) + indices), lists.names, absent)
+
+    def _catch_up(self) -> None:
+        if self._known != (configs := list(self._configs)):
+            self._known, self._runs = configs, np.array(list(map(run_of, configs)) or [0], np.int64)
             self._lists = {
-                "experiment": _Lists([[config.name] for config in configs]),
+                "experiment": _Lists([[name_in_tables(config, self._current)] for config in configs]),
                 "arm": _Lists([config.arms for config in configs]),
                 "metric": _Lists([[metric.name for metric in config.metrics] for config in configs]),
             }
-        lists = self._lists[kind]
-        return coded(lists.codes.take(lists.firsts.take(slots) + indices), lists.names, absent)
 
 
 class _Lists:

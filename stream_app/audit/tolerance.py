@@ -8,7 +8,8 @@ import numpy as np
 
 from stream_app.audit.findings import quoted
 from stream_app.engine.hashing import TICKETS
-from stream_app.engine.log.rows import HistoryPoint, PackedArray
+from stream_app.engine.log.codec import encode
+from stream_app.engine.log.rows import MAX_EARLIER_BYTES, EarlierRun, HistoryPoint, PackedArray
 from stream_app.model.config import MAX_ARMS
 
 RELATIVE_TOLERANCE = 1e-7
@@ -16,6 +17,8 @@ ABSOLUTE_TOLERANCE = 1e-9
 HISTORY_TOLERANCE = 1e-5  # it is stored in single precision
 # Each arm may round the other way, and one arm makes up for all of them.
 TICKET_TOLERANCE = MAX_ARMS
+# Of an earlier run's status. Another release may word these otherwise.
+WORDED_FIELDS = ("text", "warnings")
 
 
 def first_mismatch(
@@ -34,6 +37,8 @@ def _mismatches(path: str, found: Any, wanted: Any) -> Iterator[tuple[str, Any, 
         yield from _far_apart(path, found.array(), wanted.array(), RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE)
     elif isinstance(wanted, HistoryPoint) and _layout(found) == _layout(wanted):
         yield from _far_apart(path, found.columns(), wanted.columns(), HISTORY_TOLERANCE, ABSOLUTE_TOLERANCE)
+    elif path == "earlier_runs":
+        yield from _in_earlier_runs(path, found, wanted)
     elif path == "tickets" and len(found) == len(wanted):
         arrays = np.array(found, float), np.array(wanted, float)
         if any(_far_apart(path, *arrays, RELATIVE_TOLERANCE, TICKET_TOLERANCE)):
@@ -49,6 +54,46 @@ def _mismatches(path: str, found: Any, wanted: Any) -> Iterator[tuple[str, Any, 
         for index, pair in enumerate(zip(found, wanted, strict=True)):
             yield from _mismatches(f"{path}[{index}]", *pair)
     else:
+        yield path, found, wanted
+
+
+def _in_earlier_runs(
+    path: str, found: list[EarlierRun], wanted: list[EarlierRun]
+) -> Iterator[tuple[str, Any, Any]]:
+    longer, kept = max(found, wanted, key=len), min(len(found), len(wanted))
+    # The oldest go by their size, which depends on the wording.
+    if len(found) != len(wanted) and (not kept or len(encode(longer[-kept - 1 :])) < MAX_EARLIER_BYTES // 2):
+        yield f"{path} of length", len(found), len(wanted)
+        return
+    for own, made in zip(reversed(found), reversed(wanted), strict=False):
+        where = f"run {made.config.run}'s"
+        for field in ("config", "created_ms", "ended_ms"):
+            yield from _mismatches(f"{where} {field}", getattr(own, field), getattr(made, field))
+        try:
+            own.status()
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            yield f"{where} status", str(error), "one that can be read"
+        else:
+            statuses = (msgspec.json.decode(each.packed_status) for each in (own, made))
+            yield from _in_status(f"{where} status", *statuses)
+
+
+def _in_status(path: str, found: Any, wanted: Any) -> Iterator[tuple[str, Any, Any]]:
+    """As JSON. Its figures are derived from statistics that have a tolerance of their own."""
+    if isinstance(found, dict) and isinstance(wanted, dict):
+        # A later release may have more fields.
+        for key in (
+            key for key in found if not (key in WORDED_FIELDS and isinstance(found[key], str | list))
+        ):
+            yield from _in_status(f"{path}.{key}", found[key], wanted.get(key))
+    elif isinstance(found, list) and isinstance(wanted, list) and len(found) == len(wanted):
+        for index, pair in enumerate(zip(found, wanted, strict=True)):
+            yield from _in_status(f"{path}[{index}]", *pair)
+    elif isinstance(found, float) and isinstance(wanted, float) and ".totals." not in path:
+        yield from _far_apart(
+            path, np.array(found), np.array(wanted), HISTORY_TOLERANCE, TICKET_TOLERANCE / TICKETS
+        )
+    elif found != wanted:
         yield path, found, wanted
 
 

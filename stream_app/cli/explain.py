@@ -16,6 +16,10 @@ def explain(
     context: typer.Context,
     name: Annotated[str, typer.Argument(help="The experiment.")],
     unit: Annotated[str, typer.Argument(help="The unit's id.")],
+    run: Annotated[
+        int | None,
+        typer.Option(help="An earlier run, from before a restart. The first is 0.", metavar="N", min=0),
+    ] = None,
     archive: FromArchive = None,
     as_json: AsJson = False,
 ) -> None:
@@ -30,7 +34,7 @@ def explain(
         nullcontext(Archive.open(archive)) if archive else live_logs(target) as logs,
         showing_progress("Replaying the unit's shard") as progress,
     ):
-        story = story_of(logs, name, unit, progress)
+        story = story_of(logs, name, unit, progress, run)
     if as_json:
         print_json(story)
     else:

@@ -65,6 +65,7 @@ def _selection(target: Target, experiments: list[str], start: str | None, end: s
     if experiments:
         with target.open() as deployment:
             table = deployment.table()
-        for name in experiments:
+        # A deleted experiment's rows are still in the logs.
+        for name in sorted(set(experiments) - table.stored_experiments().keys()):
             table.find(name)
     return Selection(tuple(sorted(set(experiments))), from_ms, to_ms)

@@ -43,12 +43,32 @@ def forget(
                 spellings[uuids.folded(unit)].update(uuids.usual_spellings(unit))
         for spelt, count in _in_commands(spellings.values()):
             execute(deployment, Forget(at_ms, _keys(spelt, deployment.shards), count))
-        retention_ms, outside = deployment.table().retention.retention_ms, deployment.topics_left_alone()
+        table, outside = deployment.table(), deployment.topics_left_alone()
+    retention_ms = table.retention.retention_ms
+    overriding = [
+        name
+        for name, row in sorted(table.experiments.items())
+        for configs in [(row.config, *(run.config for run in row.earlier_runs))]
+        if any(uuids.folded(unit.encode()) in ids for config in configs for unit in config.overrides)
+    ]
     gone_by_ms = at_ms + retention_ms if retention_ms else None
     if as_json:
-        print_json({"units": len(ids), "gone_by_ms": gone_by_ms, "topics_outside": outside})
+        print_json(
+            {
+                "units": len(ids),
+                "gone_by_ms": gone_by_ms,
+                "topics_outside": outside,
+                "overridden_in": overriding,
+            }
+        )
     else:
         typer.echo("\n".join(_lines(len(ids), gone_by_ms, outside, target)))
+    if overriding:
+        typer.echo(
+            f"Warning: the overrides of {', '.join(map(repr, overriding))} name a forgotten unit. An id in a "
+            "definition is not erased: it stays in exports, backups and the history of commands.",
+            err=True,
+        )
 
 
 def _ids(arguments: list[str], file: BinaryIO | None) -> set[bytes]:

@@ -25,3 +25,4 @@ def test_nothing_is_lost_or_counted_twice_through_faults_of_workers_and_brokers(
     )
     assert figures["seconds_to_results"].keys() == set(KINDS)
     assert min(figures[name] for name in ("dead_letters", "late", "saved_by_a_second_window")) > 0
+    assert figures["operated_decisions"].keys() >= {"new", "excluded", "shipped"}

@@ -1,4 +1,4 @@
-"""Abuses two workers and three brokers under load, then has the verifier recount everything.
+"""Abuses two workers and three brokers under load and commands, then has the verifier recount everything.
 
 python -m tools.kafka.chaos
 python -m tools.kafka.chaos --faults 30 freeze_a_broker
@@ -14,27 +14,33 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 
+import msgspec
 from kafka.admin import ConfigResource, OffsetSpec
 
+from stream_app.audit.explain import explain
+from stream_app.cli.options import Target
+from stream_app.cli.replay import live_logs
 from tools.kafka.cluster import Cluster
 from tools.kafka.faults import NAMES, Faults
 from tools.kafka.fleet import STAMPED, Fleet
 from tools.kafka.follower import Follower
+from tools.kafka.operating import NAME, OVERRIDDEN, Operator
 from tools.kafka.traffic import CAP_CENTS, EXPERIMENTS, GRACE_MS, TOPICS, WINDOW_MS, Traffic, now_ms
 from tools.kafka.verifier import Recount, Rules
 from tools.support.workers import armstream, eventually
 
-FIRST_RESULTS_S = 180
+FIRST_RESULTS_S, LONGEST_WINDOW_S = 180, 8
+EXPLAINED_RUNS = 5
 BROKER_PROPERTIES = {"log.cleaner.backoff.ms": 500, "leader.imbalance.check.interval.seconds": 1}
 FOLLOWED = [*TOPICS, "decisions", "dead-letters"]
 CUT = ["shards", "tallies", "exposures", "outcomes", "decisions", "dead-letters"]
 
 
 class Chaos:
-    def __init__(self, fleet, traffic, follower, recount, stall_s):
+    def __init__(self, fleet, traffic, follower, recount, operator, stall_s):
         self._fleet, self._traffic, self._follower, self._recount = fleet, traffic, follower, recount
         self.recoveries_s, self.faults_with_a_cut = defaultdict(list), 0
-        self._stall_s, self._calm_moments_ms = stall_s, []
+        self._operator, self._stall_s, self._calm_moments_ms = operator, stall_s, []
 
     def suffer(self, fault):
         """Returns the longest wait for results."""
@@ -49,18 +55,31 @@ class Chaos:
 
     def verify(self):
         fleet, recount = self._fleet, self._recount
+        self._operator.finish()
         self._traffic.finish()
         fleet.wait_for_results(self._stall_s)
         self._note_calm()
         statuses = [
             fleet.workers[0].wait_status(name, closed=len(recount.units[name])) for name in EXPERIMENTS
         ]
+        periods, books = self._operator.periods, recount.operated
+        # Its appended metric has the longer window, and no count in the status says that this has closed.
+        time.sleep(LONGEST_WINDOW_S)
+        fleet.wait_for_results(self._stall_s)
+        self._note_calm()
+        operated = fleet.workers[0].wait_status(NAME, closed=books.units_since(periods))
         assert [worker.stop() for worker in fleet.workers] == [0, 0]
         self._follower.reach(fleet.offsets(FOLLOWED))
         figures = recount.check(statuses, self._calm_moments_ms)
         replay = armstream("replay", *fleet.target, timeout=1200)
         assert replay.returncode == 0, replay.stdout + replay.stderr
-        return figures | {"epochs": sum(status["epoch"] for status in statuses)}
+        return figures | {
+            "epochs": sum(status["epoch"] for status in statuses),
+            "commands": len(periods) - 1,
+            "commands_retried": self._operator.retries,
+            "operated_decisions": dict(books.check(periods, operated)),
+            "explained_decisions": check_stories(target_of(fleet), books.in_order()),
+        }
 
     def _note_calm(self):
         self._calm_moments_ms.append(now_ms())
@@ -68,6 +87,33 @@ class Chaos:
         self._follower.reach(self._fleet.offsets(FOLLOWED))
         if self._traffic.error:
             raise self._traffic.error
+        if self._operator.error:
+            raise self._operator.error
+
+
+def target_of(fleet):
+    return Target(broker=",".join(fleet.cluster.brokers), topic_prefix=fleet.prefix)
+
+
+def check_stories(target, decisions):
+    """Over its runs, `explain` must give those of a unit's decisions that retention has left in the logs."""
+    explained = 0
+    with live_logs(target) as logs:
+        for unit in (OVERRIDDEN, "regular-1"):
+            latest = explain(logs, NAME, unit)
+            stories = [
+                *(explain(logs, NAME, unit, run=run) for run in latest.runs[-EXPLAINED_RUNS:-1]),
+                latest,
+            ]
+            told = [msgspec.to_builtins(each) for story in stories for each in story.decisions]
+            published = [each for each in decisions if each["unit"] == unit]
+            kept = logs.extent.shard_positions(latest.shard)
+            published = [each for each in published if int(each["id"].split("-")[1]) in kept]
+            if len(latest.runs) > EXPLAINED_RUNS:
+                published = published[len(published) - len(told) :]
+            assert told == published, unit
+            explained += len(told)
+    return explained
 
 
 def check_replication(fleet):
@@ -109,7 +155,8 @@ def run(kinds, faults, events_per_s, retention, stall_s, seed, broker_properties
         running.enter_context(traffic)
         running.enter_context(follower)
         eventually(lambda: fleet.workers[0].status("steady")["closed"], what="the first window to close")
-        chaos, menu = Chaos(fleet, traffic, follower, recount, stall_s), Faults(fleet, traffic, rng)
+        operator = running.enter_context(Operator(target_of(fleet)))
+        chaos, menu = Chaos(fleet, traffic, follower, recount, operator, stall_s), Faults(fleet, traffic, rng)
         for kind in shuffled_rounds(kinds, faults, rng):
             print(f"{time.monotonic() - started_s:5.0f} s  {kind:40}", end="", flush=True)
             print(f"results after {chaos.suffer(getattr(menu, kind)):4.1f} s", flush=True)

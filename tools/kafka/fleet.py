@@ -8,6 +8,7 @@ from pathlib import Path
 from kafka import TopicPartition
 from kafka.admin import ConfigResource, OffsetSpec
 
+from tools.kafka.operating import FIRST_DEFINITION
 from tools.kafka.traffic import CONFIG, SOURCE
 from tools.support.workers import Worker, eventually, new_prefix
 
@@ -31,7 +32,7 @@ class Fleet:
         self.cluster, self.prefix, self.workers = cluster, new_prefix(), []
         self.target = "--broker", ",".join(cluster.brokers), "--topic-prefix", self.prefix
         config = Path(folder, "experiments.toml")
-        config.write_text(CONFIG + PROBE + SOURCE % self.prefix)
+        config.write_text(CONFIG + FIRST_DEFINITION + PROBE + SOURCE % self.prefix)
         self._arguments = [*self.target, "--config", config, "--shards", SHARDS]
         self._arguments += ["--session-timeout", SESSION_TIMEOUT_S]
         self._arguments += ["--retention", retention] if retention else []

@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from kafka import KafkaProducer
 
 from tools.kafka.follower import IMPATIENT
+from tools.kafka.operating import NAME
 from tools.kafka.verifier import ROUNDING_MS, SETTLING_MS
 
 WINDOW_MS, GRACE_MS, CAP_CENTS = 4_000, 2_000, 10_000
@@ -40,6 +41,7 @@ outcomes = [
 TOPICS = "exposures", "outcomes", "tracks"
 SHOPPER, LATECOMER = "shopper-", "-0"  # how their ids start, and end
 STEP_MS = 100
+NEWCOMERS_A_STEP, REGULARS = 3, 20  # of the operator's experiment
 # An event is given up, not sent late: one that a broker stamped at an unplanned time could go either way.
 OVERDUE_MS, DELIVERY_MS = 500, 1_000
 HASTY = IMPATIENT | {
@@ -137,6 +139,17 @@ class Traffic(threading.Thread):
             else:
                 self._plan_unit(step, f"{step}-{number}", ts)
         self._planned[step].append((rng.choice(TOPICS), f'{{"broken": {step}'))
+        self._plan_operated(step, ts)
+
+    def _plan_operated(self, step, ts):
+        newcomers = [f"newcomer-{step}-{number}" for number in range(NEWCOMERS_A_STEP)]
+        for unit in [*newcomers, f"regular-{step % REGULARS}"]:
+            bot = {"attributes": {"bot": True}} if self._rng.random() < 0.1 else {}
+            exposure = {"experiment": NAME, "unit": unit, "ts": ts} | bot
+            self._planned[step].append(("exposures", json.dumps(exposure)))
+        for unit in newcomers:
+            outcome = {"unit": unit, "metric": self._rng.choice(("signup", "upgrade")), "ts": ts}
+            self._planned[step].append(("outcomes", json.dumps(outcome)))
 
     def _plan_unit(self, step, unit, ts):
         rng = self._rng

@@ -9,6 +9,9 @@ from typing import NamedTuple
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from kafka import KafkaAdminClient
 
+from tools.kafka.operated_books import OperatedBooks
+from tools.kafka.operating import NAME
+
 DEFAULT_SKEW_MS = 10_000
 # A decision that takes a second stretches its window. Near that, the worker's clock may say otherwise.
 SURE_DELAY_MS = 1_500
@@ -75,12 +78,15 @@ class Recount:
         self.units = {experiment: set() for experiment in rules.experiments}
         self._arrivals, self._outcomes, self._invalid, self._dead_letters = {}, defaultdict(list), {}, {}
         self._exposed, self._answered, self._lines = Counter(), Counter(), {}
+        self.operated = OperatedBooks()
         self._draws, self._first, self._last_published_ms = {}, {}, {}
 
     def take(self, record):
         match record.topic.rpartition(".")[2]:
             case "decisions":
                 self._decision(record)
+            case "dead-letters" if NAME.encode() in record.value:  # it was deleted at the time
+                self.operated.refuse(json.loads(record.value))
             case "dead-letters":
                 headers = {name: value.decode() for name, value in record.headers}
                 topic, number, offset = (headers[f"armstream.{k}"] for k in ("topic", "partition", "offset"))
@@ -94,12 +100,18 @@ class Recount:
                     self._invalid[record.topic, record.partition, record.offset] = record.value
 
     def _exposure(self, event, arrival):
+        if event["experiment"] == NAME:
+            self.operated.expose(event)
+            return
         key = event["experiment"], event["unit"], event.get("ts", arrival)
         self.units[event["experiment"]].add(event["unit"])
         self._exposed[key] += 1
         self._arrivals[key] = arrival
 
     def _outcome(self, event, arrival):
+        if event["metric"] not in ("purchase", "revenue"):
+            self.operated.record(event)
+            return
         ts, cents = event.get("ts", arrival), round(event["value"] * 100)
         self._outcomes[event["unit"]].append(Outcome(arrival, ts, cents, event["metric"], event.get("id")))
 
@@ -113,6 +125,8 @@ class Recount:
     def _decision(self, record):
         decision = json.loads(record.value)
         unit = decision["experiment"], decision["unit"]
+        if decision["experiment"] == NAME:
+            self.operated.decide(decision)
         if decision["experiment"] not in self.units:
             return
         if decision["reason"] == "new":

@@ -152,7 +152,8 @@ class Traffic:
         is_exposure = kind in ("seen", "both", "shown")
         events = {"exposures": [seen | {"ts": common["ts"]}] * is_exposure, "outcomes": []}
         if kind in ("order", "both"):
-            units = {folded(str(unit)): str(unit) for unit in (visitor, user) if unit is not None}.values()
+            units = [str(unit) for unit in (user, visitor) if unit is not None]
+            units = units[: len(set(map(folded, units)))]
             events["outcomes"] += [{"unit": unit, "metric": "click", **common} for unit in units]
             events["outcomes"] += [
                 {"unit": unit, "metric": "revenue", "value": total, **common} for unit in units

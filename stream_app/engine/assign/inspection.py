@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from stream_app.engine.assign import tables
+from stream_app.engine.assign import tables, targeting
+from stream_app.engine.assign.decisions import SHIPPED, STOPPED
 from stream_app.engine.assign.fates import patience_ms
 from stream_app.engine.assign.trace import DRAW, Closed, Trace, TracedShard
 from stream_app.engine.hashing import metric_keys
@@ -27,6 +28,28 @@ class InspectedShard(TracedShard):
     def are_external(self, experiments: Rows) -> Rows:
         found: Rows = self.experiments.rows["external_arms"][experiments] > 0
         return found
+
+    def is_stopped(self, experiment: int) -> bool:
+        return bool(self.experiments.rows["reason"][experiment] == STOPPED)
+
+    def is_shipping(self, experiment: int) -> bool:
+        return bool(self.experiments.rows["reason"][experiment] == SHIPPED) and not self.has_ended(experiment)
+
+    def place_in_traffic(self, experiment: int, key: int) -> tuple[int, range]:
+        """A unit's point, and those that take part."""
+        row = self.experiments.rows[experiment]
+        return targeting.point_of(np.uint64(key), row["traffic_salt"]), range(row["traffic"])
+
+    def place_in_layer(self, experiment: int, key: int) -> tuple[int, range]:
+        row = self.experiments.rows[experiment]
+        return targeting.point_of(np.uint64(key), row["layer_salt"]), range(*row["layer"])
+
+    def ticket_in_later_run(self, experiment: int, key: int) -> int:
+        return targeting.point_of(np.uint64(key), self.experiments.rows[experiment]["run_salt"])
+
+    def overridden_arm(self, experiment: int, key: int) -> str | None:
+        arm = targeting.override_of(np.uint64(key), self.experiments.rows[experiment], *self._overrides)
+        return None if arm == targeting.NO_OVERRIDE else self.configs[experiment].arms[arm]
 
     def kept_units(self, key: int | None = None) -> Rows:
         """Open and closed ones, in order of serial."""

@@ -34,6 +34,7 @@ UNIT = np.dtype(
         ),
         *DRAW.descr,
         ("leads", "?"),
+        ("is_empty", "?"),  # all metrics of its length were appended after the unit was drawn
     ]
 )
 # An outcome is named by its block's position and its row.
@@ -117,7 +118,8 @@ class TracedShard(Shard):
 
     def _keep_units(self, keep: Rows) -> None:
         windows = self._open_windows()
-        self._trace.dropped.append(self._units_of(windows.compress(~keep[windows["unit"]])))
+        dropped = self._units_of(windows.compress(~keep[windows["unit"]]))
+        self._trace.dropped.append(dropped.compress(~dropped["is_empty"]))
         self._serials.replace(self._serials.rows[keep])
         super()._keep_units(keep)
 
@@ -159,3 +161,11 @@ def _describe(
         )
         out["retried_ms"], out["undated_ms"] = window["retried_s"] * 1_000, window["undated_s"] * 1_000
         out["leads"] = window["span"] == experiment["span_of"][0]
+        out["is_empty"] = True
+        for metric in range(experiment["metrics"]):
+            if (
+                experiment["span_of"][metric] == window["span"]
+                and experiment["first_epoch"][metric] <= draw["epoch"]
+            ):
+                out["is_empty"] = False
+                break

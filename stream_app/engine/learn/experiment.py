@@ -23,14 +23,20 @@ from stream_app.engine.learn.widening import widen
 from stream_app.engine.log import cells
 from stream_app.engine.log.codec import encode
 from stream_app.engine.log.records import NEVER_MS, Change, Epoch, Sightings, Switch, Tally
-from stream_app.engine.log.rows import Disabled, EarlierRun, ExperimentRow, pack_arrays, pack_row
+from stream_app.engine.log.rows import (
+    MAX_EARLIER_BYTES,
+    Disabled,
+    EarlierRun,
+    ExperimentRow,
+    pack_arrays,
+    pack_row,
+    tombstone_of,
+)
 from stream_app.errors import FormatError
 from stream_app.model import wording
 from stream_app.model.config import (
     FIRST_RULES,
-    RULES,
     ExperimentConfig,
-    Metric,
     succeeding,
     with_current_rules,
 )
@@ -43,8 +49,6 @@ from stream_app.stats.window import MAX_ARMS_FOR_ALL_PAIRS
 MOST_UNCOUNTED = 1_024
 # Within this, shards have reported the units that they drew just before a command.
 LAST_REPORTS_MS = 60_000
-# Of the runs before the last one that was set aside. The oldest go first.
-MAX_EARLIER_BYTES = 256 * 1024
 
 
 class RunningExperiment:
@@ -101,8 +105,7 @@ class RunningExperiment:
 
     def deleted(self, at_ms: int) -> "RunningExperiment":
         old = self.row.config
-        blank = ExperimentConfig(old.name, old.arms, (Metric("none"),), 1, rules=RULES)
-        gone = self.next_run(blank, at_ms)
+        gone = self.next_run(tombstone_of(old), at_ms)
         gone.row.state, gone.row.is_deleted, gone.row.earlier_runs = "stopped", True, []
         gone.row.superseded = superseding(self.row.superseded, with_current_rules(old))
         return gone

@@ -16,7 +16,7 @@ from stream_app.engine.log.framing import Kind
 from stream_app.engine.log.records import NEVER_MS, TopicStart
 from stream_app.engine.log.savepoints import Savepoint
 from stream_app.errors import FormatError
-from stream_app.model.config import FIRST_RULES, ExperimentConfig
+from stream_app.model.config import FIRST_RULES, RULES, ExperimentConfig, Metric
 from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy, Receipt
 from stream_app.model.reasons import FINAL_STATES, State
 from stream_app.model.sources import Source
@@ -35,6 +35,8 @@ FRESH_PREFIX = "/fresh/"
 
 # A row with larger statistics stays packed in memory. Unpacking costs little beside any use of them.
 MAX_UNPACKED_BYTES = 256 * 1024
+# Of the runs before the last one that was set aside. The oldest go first.
+MAX_EARLIER_BYTES = 256 * 1024
 
 # For each shard, the position and part of the last record of tallies that was counted.
 CountedThrough = dict[int, tuple[int, int]]
@@ -97,6 +99,15 @@ class EarlierRun(msgspec.Struct, array_like=True):
 
     def status(self) -> Status:
         return msgspec.json.decode(self.packed_status, type=Status)
+
+
+def tombstone_of(config: ExperimentConfig) -> ExperimentConfig:
+    """What is left of a deleted experiment's design: the arms, to answer exposures that were on their way."""
+    return ExperimentConfig(config.name, config.arms, (Metric("none"),), 1, rules=RULES)
+
+
+def is_tombstone(config: ExperimentConfig) -> bool:
+    return config.run > 0 and config.as_written() == tombstone_of(config)
 
 
 class FreshRow(Record):
