@@ -114,7 +114,7 @@ groups:
       - alert: ArmstreamWatchedMetricHarmed
         expr: |
           max by (job, experiment, metric, arm) (armstream_harmed) == 1
-          and on (job, experiment) armstream_experiment_state{state="running"} == 1
+          and on (job, experiment) armstream_experiment_state{state=~"running|shipping"} == 1
         labels: { severity: warning }
         annotations:
           summary: In {{ $labels.experiment }}, {{ $labels.arm }} is worse than the control on {{ $labels.metric }}.
@@ -163,7 +163,7 @@ groups:
       - alert: ArmstreamWinnerWithdrawn
         expr: |
           max by (job, experiment, arm) (armstream_verdict{kind="changed"})
-          and on (job, experiment) armstream_experiment_state{state="running"} == 1
+          and on (job, experiment) armstream_experiment_state{state=~"running|shipping"} == 1
         labels: { severity: warning }
         annotations: *verdict
 

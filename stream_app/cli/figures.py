@@ -1,7 +1,7 @@
 """Where `status` and `report` take their figures from."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -12,15 +12,28 @@ from stream_app.errors import ArmstreamError
 if TYPE_CHECKING:
     from stream_app.audit.logs import Extent
     from stream_app.audit.selection import Selection
+    from stream_app.engine.log.rows import ExperimentRow
     from stream_app.engine.policy_table import PolicyTable
+    from stream_app.model.status import Status
     from stream_app.runtime.deployment import Deployment
     from stream_app.views.piles import Pile
+
+RunNumber = Annotated[
+    int | None, typer.Option("--run", help="An earlier run, from before a restart.", metavar="N")
+]
 
 
 class Figures(NamedTuple):
     table: "PolicyTable"
     as_of_ms: int
     piles: list["Pile"]
+
+    def status(self, row: "ExperimentRow", run: int | None) -> "Status":
+        from stream_app.engine.learn.runs import earlier_status, is_earlier
+        from stream_app.engine.learn.status import status_of
+        from stream_app.views.piles import with_piles
+
+        return earlier_status(row, run) if is_earlier(row, run) else with_piles(status_of(row), self.piles)
 
 
 def read_figures(target: Target, context: typer.Context, archive: Path | None) -> Figures:

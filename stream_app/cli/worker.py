@@ -20,15 +20,34 @@ class Access:
     token_file: Annotated[Path | None, setting("token-file", "A file that holds the token.", "FILE")] = None
 
     def read(self) -> str | None:
-        if self.token_file is None:
-            # A secret that was made with echo ends in a newline.
-            return self.token and self.token.strip()
-        if self.token is not None:
-            raise ArmstreamError("give --token or --token-file, not both (ARMSTREAM_ variables count too)")
-        try:
-            return self.token_file.read_text("utf-8-sig", errors="replace").strip()
-        except OSError as error:
-            raise ArmstreamError(f"--token-file {self.token_file}: {error.strerror}") from None
+        return _read_token("--token", self.token, self.token_file)
+
+
+@dataclass(frozen=True)
+class AdminAccess:
+    """The token of the admin API, which is off without one."""
+
+    admin_token: Annotated[
+        str | None, setting("admin-token", "Turns the admin API on. Prefer ARMSTREAM_ADMIN_TOKEN.")
+    ] = field(default=None, repr=False)
+    admin_token_file: Annotated[
+        Path | None, setting("admin-token-file", "A file that holds the admin token.", "FILE")
+    ] = None
+
+    def read(self) -> str | None:
+        return _read_token("--admin-token", self.admin_token, self.admin_token_file)
+
+
+def _read_token(option: str, token: str | None, file: Path | None) -> str | None:
+    if file is None:
+        # A secret that was made with echo ends in a newline.
+        return token and token.strip()
+    if token is not None:
+        raise ArmstreamError(f"give {option} or {option}-file, not both (ARMSTREAM_ variables count too)")
+    try:
+        return file.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise ArmstreamError(f"{option}-file {file}: {error.strerror}") from None
 
 
 @with_option_groups
@@ -36,6 +55,7 @@ def worker(
     target: Target,
     creation: Creation,
     access: Access,
+    admin_access: AdminAccess,
     config: Annotated[
         Path | None, setting("config", "Experiments and sources to apply at start.", "FILE")
     ] = None,
@@ -70,7 +90,7 @@ def worker(
     from stream_app.upkeep.retention import Keeper, Retention
 
     with logs.configured(log_level, log_format == "json"):
-        http = HttpSettings(host, port, access.read())
+        http = HttpSettings(host, port, access.read(), admin_access.read())
         kept = Retention.parse(retention)
         defined = read_definitions(config) if config else None
         command = Apply(wall_ms(), defined.experiments, defined.sources, by="--config") if defined else None

@@ -263,7 +263,7 @@ def parse_cycle_ms(text: object, window_ms: int) -> int:
     return cycle_ms
 
 
-class _MetricTable(msgspec.Struct):
+class MetricTable(msgspec.Struct):
     name: str
     kind: Literal["conversion", "sum"] = "conversion"
     range: tuple[float, float] = (0.0, 1.0)
@@ -272,7 +272,7 @@ class _MetricTable(msgspec.Struct):
     guardrail: float | None = None
 
 
-class _ExperimentTable(msgspec.Struct):
+class ExperimentTable(msgspec.Struct):
     arms: tuple[str, ...]
     metrics: list[dict[str, Any]]
     window: Any
@@ -295,8 +295,8 @@ class _ExperimentTable(msgspec.Struct):
 
 
 def _build_experiment(name: str, table: Any) -> ExperimentConfig:
-    check_table("experiments", name, table, _ExperimentTable.__struct_fields__)
-    given = msgspec.convert(table, _ExperimentTable)
+    check_table("experiments", name, table, ExperimentTable.__struct_fields__)
+    given = msgspec.convert(table, ExperimentTable)
     window_ms = parse_duration_ms("window", given.window)
     check_range("window, in ms,", window_ms, 1, MAX_WINDOW_MS)
     check_range("the number of metrics", len(given.metrics), 1, MAX_METRICS)
@@ -341,7 +341,7 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
     return config
 
 
-def _with_audience(config: ExperimentConfig, given: _ExperimentTable) -> ExperimentConfig:
+def _with_audience(config: ExperimentConfig, given: ExperimentTable) -> ExperimentConfig:
     check_range("traffic, the share of units that take part,", given.traffic, 0, 1)
     check_range("the number of overrides", len(given.overrides), 0, audience.MAX_OVERRIDES)
     if given.layer and given.layer.range[0] >= given.layer.range[1]:
@@ -393,9 +393,9 @@ def _shares_of(weights: Any, config: ExperimentConfig) -> tuple[float, ...]:
 
 
 def _build_metric(table: dict[str, Any], usual_window_ms: int) -> Metric:
-    refuse_unknown_keys(table, _MetricTable.__struct_fields__)
+    refuse_unknown_keys(table, MetricTable.__struct_fields__)
     words = {key: str(table[key]).lower() for key in ("kind", "better") if key in table}
-    given = msgspec.convert(table | words, _MetricTable)
+    given = msgspec.convert(table | words, MetricTable)
     with naming(f"metric {given.name!r}"):
         window_ms = usual_window_ms if given.window is None else parse_duration_ms("window", given.window)
         check_range("window, in ms,", window_ms, 1, MAX_WINDOW_MS)

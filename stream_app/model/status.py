@@ -36,6 +36,23 @@ class ArmStatus(msgspec.Struct):
     so_far: dict[str, float]  # by metric, over all units, open windows included. It is not yet evidence
     disabled: bool
     disabled_because: str | None
+    joined_ms: int | None = None  # if it was appended
+
+
+class AppendedMetric(msgspec.Struct):
+    """It counts only the units that were drawn since it joined."""
+
+    metric: str
+    joined_ms: int
+    units: dict[str, int]  # by arm
+
+
+class Run(msgspec.Struct):
+    """One that a restart set aside."""
+
+    run: int
+    started_ms: int
+    set_aside_ms: int
 
 
 class Recent(msgspec.Struct):
@@ -139,3 +156,17 @@ class Status(msgspec.Struct):
     first_results_ms: int | None  # when the first unit closes, or closed. Null until one has entered
     verdict: Verdict
     warnings: list[DataWarning]
+    # A restart stores a status, so every later field needs a default.
+    description: str = ""
+    traffic: float = 1.0
+    shipping: str | None = None  # the arm that is shipped once the open windows have closed
+    appended_metrics: list[AppendedMetric] = []
+    run: int = 1
+    started_ms: int = 0
+    set_aside_ms: int | None = None  # of an earlier run
+    earlier_runs: list[Run] = []
+
+    def units_counted(self, arm: ArmStatus, metric: str) -> int:
+        return next(
+            (each.units[arm.arm] for each in self.appended_metrics if each.metric == metric), arm.units
+        )

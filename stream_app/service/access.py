@@ -1,4 +1,7 @@
-"""Who may call the HTTP API: the holder of the token or, without one, programs on this machine."""
+"""Who may call the HTTP API: the holder of the token or, without one, programs on this machine.
+
+Only the holder of the admin token may change an experiment.
+"""
 
 import base64
 import hmac
@@ -11,6 +14,7 @@ from stream_app.service.replies import RequestError
 
 PROBES = ("/healthz", "/readyz")
 READING_METHODS = ("GET", "HEAD")
+EXPERIMENTS_PREFIX = "/v1/experiments/"
 
 
 def is_loopback(host: str) -> bool:
@@ -21,18 +25,39 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def admit(request: web.Request, token: str | None) -> None:
-    if request.path in PROBES:
+def admit(request: web.Request, token: str | None, admin_token: str | None = None) -> None:
+    reads = request.method in READING_METHODS
+    if request.path in PROBES or (reads and _offers(request, admin_token)):
         return
-    if token is None:
+    if not reads and request.path.startswith(EXPERIMENTS_PREFIX):
+        _require_admin(request, token, admin_token)
+    elif token is None:
         _refuse_other_sites(request)
-    elif not hmac.compare_digest(_offered_token(request), token.encode()):
-        challenge = 'Basic realm="armstream"' if request.method in READING_METHODS else "Bearer"
+    elif not _offers(request, token):
+        challenge = 'Basic realm="armstream"' if reads else "Bearer"
         raise RequestError(
             401,
             "the token is missing or wrong; send the header 'Authorization: Bearer TOKEN'",
             {"WWW-Authenticate": challenge},
         )
+
+
+def _require_admin(request: web.Request, token: str | None, admin_token: str | None) -> None:
+    """No browser adds a bearer token by itself, so a request that has it needs no check of its origin."""
+    if admin_token is None:
+        raise RequestError(403, "this worker's admin API is off; start it with --admin-token")
+    if _offers(request, token):
+        raise RequestError(403, "the application's token cannot change an experiment; send the admin token")
+    if not _offers(request, admin_token):
+        raise RequestError(
+            401,
+            "the admin token is missing or wrong; send the header 'Authorization: Bearer TOKEN'",
+            {"WWW-Authenticate": "Bearer"},
+        )
+
+
+def _offers(request: web.Request, token: str | None) -> bool:
+    return token is not None and hmac.compare_digest(_offered_token(request), token.encode())
 
 
 def _offered_token(request: web.Request) -> bytes:

@@ -3,8 +3,14 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from stream_app.engine.log.records import Command
 from stream_app.engine.policy_table import PolicyTable
+from stream_app.errors import UnavailableError
 from stream_app.service.health import Health
+
+
+class UnconfirmedError(UnavailableError):
+    """A command may be in the log, and then it will apply."""
 
 
 class Backend(Protocol):
@@ -23,6 +29,9 @@ class Backend(Protocol):
 
     async def refresh(self) -> None:
         """Bring `table` up to date, so that an experiment that was just applied is known."""
+
+    async def execute(self, command: Command) -> None:
+        """Return once it has taken effect, or raise its refusal. `refresh` comes first."""
 
     async def assign(self, exposures: Sequence[bytes]) -> Sequence[bytes | None]:
         """A decision for each valid exposure, or None where its shard did not answer in time."""

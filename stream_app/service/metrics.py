@@ -26,11 +26,14 @@ KEEP_FINISHED_S = 24 * 3600
 
 FAMILIES = {
     "experiment_state": "1 for the state that the experiment is in.",
+    "run": "The number of the experiment's run. Its counters start again when this changes.",
+    "traffic": "The share of units that take part.",
     "metric_info": "An experiment's metric, whether it is optimised or watched, and which way is better.",
     "pair_info": "A pair of arms that has effect series.",
     "epoch": "The number of the policy's latest epoch.",
     "last_epoch_timestamp_seconds": "When the latest epoch started.",
     "units_total": "Units drawn into the arm.",
+    "appended_metric_units_total": "Units drawn into the arm since the metric was appended.",
     "closed_units_total": "Units of the arm whose window has closed.",
     "propensity": "The chance that a new unit is drawn into the arm.",
     "arm_active": "1 while the arm is still in the race.",
@@ -128,6 +131,8 @@ def _readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
     by_arm = _metrics_by_arm(row.config)
     for state in get_args(State):
         yield "experiment_state", {"state": state}, state == status.state
+    yield "run", {}, status.run
+    yield "traffic", {}, status.traffic
     yield "epoch", {}, status.epoch
     yield "last_epoch_timestamp_seconds", {}, row.epoch_ms / 1000
     if status.first_results_ms is not None:
@@ -148,6 +153,9 @@ def _readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
         yield "winner", labels, arm.arm == status.winner
         for metric in by_arm:
             yield "so_far", labels | {"metric": metric}, arm.so_far[metric]
+    for appended in status.appended_metrics:
+        for name, units in appended.units.items() if appended.metric in by_arm else ():
+            yield "appended_metric_units_total", {"arm": name, "metric": appended.metric}, units
     yield "units_in_two_arms_total", {}, status.units_in_two_arms
     yield from _verdict_readings(status)
     yield from _metric_readings(row, status, by_arm)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from stream_app.model.events import MAX_EVENT_BYTES, Decision, Exposure, Outcome
+from stream_app.model.published import Receipt
 from stream_app.model.status import Status
-from stream_app.service import ofrep
+from stream_app.service import admin_description, ofrep
 from stream_app.service.bodies import BODY_TIMEOUT_S, MAX_BODY_BYTES, MAX_EVENTS_A_REQUEST, MAX_NESTING
 from stream_app.service.replies import Accepted, Listed, Refusal, SourceAnswer
 from stream_app.service.schemas import EXAMPLES, described, schema_of
@@ -38,6 +39,7 @@ BODY_ERRORS = (400, 408, 413, 415, 503)
 @functools.cache
 def description() -> Json:
     types = [*EXAMPLES, Accepted, Listed, Refusal, SourceAnswer, *FLAG_TYPES]
+    types += [Receipt, *admin_description.TYPES]
     return {
         "openapi": "3.1.0",
         "info": {"title": "armstream", "version": version("armstream"), "license": {"name": "Apache-2.0"}},
@@ -45,8 +47,8 @@ def description() -> Json:
         "security": [{"bearer": []}, {}],
         "paths": _paths(),
         "components": {
-            "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
-            "schemas": described(types, REFERENCE),
+            "securitySchemes": {name: {"type": "http", "scheme": "bearer"} for name in ("bearer", "admin")},
+            "schemas": described(types, REFERENCE) | admin_description.definition_schemas(REFERENCE),
         },
     }
 
@@ -98,6 +100,12 @@ def _paths() -> Json:
             "getStatus",
             "The verdict, traffic, outcomes so far and effects.",
             _json(_ref(Status)),
+            errors=(400, 404, 503),
+        ),
+        "/v1/experiments/{name}/history": _operation(
+            "getHistory",
+            "The commands that it was given, oldest first, and why any was refused.",
+            _json({"type": "array", "items": _ref(Receipt)}),
             errors=(404, 503),
         ),
         ofrep.PATH + "/{key}": _operation(
@@ -121,6 +129,10 @@ def _paths() -> Json:
             "ready", {200: "It can decide.", 503: "It is starting, rebalancing, stalled or stopping."}
         ),
     }
+    run = {"name": "run", "in": "query", "description": "An earlier run.", "schema": {"type": "integer"}}
+    operations["/v1/experiments/{name}"]["get"]["parameters"] = [run]
+    for path, methods in admin_description.paths(REFERENCE).items():
+        operations[path] = operations.get(path, {}) | methods
     for path, operation in operations.items():
         for name in re.findall(r"{(\w+)}", path):
             operation["parameters"] = [

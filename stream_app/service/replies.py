@@ -35,13 +35,14 @@ class Listed(msgspec.Struct):
 
 
 class Refusal(msgspec.Struct, omit_defaults=True):
-    """Why a request failed. Only a bad event has the fields after `error`; `index` is its place."""
+    """Why a request failed. A bad event has `index` to `cause`, and a command's 503 has `may_apply`."""
 
     error: str
     index: int | msgspec.UnsetType = msgspec.UNSET
     reason: Fault | msgspec.UnsetType = msgspec.UNSET
     field: str | msgspec.UnsetType | None = msgspec.UNSET
     cause: str | msgspec.UnsetType = msgspec.UNSET
+    may_apply: bool | msgspec.UnsetType = msgspec.UNSET
 
 
 class RequestError(ArmstreamError):

@@ -7,9 +7,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from stream_app.engine.learn.runs import earlier_status, is_earlier
 from stream_app.errors import ArmstreamError
 from stream_app.service import ofrep, openapi, report
 from stream_app.service.access import READING_METHODS, admit
+from stream_app.service.admin import Admin
 from stream_app.service.backend import Backend
 from stream_app.service.bodies import events_of
 from stream_app.service.intake import Intake
@@ -24,12 +26,13 @@ from stream_app.service.replies import (
     json_response,
 )
 from stream_app.service.statuses import StatusCache
+from stream_app.views.commands import history_of
 from stream_app.views.piles import with_piles
 
 
 class Api:
-    def __init__(self, backend: Backend, token: str | None = None) -> None:
-        self.backend, self._token = backend, token
+    def __init__(self, backend: Backend, token: str | None = None, admin_token: str | None = None) -> None:
+        self.backend, self._token, self._admin_token = backend, token, admin_token
         self.intake = Intake(backend)
         self.statuses = StatusCache()
         backend.health.registry.register(ExperimentCollector(backend, self.statuses))
@@ -44,6 +47,8 @@ class Api:
                 web.post("/v1/sources/{name:[^/]+}", self.source),
                 web.get("/v1/experiments", self.experiments),
                 web.get("/v1/experiments/{name:[^/]+}", self.status),
+                web.get("/v1/experiments/{name:[^/]+}/history", self.history),
+                *Admin(self.backend).routes(),
                 web.post(ofrep.PATH, flags.evaluate_all),
                 web.post(ofrep.PATH + "/{key:[^/]+}", flags.evaluate),
                 web.get("/metrics", self.metrics),
@@ -79,18 +84,32 @@ class Api:
         return json_response([Listed(name, row.state) for name, row in rows.items()])
 
     async def status(self, request: web.Request) -> web.Response:
-        name = request.match_info["name"]
-        if name not in self.backend.table.experiments:
+        name, run = request.match_info["name"], report.run_in(request)
+        if run is not None or name not in self.backend.table.experiments:
             self.intake.require_ready()  # a worker that is starting may be about to create it
             await self.backend.refresh()
         try:
             row = self.backend.table.find(name)
+            if is_earlier(row, run):
+                return json_response(earlier_status(row, run))
         except ArmstreamError as error:
             raise RequestError(404, str(error)) from None
         status = await asyncio.to_thread(self.statuses.of, row)
         return json_response(with_piles(status, self.backend.health.piles))
 
+    async def history(self, request: web.Request) -> web.Response:
+        """That of a deleted experiment stays."""
+        await self.backend.refresh()
+        name, table = request.match_info["name"], self.backend.table
+        if not (receipts := history_of(table, name)):
+            try:
+                table.find(name)
+            except ArmstreamError as error:
+                raise RequestError(404, str(error)) from None
+        return json_response(receipts)
+
     async def metrics(self, _: web.Request) -> web.Response:
+        self.statuses.keep_only(self.backend.table.experiments)
         # In a thread, so that a large scrape does not hold up decisions for all of its length.
         body = await asyncio.to_thread(generate_latest, self.backend.health.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
@@ -109,7 +128,7 @@ class Api:
         """Checks access, turns errors into answers, and times every request."""
         started = time.perf_counter()
         try:
-            admit(request, self._token)
+            admit(request, self._token, self._admin_token)
             response = await handler(request)
         except EXPECTED_ERRORS as expected:
             response = _refusal(request, as_request_error(expected))

@@ -36,6 +36,7 @@ class HttpSettings:
     host: str = "127.0.0.1"
     port: int = 6066
     token: str | None = field(default=None, repr=False)
+    admin_token: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.token is None and not is_loopback(self.host):
@@ -43,15 +44,21 @@ class HttpSettings:
                 f"--host {self.host!r} is not loopback, so the API needs a token; "
                 "set ARMSTREAM_TOKEN or give --token-file"
             )
-        if self.token is not None and not re.fullmatch(f"[!-~]{{1,{MAX_TOKEN_CHARS}}}", self.token):
-            raise ArmstreamError(f"a token has 1 to {MAX_TOKEN_CHARS:,} ASCII characters, and no space")
+        for what, token in (("a token", self.token), ("an admin token", self.admin_token)):
+            if token is not None and not re.fullmatch(f"[!-~]{{1,{MAX_TOKEN_CHARS}}}", token):
+                raise ArmstreamError(f"{what} has 1 to {MAX_TOKEN_CHARS:,} ASCII characters, and no space")
+        if self.admin_token is not None and self.admin_token == self.token:
+            raise ArmstreamError(
+                "the admin token is the same as the application's, which must not change experiments; "
+                "make another with `openssl rand -hex 32`"
+            )
 
 
 @asynccontextmanager
 async def serving(backend: Backend, settings: HttpSettings) -> AsyncIterator[None]:
     """Serve within the block. On leaving it, requests under way are answered first."""
     runner = web.AppRunner(
-        Api(backend, settings.token).application(),
+        Api(backend, settings.token, settings.admin_token).application(),
         access_log=None,
         logger=log,
         shutdown_timeout=DRAIN_TIMEOUT_S,

@@ -1,6 +1,6 @@
 """Statuses that are judged again only when their experiment's row has moved on."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from stream_app.engine.learn.figures import standing_of
@@ -45,6 +45,12 @@ class StatusCache:
             all_pairs = len(row.config.arms) <= MAX_ARMS_FOR_ALL_PAIRS
             judged = self._briefs[row.config.name] = _judge(row, all_pairs)
         return with_latest_figures(judged.status, row)
+
+    def keep_only(self, names: Container[str]) -> None:
+        """So that deleted experiments take no memory."""
+        for judged in (self._briefs, self._last_whole):
+            for name in [name for name in judged.copy() if name not in names]:
+                judged.pop(name, None)
 
     def overview(self, rows: Iterable[ExperimentRow]) -> dict[str, Status]:
         """Brief statuses. Large experiments whose standing has not changed take turns to be judged again."""

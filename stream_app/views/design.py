@@ -2,6 +2,7 @@
 
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.status import Status
 
 
 def experiment_settings(config: ExperimentConfig) -> list[str]:
@@ -11,6 +12,37 @@ def experiment_settings(config: ExperimentConfig) -> list[str]:
         f"cycle {wording.duration(config.cycle_ms)}" if config.cycle_ms else "no cycle",
         f"tolerance {wording.setting_percent(config.tolerance)}",
         f"grace {wording.duration(config.grace_ms)}",
+    ]
+
+
+def audience_settings(config: ExperimentConfig) -> list[str]:
+    """Who takes part, and until when. Overrides are only counted, since they name units."""
+    return [
+        *([f"traffic {wording.setting_percent(config.traffic)}"] if config.traffic < 1 else []),
+        *([str(config.layer)] if config.layer else []),
+        *(f"excludes {name} = {wording.names(values)}" for name, values in config.exclude.items() if values),
+        *([wording.count(len(config.overrides), "override")] if config.overrides else []),
+        *([f"ends {wording.date_and_time(config.ends_ms)}"] if config.ends_ms else []),
+    ]
+
+
+def late_arms(status: Status) -> list[str]:
+    by_time: dict[int, list[str]] = {}
+    for arm in status.arms:
+        if arm.joined_ms is not None:
+            by_time.setdefault(arm.joined_ms, []).append(arm.arm)
+    return [
+        f"{wording.names(arms)} joined at {wording.date_and_time(at_ms)}, "
+        f"and {'is' if len(arms) == 1 else 'are'} compared only with units drawn since."
+        for at_ms, arms in by_time.items()
+    ]
+
+
+def late_metrics(status: Status) -> list[str]:
+    return [
+        f"{each.metric} joined at {wording.date_and_time(each.joined_ms)}, "
+        f"and counts only the {wording.count(sum(each.units.values()), 'unit')} drawn since."
+        for each in status.appended_metrics
     ]
 
 

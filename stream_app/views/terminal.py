@@ -1,5 +1,6 @@
 """Results, laid out for a terminal. All but users' names can be shown in ASCII."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,8 +11,10 @@ from rich.text import Text
 
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.published import Receipt
 from stream_app.model.status import Status
-from stream_app.views.design import experiment_settings, metric_settings
+from stream_app.views import design
+from stream_app.views.commands import sender
 from stream_app.views.effects import EffectRow, effects_table
 from stream_app.views.regret import regret_sentence
 from stream_app.views.so_far import first_results, so_far
@@ -19,6 +22,8 @@ from stream_app.views.verdict_style import Tone, details_beside_warnings, tone_o
 
 BAR_CELLS = 24
 METRICS_A_TABLE = 3
+LATEST_COMMANDS = 5
+MAX_PAYLOAD_CHARS = 200
 MIN_WIDTH_FOR_RECENT_INTERVALS = 110
 HEADLINE_STYLES: dict[Tone, str] = {
     "open": "bold",
@@ -31,12 +36,15 @@ HEADLINE_STYLES: dict[Tone, str] = {
 Truth = Mapping[tuple[str, str, str], float]  # by metric, arm and versus
 
 
-def status_view(config: ExperimentConfig, status: Status, truth: Truth | None = None) -> RenderableType:
+def status_view(
+    config: ExperimentConfig, status: Status, truth: Truth | None = None, receipts: Sequence[Receipt] = ()
+) -> RenderableType:
     return _spaced(
         Group(_heading(status), _design(config)),
         _arms(status),
         _so_far(config, status),
         *_results(config, status, truth),
+        *_past(status, receipts),
         verdict_view(status),
     )
 
@@ -53,7 +61,7 @@ def verdict_view(status: Status) -> RenderableType:
         _text(f"{verdict.headline}.", HEADLINE_STYLES[tone_of(status)]),
         *map(_text, details_beside_warnings(status)),
         *(_text(f"Warning: {each.text}", "red" if each.holds_back else "yellow") for each in status.warnings),
-        Text.assemble(("Next step. ", "bold"), *plain(verdict.next_step)),
+        Text.assemble(("Next step. ", "bold"), _text(verdict.next_step)),
     )
 
 
@@ -102,7 +110,8 @@ def plain(*figures: str) -> list[str]:
 
 
 def _text(words: str, style: str = "") -> Text:
-    return Text(plain(words)[0], style)
+    """What people wrote, such as a description, must not steer the terminal."""
+    return Text(re.sub("[\0-\t\v-\x1f\x7f-\x9f]", " ", plain(words)[0]), style)
 
 
 def _spaced(*parts: RenderableType) -> Group:
@@ -110,14 +119,44 @@ def _spaced(*parts: RenderableType) -> Group:
 
 
 def _heading(status: Status) -> Text:
-    state = status.state if status.shipped is None else f"shipped {status.shipped}"
+    state = " ".join(filter(None, [status.state, status.shipped, status.shipping]))
+    if status.set_aside_ms or status.run > 1:
+        state = f"run {status.run}, {'set aside' if status.set_aside_ms else state}"
     facts = f"  {state}, {wording.count(status.units, 'unit')}, {status.closed:,} closed"
     return Text.assemble((status.experiment, "bold"), facts)
 
 
 def _design(config: ExperimentConfig) -> Text:
-    metrics = [f"{metric.name}: {', '.join(metric_settings(config, metric))}" for metric in config.metrics]
-    return Text("\n".join([", ".join(experiment_settings(config)), *metrics]), "dim")
+    lines = [
+        config.description,
+        ", ".join(design.experiment_settings(config)),
+        ", ".join(design.audience_settings(config)),
+        *(f"{metric.name}: {', '.join(design.metric_settings(config, metric))}" for metric in config.metrics),
+        *(
+            f"payload of {arm}: {text[:MAX_PAYLOAD_CHARS]}{'...' * (len(text) > MAX_PAYLOAD_CHARS)}"
+            for arm, text in config.payloads.items()
+        ),
+    ]
+    return _text("\n".join(filter(None, lines)), "dim")
+
+
+def _past(status: Status, receipts: Sequence[Receipt]) -> Iterator[RenderableType]:
+    if receipts:
+        view = table(["at", "by", "command"], [])
+        for each in receipts[-LATEST_COMMANDS:]:
+            # Without the ellipsis of a long value, which is not ASCII.
+            changes = [
+                line.replace("\N{HORIZONTAL ELLIPSIS}", "...")
+                for line in each.changes.get(status.experiment, [])
+            ]
+            outcome = [f"refused: {each.refusal}"] if each.refusal else changes
+            what = _text("\n".join([each.command, *outcome]), "red" if each.refusal else "")
+            view.add_row(wording.date_and_time(each.at_ms), _text(sender(each)), what)
+        cut = f", the latest {LATEST_COMMANDS} of {len(receipts):,} commands"
+        yield Group(f"History{cut if len(receipts) > LATEST_COMMANDS else ''}:", view)
+    if runs := status.earlier_runs:
+        numbers = wording.names([str(each.run) for each in reversed(runs)])
+        yield _text(f"Earlier runs: {numbers}. Read one with --run {runs[-1].run}.")
 
 
 def _arms(status: Status) -> RenderableType:
@@ -132,7 +171,11 @@ def _arms(status: Status) -> RenderableType:
             Text("disabled", "red") if arm.disabled else Text("" if arm.active else "beaten", "dim"),
         )
     explained = [arm for arm in status.arms if arm.disabled and arm.disabled_because]
-    return Group(view, *(_text(f" {arm.arm} is disabled: {arm.disabled_because}") for arm in explained))
+    remarks = [
+        *(f"{arm.arm} is disabled: {arm.disabled_because}" for arm in explained),
+        *design.late_arms(status),
+    ]
+    return Group(view, *(_text(f" {remark}") for remark in remarks))
 
 
 def _so_far(config: ExperimentConfig, status: Status) -> RenderableType:
@@ -143,10 +186,10 @@ def _so_far(config: ExperimentConfig, status: Status) -> RenderableType:
         for metric in metrics:  # these may wrap, since a name can be far longer than its figures
             view.add_column(Text(metric.name), justify="right", overflow="fold")
         for arm in status.arms:
-            cells = (so_far(arm, metric) for metric in metrics)
+            cells = (so_far(status, arm, metric) for metric in metrics)
             view.add_row(Text(arm.arm), *plain(*(f"{cell.total} ({cell.per_unit})" for cell in cells)))
         parts.append(view)
-    return Group(*parts, *filter(None, [first_results(status)]))
+    return Group(*parts, *map(_text, design.late_metrics(status)), *filter(None, [first_results(status)]))
 
 
 def _results(config: ExperimentConfig, status: Status, truth: Truth | None) -> Iterator[RenderableType]:

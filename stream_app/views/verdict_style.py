@@ -23,8 +23,9 @@ NEED_A_DECISION: tuple[VerdictKind, ...] = ("check_data", "changed", "trade_off"
 
 def tone_of(status: Status) -> Tone:
     """An experiment that ended with another arm than its verdict's is no success."""
-    tone, kept = TONES[status.verdict.kind], status.shipped or status.arms[0].arm
-    return "open" if tone == "good" and status.state in FINAL_STATES and kept != status.verdict.arm else tone
+    tone, kept = TONES[status.verdict.kind], status.shipped or status.shipping or status.arms[0].arm
+    is_decided = status.state in (*FINAL_STATES, "shipping")
+    return "open" if tone == "good" and is_decided and kept != status.verdict.arm else tone
 
 
 def details_beside_warnings(status: Status) -> list[str]:

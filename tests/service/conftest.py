@@ -5,6 +5,7 @@ import pytest
 from tools.support.workers import Worker, eventually, new_prefix
 
 TOKEN = "s3cret-0f-the-tests"
+ADMIN_TOKEN = "s3cret-0f-the-admin"
 NAMES = ("checkout", "shipped", "paused", "stopped", "prefetch", "mapped", "page", "switch", "a b{ü}")
 CONFIG = "".join(
     f'[experiments."{name}"]\narms = ["control", "green"]\n'
@@ -44,7 +45,8 @@ def guarded(config, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
     (folder / "token").write_text(TOKEN + "\n")
     arguments = "--data-dir", folder / "data", "--token-file", folder / "token", "--log-level", "debug"
-    with Worker(*arguments, "--config", config) as worker:
+    (folder / "admin").write_text(ADMIN_TOKEN + "\n")
+    with Worker(*arguments, "--admin-token-file", folder / "admin", "--config", config) as worker:
         worker.token = TOKEN
         yield worker
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 
 from stream_app.engine.learn.status import status_of
+from stream_app.engine.log.records import Change, Restart, Switch
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.service import routes
 from stream_app.views.html.pages import EXPERIMENTS_A_PAGE
@@ -101,6 +102,21 @@ def past():
     past.run("crowded", [np.linspace(0.3, 0.4, 12)] * 5, 90_000_000, rounds=4)
     past.add("one unit", "ab").run("one unit", [[0, 0]], 1, rounds=1)
     past.add("done", "ab").run("done", [[0.1, 0.3]], 5_000).change("done", "shipped", "b")
+    settings = {
+        "description": " ".join(MARKUP),
+        "payloads": {"green": {"html": MARKUP, "long": "x" * 7_000}},
+        "traffic": 0.25,
+        "layer": {"name": MARKUP[0], "range": [0, 0.5]},
+        "overrides": {"qa-17": "green"},
+        "exclude": {"plan": ["staff", MARKUP[1]]},
+        "ends": "2999-03-01T00:00:00Z",
+    }
+    past.add("operated", ["control", "green"]).run("operated", [[0.1, 0.11]], 10_000)
+    past.add("operated", ["control", "green", "blue"], [{"name": "purchase"}, METRICS[1]], **settings)
+    past.run("operated", [[0.1, 0.11, 0.2], [0.5] * 3], 10_000)
+    past.command(Switch, "operated", "control", True, by="HTTP", who=MARKUP[1])
+    past.command(Change, "operated", "shipping", "blue", by="HTTP", who=MARKUP[2])
+    past.add("again", "ab").run("again", [[0.1, 0.3]], 5_000).command(Restart, "again").add("again", "abc")
     return past
 
 
@@ -126,6 +142,54 @@ def test_markup_in_names_stays_text(page, url):
     assert page.locator("#traffic bdi").all_inner_texts() == MARKUP
     assert page.inner_text("#remarks .bad") == f"{MARKUP[2]} is disabled: it <b>broke</b>"
     assert page.locator("main :is(img, script, i)").count() == 0
+
+
+def test_payloads_a_description_and_senders_stay_text(page, url, past):
+    visit(page, url, "operated")
+    assert page.inner_text("#description") == " ".join(MARKUP)
+    assert page.inner_text("#payloads pre") == past.table.experiments["operated"].config.payloads["green"]
+    senders = page.locator(".sender").all_inner_texts()
+    assert senders[:2] == [f"{MARKUP[2]}, through HTTP", f"{MARKUP[1]}, through HTTP"]
+    assert page.locator("main :is(img, script, i)").count() == 0
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.locator("pre, #description, .entry").evaluate_all(OVERFLOWING) == []
+        assert page.locator("pre").bounding_box()["height"] <= 160
+
+
+def test_it_shows_what_was_done_to_an_experiment(page, url):
+    visit(page, url, "operated")
+    for selector, words in [
+        ("#audience", "traffic 25% · [0, 0.5] of layer"),
+        ("#audience", "1 override · ends 2999-03-01"),
+        ("#commands", "disable operated control refused"),
+        ("#commands", "arms: control, green -> control, green, blue"),
+        ("#traffic", "blue being shipped"),
+        ("#arms .joined", "blue joined at"),
+        ("#so-far .joined", "counts only the 10,000 units drawn since"),
+    ]:
+        assert words in page.inner_text(selector)
+    assert "qa-17" not in page.inner_text("#design")
+    starts = [
+        min(float(x.split(",")[0]) for x in band.get_attribute("points").split())
+        for band in page.locator(".band").all()
+    ]
+    assert starts[0] < 5 < 50 <= starts[1]
+    page.goto(url)
+    assert "operated" in page.locator("#under_way a").all_inner_texts()
+
+
+def test_an_earlier_run_has_its_own_page_which_stays_on_that_run(page, url):
+    visit(page, url, "again")
+    assert page.inner_text("#facts") == "0 units, 0 closed, run 2"
+    page.get_by_role("link", name="Run 1").click()
+    page.wait_for_selector("#set-aside")
+    page.locator("#as-of").evaluate("footer => footer.textContent = ''")
+    updates_until(page, "as of")
+    assert page.inner_text("#facts") == "5,000 units, 5,000 closed, run 1"
+    assert page.locator("#traffic bdi").all_inner_texts() == ["a", "b"]
+    assert "a restart set this run aside" in page.inner_text("#next")
+    assert page.goto(f"{url}?experiment=again&run=7").status == 404
 
 
 def test_the_forest_plot_draws_each_interval_to_the_scale_of_its_axis(page, url, past):
@@ -171,7 +235,7 @@ def test_the_charts_over_time_end_at_the_present(page, url, past):
     assert page.locator(".row").count() == 29
 
 
-@pytest.mark.parametrize("name", [NAME, "new", "many", "crowded", "one unit", "done"])
+@pytest.mark.parametrize("name", [NAME, "new", "many", "crowded", "one unit", "done", "operated"])
 def test_a_page_clips_nothing_and_shows_no_unknown_as_a_number(page, url, name):
     visit(page, url, name)
     page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
@@ -319,7 +383,7 @@ def test_a_page_outlives_its_worker_and_the_command_writes_the_same_one(page, tm
     page.context.set_offline(True)
     page.goto(out.as_uri())
     assert page.locator("section").all_inner_texts() == live
-    assert len(live) == 9
+    assert len(live) == 10
     assert page.locator("a, script").count() == 0
 
     refused = armstream("report", "shop", "--data-dir", data, "--out", tmp_path / "absent/report.html")

@@ -46,6 +46,10 @@ class Past:
         self._log(Switch(self._now_ms, name, arm, disabled, why))
         return self
 
+    def command(self, kind, *arguments, **sender):
+        self._log(kind(self._now_ms, *arguments, **sender))
+        return self
+
     def run(self, name, rates, units, rounds=40, *, shares=None, closing=True, late=0, unmatched=0):
         """`rates` is each metric's chance by arm; a sum's unit scores 20. `shares` overrides the draw."""
         for size in np.diff(np.round(np.linspace(0, 1, rounds + 1) ** 2 * units)).astype(int):

@@ -82,11 +82,11 @@ class Worker:
         eventually(self.is_ready, what=lambda: f"the worker to be ready:\n{self.log()}")
         return self
 
-    def request(self, path, body=None, headers=None):
+    def request(self, path, body=None, headers=None, method=None):
         """The status and the body, decoded if it is JSON. A `body` makes it a POST."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json", **(headers or {})}
+            self.url + path, data, {"Content-Type": "application/json", **(headers or {})}, method=method
         )
         try:
             response = _OPENER.open(request, timeout=60)

@@ -125,7 +125,7 @@ class RunningExperiment:
         self._built, self._commanded = None, True
         if isinstance(had, CurrentRules):
             row.superseded = superseding(row.superseded, old)
-            widen(row, old, had)
+            widen(row, old, had, at_ms)
         return True
 
     def change(self, change: Change) -> bool:

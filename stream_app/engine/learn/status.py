@@ -12,8 +12,9 @@ from stream_app.engine.learn.results import sentences
 from stream_app.engine.learn.results.checks import warnings_of
 from stream_app.engine.learn.results.facts import facts_of
 from stream_app.engine.learn.results.verdict import verdict_of
+from stream_app.engine.learn.runs import earlier_runs_of, number_of
 from stream_app.engine.log.rows import ExperimentRow
-from stream_app.model.status import ArmStatus, Effect, Recent, Regret, SampleRatio, Status
+from stream_app.model.status import AppendedMetric, ArmStatus, Effect, Recent, Regret, SampleRatio, Status
 from stream_app.stats.learner import Interval, Summary
 
 
@@ -38,6 +39,7 @@ def status_of(row: ExperimentRow, *, all_pairs: bool = True) -> Status:
             so_far={},
             disabled=a in row.disabled,
             disabled_because=(row.disabled[a].why or None) if a in row.disabled else None,
+            joined_ms=row.arms_joined_ms.get(a),
         )
         for a, arm in enumerate(config.arms)
     ]
@@ -64,6 +66,12 @@ def status_of(row: ExperimentRow, *, all_pairs: bool = True) -> Status:
         first_results_ms=facts.first_results_ms,
         verdict=verdict,
         warnings=warnings,
+        description=config.description,
+        traffic=config.traffic,
+        shipping=config.arms[row.shipped_arm] if row.state == "shipping" else None,
+        run=number_of(config),
+        started_ms=row.created_ms,
+        earlier_runs=earlier_runs_of(row),
     )
     return with_latest_figures(status, row)
 
@@ -90,7 +98,22 @@ def with_latest_figures(status: Status, row: ExperimentRow) -> Status:
         counts = sentences.entered(status.units), sentences.entered(sum(figures.units))
         details = [each.replace(*counts) for each in verdict.details]
         verdict = replace(verdict, text=verdict.text.replace(*counts), details=details)
-    return replace(status, epoch=row.epoch, units=sum(figures.units), arms=arms, verdict=verdict)
+    appended = [
+        AppendedMetric(
+            row.config.metrics[metric].name,
+            joined_ms,
+            {arm.arm: arm.units - before for arm, before in zip(arms, row.units_before[metric], strict=True)},
+        )
+        for metric, joined_ms in sorted(row.metrics_joined_ms.items())
+    ]
+    return replace(
+        status,
+        epoch=row.epoch,
+        units=sum(figures.units),
+        arms=arms,
+        verdict=verdict,
+        appended_metrics=appended,
+    )
 
 
 def _effects(

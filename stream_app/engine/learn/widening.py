@@ -8,7 +8,7 @@ from stream_app.model.config import ExperimentConfig
 from stream_app.stats.calendar_learner import CalendarLearner
 
 
-def widen(row: ExperimentRow, old: ExperimentConfig, had: CurrentRules) -> None:
+def widen(row: ExperimentRow, old: ExperimentConfig, had: CurrentRules, at_ms: int) -> None:
     """The row has its new configuration, and `had` is what counted under the old one."""
     arms, metrics = len(row.config.arms), len(row.config.metrics)
     more_arms, more_metrics = arms - len(old.arms), metrics - len(old.metrics)
@@ -16,6 +16,8 @@ def widen(row: ExperimentRow, old: ExperimentConfig, had: CurrentRules) -> None:
     learner.grow_from(old, had.learner.state())
     arrivals.grow_from(had.arrivals)
     row.statistics, row.arrivals = pack_arrays(learner.state()), pack_arrays(arrivals.save(""))
+    row.arms_joined_ms |= dict.fromkeys(range(len(old.arms), arms), at_ms)
+    row.metrics_joined_ms |= dict.fromkeys(range(len(old.metrics), metrics), at_ms)
     row.units_before |= dict.fromkeys(range(len(old.metrics), metrics), row.units)
     row.units_before = {metric: units + [0] * more_arms for metric, units in row.units_before.items()}
     row.units, row.closed, row.tickets = (

@@ -7,10 +7,12 @@ import time
 from collections.abc import Iterator, Sequence
 
 from stream_app.engine import pacing
+from stream_app.engine.log.records import Command
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import UnavailableError
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.embedded.pipeline import Pipeline
+from stream_app.service.backend import UnconfirmedError
 from stream_app.service.health import Health
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,15 @@ class EmbeddedWorker:
 
     async def refresh(self) -> None:
         self._pipeline.catch_up()
+
+    async def execute(self, command: Command) -> None:
+        if not self.ready:
+            raise UnavailableError("the data folder cannot be written; retry shortly")
+        try:
+            with self._watching_the_store():
+                self._pipeline.execute(command)
+        except UnavailableError as error:  # a commit can fail after its bytes are on the disk
+            raise UnconfirmedError(str(error)) from None
 
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes]:
         started = time.perf_counter()

@@ -15,6 +15,7 @@ from stream_app.engine.route.reading import Share
 from stream_app.engine.writes import Commit, Partition
 from stream_app.errors import UnavailableError
 from stream_app.runtime.clock import wall_ms
+from stream_app.runtime.kafka import commanding
 from stream_app.runtime.kafka.assign_loop import AssignLoop
 from stream_app.runtime.kafka.bookmarks import Bookmarks
 from stream_app.runtime.kafka.carrier import Carrier
@@ -63,7 +64,7 @@ class KafkaWorker:
             context, self._policies, self._bookmarks, pacer, self._assign.published, self._is_serving
         )
         carrier.hand_over, carrier.deliver = self._assign.hand_over, self._deliver
-        self._stopping = self._is_assigned = False
+        self._stopping = self._is_assigned = self._has_started = False
         self._recorded_at_s = 0.0
         self._committed: dict[Partition, Commit] = {}
         self._committing: asyncio.Task[None] | None = None
@@ -94,6 +95,11 @@ class KafkaWorker:
             await asyncio.wait_for(self._policies.catch_up(), REFRESH_TIMEOUT_S)
         except TimeoutError:
             raise UnavailableError("cannot read the experiments from Kafka; retry shortly") from None
+
+    async def execute(self, command: Command) -> None:
+        if not self._has_started:  # older workers may be running, and its own file has to come first
+            raise UnavailableError("the worker is starting; retry shortly")
+        await commanding.execute(command, self._deployment.settings, self._policies)
 
     async def assign(self, exposures: Sequence[bytes]) -> list[bytes | None]:
         return await self._gateway.assign(exposures)
@@ -162,6 +168,7 @@ class KafkaWorker:
         else:
             position = await asyncio.to_thread(deployment.append, pack(Tick(wall_ms())))
         self._route.start_position = await asyncio.to_thread(self._last_needed, taken, position)
+        self._has_started = True
         member = asyncio.create_task(self._group.run(self._policies))
         while not member.done():
             await asyncio.wait([member], timeout=COMMIT_INTERVAL_S)

@@ -31,7 +31,8 @@ def in_order(
         if row.state in FINAL_STATES:
             return Group.ENDED, 0, name
         status = statuses[name]
-        if status.verdict.kind in NEED_A_DECISION:
+        is_decided = row.state == "shipping" and status.verdict.kind in ("ship", "good_enough")
+        if status.verdict.kind in NEED_A_DECISION and not is_decided:
             return Group.NEED_A_DECISION, NEED_A_DECISION.index(status.verdict.kind), name
         needs_a_look = bool(status.warnings) or any(arm.disabled for arm in status.arms)
         return Group.UNDER_WAY, 0 if needs_a_look else 1, name

@@ -10,11 +10,14 @@ from urllib.parse import urlencode
 
 import jinja2
 
+from stream_app.engine.learn.runs import design_of
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
+from stream_app.model.published import Receipt
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Status
 from stream_app.views import design
+from stream_app.views.commands import sender
 from stream_app.views.effects import effects_table
 from stream_app.views.html import charts
 from stream_app.views.html.colours import arm_colours
@@ -25,6 +28,7 @@ from stream_app.views.so_far import first_results, so_far
 from stream_app.views.verdict_style import details_beside_warnings, tone_of
 
 EXPERIMENTS_A_PAGE = 50
+COMMANDS_A_PAGE = 50
 # With more rows of effects than this, the watched metrics start folded.
 MAX_ROWS_UNFOLDED = 12
 
@@ -57,24 +61,33 @@ _TEMPLATES.globals.update(
 
 
 def report_page(
-    row: ExperimentRow, status: Status, now_ms: int, *, live: bool = False, ready: bool = True
+    row: ExperimentRow,
+    status: Status,
+    now_ms: int,
+    receipts: Sequence[Receipt] = (),
+    *,
+    live: bool = False,
+    ready: bool = True,
 ) -> str:
     """A live page links to the list, and updates itself. `ready` is whether its worker is."""
-    config, effects = row.config, effects_table(row.config, status)
-    colours = arm_colours(config.arms)
+    config, is_present = design_of(row, status.run), status.set_aside_ms is None
+    effects, colours = effects_table(config, status), arm_colours(config.arms)
+    query = {"experiment": config.name} | ({} if is_present else {"run": str(status.run)})
     return _render(
         "report.html",
-        source=f"?{urlencode({'experiment': config.name})}" if live else None,
+        source=f"?{urlencode(query)}" if live else None,
         ready=ready,
         now_ms=now_ms,
         config=config,
-        created_ms=row.created_ms,
+        receipts=receipts,
+        most_commands=COMMANDS_A_PAGE,
+        sender=sender,
         status=status,
         details=details_beside_warnings(status),
         colours=dict(zip(config.arms, colours, strict=True)),
         effects=effects if any(each.estimate is not None for each in status.effects) else None,
         crowded=sum(len(rows) for _, rows in effects) > MAX_ROWS_UNFOLDED,
-        history=charts.history(row, colours) if status.closed else None,
+        history=charts.history(row, colours) if status.closed and is_present else None,
         regret_sentence=regret_sentence(config.metrics[0], status),
         first_results=first_results(status, now_ms),
     )

@@ -1,0 +1,24 @@
+"""An experiment's history of commands."""
+
+from msgspec.structs import replace
+
+from stream_app.engine.policy_table import PolicyTable
+from stream_app.model.published import Receipt
+
+
+def history_of(table: PolicyTable, name: str) -> list[Receipt]:
+    """Oldest first. Of a file that was applied, only this experiment's part."""
+    return [_own_part(receipt, name) for receipt in table.receipts() if name in receipt.experiments]
+
+
+def sender(receipt: Receipt) -> str:
+    return f"{receipt.who}, through {receipt.by}" if receipt.who and receipt.by else receipt.who or receipt.by
+
+
+def _own_part(receipt: Receipt, name: str) -> Receipt:
+    return replace(
+        receipt,
+        command=f"apply {name}" if receipt.command.startswith("apply ") else receipt.command,
+        experiments=[name],
+        changes={name: receipt.changes[name]} if name in receipt.changes else {},
+    )
