@@ -65,6 +65,13 @@ groups:
         annotations:
           summary: The logs have not been cut, and hold events that are older than the retention.
 
+      - alert: ArmstreamNotificationsFailing
+        expr: sum by (job, sink) (increase(armstream_notifications_total{fate!="delivered"}[10m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Notifications to the {{ $labels.sink }} are failing.
+
       # New units, times the last day's outcomes per exposure, say how many outcomes were due.
       - alert: ArmstreamOutcomesStopped
         expr: |

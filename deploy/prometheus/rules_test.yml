@@ -149,6 +149,21 @@ tests:
             exp_annotations: { summary: "The logs have not been cut, and hold events that are older than the retention." }
       - { alertname: ArmstreamRetentionBehind, eval_time: 41m }
 
+  - name: a webhook fails for an hour; one failed write to the topic raises nothing
+    interval: 1m
+    input_series:
+      - { series: 'armstream_notifications_total{job="armstream", instance="a", sink="webhook", fate="failed"}', values: 0+1x60 60x20 }
+      - { series: 'armstream_notifications_total{job="armstream", instance="a", sink="topic", fate="failed"}', values: 0x9 1x70 }
+      - { series: 'armstream_notifications_total{job="armstream", instance="a", sink="topic", fate="delivered"}', values: 0+1x80 }
+    alert_rule_test:
+      - { alertname: ArmstreamNotificationsFailing, eval_time: 14m }
+      - alertname: ArmstreamNotificationsFailing
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: armstream, sink: webhook }
+            exp_annotations: { summary: Notifications to the webhook are failing. }
+      - { alertname: ArmstreamNotificationsFailing, eval_time: 72m }
+
   - name: outcomes stop while units enter, until the experiment is stopped; rare outcomes raise nothing
     interval: 1m
     input_series:

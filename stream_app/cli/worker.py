@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
+from stream_app.cli.notifying import Notifying
 from stream_app.cli.options import Creation, Target, setting, with_option_groups
 from stream_app.errors import ArmstreamError
 
@@ -36,6 +37,7 @@ def worker(
     target: Target,
     creation: Creation,
     access: Access,
+    notifying: Notifying,
     config: Annotated[
         Path | None, setting("config", "Experiments and sources to apply at start.", "FILE")
     ] = None,
@@ -72,6 +74,7 @@ def worker(
     with logs.configured(log_level, log_format == "json"):
         http = HttpSettings(host, port, access.read())
         kept = Retention.parse(retention)
+        webhook = notifying.read()
         defined = read_definitions(config) if config else None
         command = Apply(wall_ms(), defined.experiments, defined.sources, by="--config") if defined else None
         for caution in defined.cautions() if defined else ():
@@ -86,5 +89,5 @@ def worker(
             replicas=creation.replication_factor,
             change_topics=change_topics,
         ) as found:
-            built = worker_for(found, command, session_timeout)
+            built = worker_for(found, command, session_timeout, webhook)
             run_until_signalled(built, http, Keeper(kept, built, target.open).run)

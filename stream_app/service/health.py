@@ -20,6 +20,7 @@ COUNTERS = {
         "Records of a source, by whether they matched, were skipped or were refused.",
         ["source", "fate"],
     ),
+    "notifications": ("Notifications delivered or given up, and attempts that failed.", ["sink", "fate"]),
 }
 
 
@@ -54,6 +55,8 @@ class Health(Collector):
         )
         self.count({("events", kind): 0 for kind in ("exposure", "outcome")})
         self.count({("dead_letters", reason): 0 for reason in get_args(Fault)})
+        for sink in ("topic", "webhook"):
+            self.count({("notifications", sink, fate): 0 for fate in ("delivered", "failed", "given_up")})
 
     def count(self, counts: Mapping[tuple[str, ...], int]) -> None:
         """By a counter's name and its labels."""

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from stream_app.model.events import Decision, Exposure, Outcome
+from stream_app.model.notification import Notification
 from stream_app.model.status import Status
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
@@ -32,6 +33,27 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
             "epoch": 17,
             "reason": "new",
             "ts": 1767225600000,
+        }
+    ],
+    Notification: [
+        {
+            "version": 1,
+            "id": "5f1c0e9a7b3d4c62a8e0f7d91b2c6a34",
+            "type": "verdict_changed",
+            "ts": 1767225600000,
+            "experiment": "checkout",
+            "run": 0,
+            "state": "running",
+            "verdict": {
+                "kind": "racing",
+                "arm": None,
+                "headline": "No winner yet",
+                "text": "No winner yet. Keep it running.",
+                "next_step": "Keep it running.",
+            },
+            "previous": {"kind": "waiting", "arm": None, "run": 0},
+            "guardrail": None,
+            "text": "checkout: No winner yet. Keep it running.",
         }
     ],
     Status: [

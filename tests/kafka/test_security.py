@@ -26,6 +26,7 @@ from stream_app.runtime.kafka.topics import create_missing_topics
 from tests.support.programs import give_up
 from tests.support.token_server import TokenServer
 from tools.kafka.local import KafkaUnavailable, LocalKafka, classpath, free_ports
+from tools.support.receiver import Receiver
 from tools.support.workers import Worker, armstream, eventually, new_prefix
 
 USER, PASSWORD, TOKEN = "armstream", "pa55-w0rd-in-no-log", "t0ken-in-no-log"
@@ -369,3 +370,19 @@ def test_oauth_sessions_are_renewed_without_a_failed_request_or_a_logged_secret(
 def test_a_refused_oauth_login_names_the_cause(secured, tokens, changes, cause):
     settings = {"oauth_token_url": tokens.url, "oauth_scope": "kafka"} | changes
     assert cause in status_error(variables(secured, "OAUTH", **settings))
+
+
+def test_a_worker_whose_acls_lack_the_notifications_topic_says_so_and_still_posts(secured):
+    prefix = granted_prefix(secured)
+    topic = ResourcePattern(Resource.TOPIC, f"{prefix}.notifications")
+    with KafkaAdminClient(bootstrap_servers=secured.address) as admin:
+        denial = ACL(f"User:{USER}", "*", ACLOperation.ALL, ACLPermissionType.DENY, topic)
+        assert not admin.create_acls([denial])["failed"]
+    config = secured.directory / "brief.toml"
+    config.write_text(CONFIG.replace('window = "1h"', 'window = "1s"\ngrace = "1s"'))
+    options = "--topic-prefix", prefix, "--shards", 1, "--config", config
+    with Receiver() as receiver, Worker(*options, env=variables(secured, "LOGIN") | receiver.env) as worker:
+        assert worker.request("/v1/assign", {"experiment": "checkout", "unit": "u"})[0] == 200
+        (told,) = eventually(receiver.accepted)
+    assert told["verdict"]["kind"] == "racing"
+    assert f"topic {prefix}.notifications does not exist, or Kafka's ACLs hide it" in worker.log()

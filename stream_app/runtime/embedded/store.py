@@ -9,7 +9,7 @@ from typing import IO, Literal
 
 from stream_app.errors import ArmstreamError, FormatError, NewerFormatError, UnavailableError
 
-STORE_VERSION = 2  # the tables are those of version 1; the records may be newer
+STORE_VERSION = 2  # the tables of version 1, and perhaps the ledger; the records may be newer
 APPLICATION_ID = int.from_bytes(b"ARMS")
 FILE_NAME = "armstream.sqlite"
 UNFINISHED_NAME = "restoring.sqlite"
@@ -30,6 +30,8 @@ SCHEMA = [
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {STORE_VERSION}",
 ]
+# Made by the first worker that has a webhook.
+LEDGER = "CREATE TABLE IF NOT EXISTS notified (experiment TEXT PRIMARY KEY, data BLOB NOT NULL)"
 
 
 class FolderInUseError(ArmstreamError):
@@ -185,6 +187,16 @@ class Store:
             self._db.execute("DELETE FROM snapshots WHERE shard = ? AND key = ?", (shard, key))
         else:
             self._db.execute("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?)", (shard, key, data))
+
+    def ledger_entries(self) -> dict[str, bytes]:
+        self._db.execute(LEDGER)
+        return dict(self._db.execute(f"SELECT experiment, {DATA} FROM notified"))
+
+    def put_ledger_entry(self, experiment: str, data: bytes | None) -> None:
+        if data is None:
+            self._db.execute("DELETE FROM notified WHERE experiment = ?", (experiment,))
+        else:
+            self._db.execute("INSERT OR REPLACE INTO notified VALUES (?, ?)", (experiment, data))
 
     def _create(self, shards: int) -> None:
         self._db.execute("PRAGMA journal_mode = WAL")

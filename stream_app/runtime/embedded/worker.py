@@ -10,7 +10,10 @@ from stream_app.engine import pacing
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import UnavailableError
 from stream_app.runtime.clock import wall_ms
+from stream_app.runtime.embedded.notifying import FolderLedger
 from stream_app.runtime.embedded.pipeline import Pipeline
+from stream_app.runtime.notify.notifier import keep_notifying
+from stream_app.runtime.notify.webhook import Webhook
 from stream_app.service.health import Health
 
 log = logging.getLogger(__name__)
@@ -19,10 +22,10 @@ log = logging.getLogger(__name__)
 class EmbeddedWorker:
     learns = True
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, webhook: Webhook | None = None) -> None:
         self.health = Health()
         self.ready = True
-        self._pipeline = pipeline
+        self._pipeline, self._webhook = pipeline, webhook
         self._has_news = False
         self._pacer = pacing.Pacer(pipeline.store.shards)
         self._clock_offset_ms = max(wall_ms(), *pipeline.watermarks_ms) - time.monotonic_ns() // 10**6
@@ -52,6 +55,19 @@ class EmbeddedWorker:
         self._has_news = True
 
     async def run(self, stopping: asyncio.Event) -> None:
+        notifying = asyncio.create_task(self._notify())
+        try:
+            await self._keep_ticking(stopping)
+        finally:
+            notifying.cancel()
+            await asyncio.wait([notifying])
+
+    async def _notify(self) -> None:
+        if self._webhook:
+            ledger = FolderLedger(self._pipeline.store)
+            await keep_notifying(ledger.opening, self._webhook, lambda: self.table, self.health)
+
+    async def _keep_ticking(self, stopping: asyncio.Event) -> None:
         while not stopping.is_set():
             started = time.perf_counter()
             self._tick()

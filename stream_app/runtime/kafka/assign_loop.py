@@ -8,6 +8,7 @@ from stream_app.engine.writes import Writes
 from stream_app.errors import FormatError
 from stream_app.runtime.kafka import bookmarks
 from stream_app.runtime.kafka.loop import Context, Loop, until_one_ends, wait_at_most
+from stream_app.runtime.kafka.topics import LEDGER_PREFIX
 from stream_app.runtime.kafka.wire.connection import LONG_WAIT_MS, Connection, connect
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class AssignLoop(Loop):
             parts = {
                 key: data
                 for key, data in stored.items()
-                if key and data and not key.startswith(bookmarks.KEY_PREFIX)
+                if key and data and not key.startswith((bookmarks.KEY_PREFIX, LEDGER_PREFIX))
             }
             for reason in self._stage.load(number, parts):
                 log.warning("%s; replaying the log instead", reason)

@@ -25,7 +25,7 @@ from stream_app.runtime.kafka.admin import REQUEST_TIMEOUT_MS, Admin
 from stream_app.runtime.kafka.piles import find_piles
 from stream_app.runtime.kafka.pinning import check_pin, pin, pinned_topics
 from stream_app.runtime.kafka.settings import KafkaSettings
-from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
+from stream_app.runtime.kafka.topics import LEDGER_PREFIX, MAX_RECORD_BYTES
 from stream_app.runtime.kafka.wire.batches import Opened, batches_of
 from stream_app.runtime.kafka.wire.connection import MissingOffsetError, connect
 from stream_app.runtime.kafka.wire.records import KafkaRecord, Message
@@ -123,7 +123,7 @@ class KafkaDeployment(Deployment):
         return {key.removeprefix(prefix): data for key, data in parts.items()}
 
     def live_snapshot(self, shard: int) -> dict[bytes, bytes]:
-        others = PART_PREFIX, bookmarks.KEY_PREFIX, RESTORE_KEY
+        others = PART_PREFIX, bookmarks.KEY_PREFIX, LEDGER_PREFIX, RESTORE_KEY
         return self._latest_parts(shard, lambda key: not key.startswith(others), None)
 
     def input_offsets(self) -> InputOffsets:

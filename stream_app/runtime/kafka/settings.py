@@ -29,6 +29,7 @@ class Topics:
     policies: str
     snapshots: str
     replies: str
+    notifications: str
 
     @classmethod
     def named(cls, prefix: str = "armstream", **chosen: str | None) -> "Topics":

@@ -2,7 +2,7 @@
 
 import logging
 
-from stream_app.errors import ArmstreamError
+from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.runtime.kafka.admin import Admin, Configs
 from stream_app.runtime.kafka.settings import DEFAULT_SHARDS
 
@@ -10,6 +10,8 @@ log = logging.getLogger(__name__)
 
 MAX_RECORD_BYTES = 8 * 1024 * 1024
 MIN_OUTPUT_RECORD_BYTES = 1_000_000
+# Of the notifications' ledger, in the first partition of the snapshots topic.
+LEDGER_PREFIX = b"notified/"
 _STAMPED: Configs = {"message.timestamp.type": "LogAppendTime"}
 _LARGE: Configs = {"max.message.bytes": MAX_RECORD_BYTES}
 _FOREVER: Configs = {"cleanup.policy": "delete", "retention.ms": -1, "retention.bytes": -1}
@@ -85,7 +87,17 @@ def create_missing_topics(
                 name,
                 min(expiries_ms),
             )
+    _create_notifications_topic(admin, replicas)
     return count
+
+
+def _create_notifications_topic(admin: Admin, replicas: int | None) -> None:
+    """A deployment works without it, as one must whose ACLs name only the other topics."""
+    topic = admin.settings.topics.notifications
+    try:
+        admin.create({topic: (1, {})}, replicas)
+    except UnavailableError as error:
+        log.warning("going on without topic %s: %s", topic, error)
 
 
 def _refuse_compaction(admin: Admin) -> None:

@@ -23,10 +23,12 @@ from stream_app.runtime.kafka.gateway import Gateway
 from stream_app.runtime.kafka.group import Group
 from stream_app.runtime.kafka.learn_loop import LearnLoop
 from stream_app.runtime.kafka.loop import Context, until_one_ends
+from stream_app.runtime.kafka.notifying import NotifyLoop
 from stream_app.runtime.kafka.piles import PileWatch
 from stream_app.runtime.kafka.policies import Policies
 from stream_app.runtime.kafka.route_loop import RouteLoop
 from stream_app.runtime.kafka.wire import bulk
+from stream_app.runtime.notify.webhook import Webhook
 from stream_app.service.health import Health
 
 log = logging.getLogger(__name__)
@@ -39,7 +41,13 @@ UNREADY_WARNING_S = 30.0
 
 
 class KafkaWorker:
-    def __init__(self, deployment: KafkaDeployment, command: Apply | None, session_timeout_s: float) -> None:
+    def __init__(
+        self,
+        deployment: KafkaDeployment,
+        command: Apply | None,
+        session_timeout_s: float,
+        webhook: Webhook | None = None,
+    ) -> None:
         bulk.warm_up()
         settings, shard_log = deployment.settings, deployment.shard_log
         self.health, self.learns = Health(), False
@@ -59,6 +67,7 @@ class KafkaWorker:
         )
         self._bookmarks, self._learn = Bookmarks(context), LearnLoop(context, self._policies)
         self._piles = PileWatch(context)
+        self._notify = NotifyLoop(context, self._policies, webhook)
         self._route = RouteLoop(
             context, self._policies, self._bookmarks, pacer, self._assign.published, self._is_serving
         )
@@ -128,7 +137,7 @@ class KafkaWorker:
 
     async def on_revoked(self) -> None:
         self.learns = self._is_assigned = False
-        await asyncio.gather(self._route.stop(), self._assign.stop(), self._learn.stop())
+        await asyncio.gather(self._route.stop(), self._assign.stop(), self._learn.stop(), self._notify.stop())
         await self._commit()
         self._carrier.finished.clear()
         self.health.forget_partitions()
@@ -146,6 +155,7 @@ class KafkaWorker:
         self._assign.start()
         if self.learns:
             self._learn.start()
+            self._notify.start()
 
     def _deliver(self, reply_to: bytes, lines: bytes) -> bool:
         is_own = self._gateway.deliver(reply_to, lines)
