@@ -34,7 +34,7 @@ def fingerprint(definition: ExperimentConfig | Source) -> int:
     given = {
         field.name: value
         for field in msgspec.structs.fields(definition)
-        if (value := getattr(definition, field.name)) and value != field.default and field.name not in _STAMPS
+        if (value := getattr(definition, field.name)) not in (field.default, {}) and field.name not in _STAMPS
     }
     return xxh3_64_intdigest(msgspec.json.encode(given, order="deterministic"))
 

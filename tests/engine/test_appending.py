@@ -181,3 +181,31 @@ def test_units_that_lose_their_arm_in_mid_window_do_not_dilute_its_effect():
     after = effect(status, "green", "control")
     assert status.closed == 6_000
     assert (after.lower, after.estimate, after.upper) == (before.lower, before.estimate, before.upper)
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_new_arm_is_not_taken_for_broken_while_its_outcomes_are_yet_to_come(is_broken):
+    hour, settings = 3_600_000, {"metrics": [PURCHASE], "window": "6h", "policy": "uniform"}
+    rig, rng, drawn, warned = Rig(design(**settings)), np.random.default_rng(0), [], []
+    for now in range(26):
+        if now == 16:
+            rig.pipeline.execute(Apply(T0 + now * hour, [design(**settings, arms=THREE)]))
+        drawn.append(rig.expose_all(range(now * 900, (now + 1) * 900), now * hour))
+        bought = [
+            {"unit": each["unit"], "metric": "purchase"}
+            for delay, rate in [(3, 0.2), (7, 0.1)]
+            for each in (drawn[now - delay] if now >= delay else [])
+            if rng.random() < rate and not (is_broken and each["arm"] == "blue")
+        ]
+        rig.record_all(bought, now * hour + 1)
+        warned += [(now, warning.code) for warning in rig.advance(now * hour + 2).warnings]
+    assert warned[:1] == ([(21, "no_outcomes")] if is_broken else [])
+
+
+def test_a_new_metric_has_as_long_for_its_first_outcome_as_the_first_ones_had():
+    rig, day = Rig(design(metrics=[PURCHASE], window="7d")), 86_400_000
+    rig.expose_all(range(10))
+    rig.pipeline.execute(Apply(T0 + 2 * day, [design(window="7d")]))
+    for at, first, is_warned in [(2 * day, 10, False), (4 * day, 25_010, True)]:
+        rig.expose_all(range(first, first + (10 if is_warned else 25_000)), at)
+        assert any(warning.metric == "revenue" for warning in rig.advance(at).warnings) == is_warned

@@ -5,7 +5,9 @@ import pytest
 from stream_app.audit.folder import FolderLogs
 from stream_app.audit.replay import replay
 from stream_app.engine.learn import commands
-from stream_app.engine.log.records import Apply, Delete, Restart
+from stream_app.engine.learn.learning import Learn
+from stream_app.engine.log.records import Apply, Change, Delete, Restart, Tallies, read_tally_record
+from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError
 from stream_app.model.events import BadEventError
 from stream_app.runtime.embedded.pipeline import Pipeline
@@ -135,3 +137,65 @@ def test_a_workers_older_file_undoes_nothing_and_a_newer_one_applies():
     rig.pipeline.execute(Delete(T0, "added"))
     assert "added" not in start_with(design("added"))
     assert_replays(rig)
+
+
+@pytest.mark.parametrize(("first", "newer"), [(0.0, 1.0), (1.0, 0.0)])
+def test_a_file_with_no_traffic_is_not_taken_for_one_with_all_of_it(first, newer):
+    rig = Rig(design(traffic=first))
+    rig.apply(design(traffic=0.5))
+    rig.pipeline.execute(Apply(T0, [design(traffic=newer)], by=commands.AT_START))
+    assert rig.status().traffic == newer
+
+
+def test_an_older_file_does_not_undo_what_changed_after_the_end():
+    rig, older = Rig(), design(traffic=0.5, description="older")
+    rig.change("stopped")
+    rig.apply(older)
+    rig.apply(design(description="newer"))
+    rig.pipeline.execute(Apply(T0, [older], by=commands.AT_START))
+    assert rig.status().description == "newer"
+
+
+def test_an_arm_that_is_being_shipped_is_not_disabled_by_its_guardrail():
+    rig = Rig(design(metrics=[{"name": "purchase", "guardrail": 0.1}], policy="uniform"))
+    drawn = rig.expose_all(range(2_000))
+    rig.record_all(purchases([each["unit"] for each in drawn if each["arm"] == "control"]), 1)
+    rig.change("shipping", "green", at=2)
+    assert [rig.advance(at).state for at in (WINDOW + GRACE, 2 * WINDOW)] == ["shipping", "shipped"]
+    assert all(receipt.accepted for receipt in rig.pipeline.table.receipts())
+
+
+def test_the_end_of_shipping_does_not_undo_a_ship_that_came_just_before_it():
+    rig = Rig(design(arms=["control", "green", "blue"]))
+    rig.change("shipping", "green")
+    rig.change("shipped", "blue")
+    with pytest.raises(ArmstreamError, match="no longer due"):
+        rig.pipeline.execute(Change(T0, "shop", "shipped", "green", by=commands.SCHEDULE))
+
+
+def test_one_that_ended_after_its_end_can_be_given_another_and_restarted():
+    rig, day = Rig(design(ends="2026-01-01T01:00:00Z")), 86_400_000
+    rig.change("shipped", "green", at=day)
+    with pytest.raises(ArmstreamError, match="apply a later end"):
+        rig.pipeline.execute(Restart(T0 + day, "shop"))
+    rig.pipeline.execute(Apply(T0 + 9 * day, [design()]))
+    assert rig.status().verdict.headline == "green was shipped on 2026-01-02"
+    rig.pipeline.execute(Restart(T0 + 9 * day, "shop"))
+    assert rig.advance(10 * day).state == "running"
+    assert_replays(rig)
+
+
+def test_a_run_that_is_set_aside_names_the_winner_of_its_last_tallies():
+    rig = Rig(design(arms=["control", "green", "blue"], policy="uniform"))
+    drawn = rig.expose_all(range(900))
+    rig.record_all(purchases([each["unit"] for each in drawn if each["arm"] == "green"]), 1)
+    rig.record_all(purchases(range(90)), 1)
+    rig.advance()
+    table = PolicyTable({})
+    learn, logged = Learn(table), (read_tally_record(data, at) for at, data in rig.store.read("tally"))
+    without_ticks = [record for record in logged if isinstance(record, Apply | Tallies)]
+    for position, record in enumerate([*without_ticks, Restart(T0 + 2 * WINDOW, "shop")]):
+        for key, data in learn.apply(position, record).rows.items():
+            table.offer(key, data)
+    status = table.experiments["shop"].earlier_runs[0].status()
+    assert (status.verdict.arm, status.winner, status.winner_epoch) == ("green", "green", 0)

@@ -94,14 +94,14 @@ def without_superseded(command: Apply, table: PolicyTable) -> Apply:
     ]
     return replace(
         command,
-        experiments=[
-            c
-            for c in command.experiments
-            if c.name not in rows or fingerprint(c) not in rows[c.name].superseded
-        ],
+        experiments=[c for c in command.experiments if not (c.name in rows and _was(rows[c.name], c))],
         sources=kept,
         starts={s.topic: command.starts[s.topic] for s in kept if s.topic in command.starts},
     )
+
+
+def _was(row: ExperimentRow, written: ExperimentConfig) -> bool:
+    return any(fingerprint(each) in row.superseded for each in (written, as_it_would_be(row, written)))
 
 
 def superseding(fingerprints: list[int], replaced: ExperimentConfig | Source) -> list[int]:
@@ -115,14 +115,17 @@ def superseding(fingerprints: list[int], replaced: ExperimentConfig | Source) ->
 
 
 def as_it_would_be(row: ExperimentRow, written: ExperimentConfig) -> ExperimentConfig:
-    """An experiment that has ended keeps the settings of its results. What it serves can still change."""
+    """An experiment that has ended keeps the settings of its results. What it serves can still change.
+
+    So can its end, which would otherwise bar a restart for good.
+    """
     if row.state not in FINAL_STATES:
         return written
     held = row.config.as_written()
     if held.rules < RULES:
         return held
     payloads = {arm: text for arm, text in written.payloads.items() if arm in held.arms}
-    return replace(held, payloads=payloads, description=written.description)
+    return replace(held, payloads=payloads, description=written.description, ends_ms=written.ends_ms)
 
 
 def changes_of(command: Apply, table: PolicyTable) -> dict[str, list[str]]:
@@ -204,12 +207,14 @@ def config_refusal(row: ExperimentRow, config: ExperimentConfig) -> str | None:
 def change_refusal(row: ExperimentRow, change: Change) -> str | None:
     name, arms = row.config.name, row.config.arms
     ships = change.state in ("shipped", "shipping")
-    if change.by == SCHEDULE and change.state not in (row.due, row.state):  # a zombie's repeat
+    is_due = change.state in (row.due, row.state) and change.arm in (None, arms[row.shipped_arm])
+    if change.by == SCHEDULE and not is_due:  # a zombie's repeat, or another command came first
         return f"experiment {name!r} is no longer due to be {change.state}"
     if ships and change.arm not in arms:
         return _no_such_arm(row, change.arm)
     if ships and arms.index(change.arm) in row.disabled:
-        return f"arm {change.arm!r} of experiment {name!r} is disabled; enable it first"
+        remedy = "restart" if row.state in FINAL_STATES else "enable"
+        return f"arm {change.arm!r} of experiment {name!r} is disabled; {remedy} it first"
     shipped = arms[row.shipped_arm] if row.state == "shipped" else None
     # Without a receipt it is an older release's, for which an end was final.
     may_follow = change.state in FINAL_STATES and change.has_receipt

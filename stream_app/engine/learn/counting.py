@@ -145,7 +145,8 @@ class CurrentRules:
         arrivals.sight(rows)
         entered = entered_before, row.units_by_metric()
         times = arrivals.first_drawn_ms, at_ms, row.config.grace_ms
-        ended = arrivals.silences.hear(changes.sum(axis=1), arrivals.counted > counted, entered, times)
+        heard, head_starts_ms = arrivals.counted > counted, row.head_starts_ms(arrivals.first_drawn_ms)
+        ended = arrivals.silences.hear(changes.sum(axis=1), heard, entered, times, head_starts_ms)
         for metric, arm in np.argwhere(ended).tolist():
             if not (row.state in FINAL_STATES or arm in row.disabled or row.config.is_watched_harm(metric)):
                 self.learner.start_afresh(arm, [metric])

@@ -58,12 +58,12 @@ class RunningExperiment:
         self.row.statistics, self.row.arrivals = row.statistics, row.arrivals
         self._built: FirstRules | CurrentRules | None = None
         self._uncounted: list[tuple[list[Tally], list[Sightings]]] = []
-        self._commanded = False
+        self._commanded = self._has_new_state = False
 
     @classmethod
     def create(cls, config: ExperimentConfig, at_ms: int) -> "RunningExperiment":
         experiment = cls(ExperimentRow.new(config, at_ms))
-        experiment._commanded = True
+        experiment._commanded = experiment._has_new_state = True
         return experiment
 
     @property
@@ -91,6 +91,9 @@ class RunningExperiment:
         old = self.row
         self._rules.settle(at_ms)
         self._rules.store()
+        if isinstance(learner := self._rules.learner, CalendarLearner) and learner.race.winner != old.winner:
+            old.winner = int(learner.race.winner)  # by tallies that no tick had folded
+            old.winner_epoch, old.winner_beaten = old.epoch, bool(learner.race.withdrawn >= 0)
         fresh = self.create(replace(with_current_rules(config).as_written(), run=old.config.run + 1), at_ms)
         row = fresh.row
         row.epoch, row.counted_through, row.superseded = old.epoch, old.counted_through, old.superseded
@@ -142,7 +145,8 @@ class RunningExperiment:
         if change.state == "shipping":
             self.reconfigure(with_current_rules(row.config).as_written(), change.at_ms)
             row.shipping_ms = change.at_ms
-        row.state, row.shipped_arm, row.due, self._commanded = change.state, arm, None, True
+        row.state, row.shipped_arm, row.due = change.state, arm, None
+        self._commanded = self._has_new_state = True
         return True
 
     def switch(self, switch: Switch) -> bool:
@@ -192,8 +196,12 @@ class RunningExperiment:
         row, rules, epoch = self.row, self._rules, None
         row.position = position
         if rules.settle(at_ms) or self._commanded:
+            if row.state == "shipping":  # that arm cannot be disabled, so learn would ask for ever
+                row.tripped.pop(row.shipped_arm, None)
             if self._allocate():
-                row.epoch, row.epoch_ms = row.epoch + 1, at_ms
+                row.epoch += 1
+                if row.state not in FINAL_STATES or self._has_new_state:  # it dates the end
+                    row.epoch_ms = at_ms
                 config = row.config if self._commanded else None
                 epoch = Epoch(row.config.name, row.epoch, row.state, row.tickets, row.shipped_arm, config)
                 if isinstance(rules, CurrentRules):
@@ -204,7 +212,7 @@ class RunningExperiment:
                 self._note_what_is_due(rules.learner, at_ms)
             rules.store()
             extend_history(row, rules.learner, at_ms)
-        self._commanded = False
+        self._commanded = self._has_new_state = False
         return epoch
 
     def due_command(self, at_ms: int) -> Change:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from stream_app.engine.log import cells
 from stream_app.model.config import UNIT_MS
-from stream_app.stats.arrays import Bools, Floats, ratio
+from stream_app.stats.arrays import Bools, Floats, Ints, ratio
 from stream_app.stats.memory import Remembered
 from stream_app.stats.silence import EXPECTED_OUTCOMES, scoring_units, surprise
 
@@ -64,8 +64,17 @@ class Silences(Remembered):
         alone = found & (units * others_rate >= EXPECTED_OUTCOMES) & ~found[:, -1:]
         return Stopped(everywhere, alone[:, :-1], units)
 
+    def is_overdue(self, head_starts_ms: Ints, now_ms: int, grace_ms: int) -> Bools:
+        """By metric and arm: whether it has had well over the time that the metric's first outcome took."""
+        return np.asarray(now_ms - self.first_heard_ms - head_starts_ms > QUIET_MS + grace_ms)
+
     def hear(
-        self, changes: Floats, heard: Bools, entered: tuple[Floats, Floats], times: tuple[int, int, int]
+        self,
+        changes: Floats,
+        heard: Bools,
+        entered: tuple[Floats, Floats],
+        times: tuple[int, int, int],
+        head_starts_ms: Ints,
     ) -> Bools:
         """Returns where one arm's silence has ended.
 
@@ -78,7 +87,7 @@ class Silences(Remembered):
         ended = was.alone & heard[:, :-1]
         self.missed_units += ended * was.units[:, :-1]
         # While windows are open, an arm may only be slower, so twice as many outcomes must be missing.
-        is_long = now_ms - self.first_heard_ms > QUIET_MS + grace_ms
+        is_long = self.is_overdue(np.pad(head_starts_ms, [(0, 0), (0, 1)]), now_ms, grace_ms)
         expected = np.maximum(self.closed, is_long * earlier / 2) * ratio(*self._others(earlier))
         begins_late = heard & (self.last_ms == 0) & (expected >= EXPECTED_OUTCOMES)
         np.copyto(self.late_start, np.where(is_long, earlier, self.closed), where=begins_late)

@@ -190,6 +190,12 @@ class ExperimentRow(Record, array_like=False):
             units[metric] -= before
         return units
 
+    def head_starts_ms(self, first_drawn_ms: int) -> NDArray[np.int64]:
+        """[metric, arm]: for how long the metric had counted other arms' units when the arm joined."""
+        began = [self.metrics_joined_ms.get(metric, 0) for metric in range(len(self.config.metrics))]
+        joined = np.array([self.arms_joined_ms.get(arm, 0) for arm in range(len(self.config.arms))])
+        return np.asarray(np.maximum(joined - np.maximum(began, first_drawn_ms)[:, None], 0))
+
     def total(self, metric: int, arm: int) -> float:
         """The sum of the arm's rewards, rounded once."""
         steps = self.sums[metric][arm] + Fraction(self.remainders[metric][arm], PARTS_OF_A_STEP)

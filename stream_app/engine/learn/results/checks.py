@@ -25,6 +25,8 @@ LOST_SHARE = 0.1
 # Units that go on having outcomes at a steady rate have as many just after the window as in it.
 JUST_AFTER_FACTOR = 2
 UNEVEN_SHARE, UNEVEN_SCORE = 0.05, 5.0
+# Until then an appended arm misses fewer outcomes than the others, as fewer of its windows have closed.
+WINDOWS_TO_CATCH_UP = 4
 CAPPED_SHARE, CAPPED_SHARE_TO_HOLD = 0.25, 0.5
 WIDE_RANGE = 28  # times a typical large value; a cap at the 99th percentile of order values is about 3
 UNITS_FOR_A_RANGE = 100
@@ -107,7 +109,8 @@ class _MetricCheck:
         facts, name, arrivals = self._facts, self._metric.name, self._arrivals
         enough = UNITS_FOR_A_WATCHED_OUTCOME if self._index else UNITS_FOR_AN_OUTCOME
         wait_ms = QUIET_MS if self._similar or arrivals.unmatched[self._index] else FIRST_OUTCOME_MS
-        has_waited = facts.now_ms - arrivals.first_drawn_ms > wait_ms + self._config.grace_ms
+        began_ms = max(arrivals.first_drawn_ms, facts.row.metrics_joined_ms.get(self._index, 0))
+        has_waited = facts.now_ms - began_ms > wait_ms + self._config.grace_ms
         is_overdue = arrivals.silences.closed[self._index, -1] >= enough or (
             has_waited and facts.so_far.units[self._index].sum() >= enough * OPEN_UNITS_FACTOR
         )
@@ -135,11 +138,16 @@ class _MetricCheck:
     def _silent_arms(self) -> Iterator[DataWarning]:
         facts, index = self._facts, self._index
         closed, so_far = facts.closed, facts.so_far
-        silent = silent_arms(closed.units[index], closed.sums[index], closed.squares[index])
-        silent |= silent_arms(so_far.units[index] / 2, so_far.sums[index], so_far.squares[index])
+        # An appended arm's open units are younger than the others', so their outcomes may be yet to come.
+        head_starts_ms = facts.row.head_starts_ms(self._arrivals.first_drawn_ms)
+        is_overdue = self._arrivals.silences.is_overdue(head_starts_ms, facts.now_ms, self._config.grace_ms)
+        has_had_time = (is_overdue | (head_starts_ms == 0))[index]
+        silent = silent_arms(so_far.units[index] / 2, so_far.sums[index], so_far.squares[index])
+        silent &= has_had_time
+        silent |= silent_arms(closed.units[index], closed.sums[index], closed.squares[index])
         silent &= so_far.squares[index] <= 0
         if index == 0 and self._metric.better == "lower":
-            silent |= silent_arms(
+            silent |= has_had_time & silent_arms(
                 so_far.units[0] / 2, so_far.sums[0] / 2, so_far.squares[0] / 2, or_nearly=True
             )
         silent &= facts.enabled
@@ -184,6 +192,9 @@ class _MetricCheck:
         uneven &= (
             (shares[:, None] - shares >= UNEVEN_SHARE) & self._facts.enabled & self._facts.enabled[:, None]
         )
+        caught_up_ms = self._facts.now_ms - WINDOWS_TO_CATCH_UP * self._facts.wait_ms(self._index)
+        for arm, joined_ms in self._facts.row.arms_joined_ms.items():
+            uneven[:, arm] &= joined_ms < caught_up_ms
         if uneven.any():
             more, less = np.unravel_index(((shares[:, None] - shares) * uneven).argmax(), uneven.shape)
             arms = self._config.arms
