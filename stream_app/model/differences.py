@@ -48,7 +48,7 @@ def _settings(config: ExperimentConfig) -> dict[str, str]:
         "weights": " / ".join(map(wording.setting_percent, config.weights)),
         "layer": config.layer,
         **{f"overrides.{unit}": arm for unit, arm in config.overrides.items()},
-        **{f"exclude.{name}": ", ".join(values) for name, values in config.exclude.items()},
+        **{f"exclude.{name}": ", ".join(map(repr, values)) for name, values in config.exclude.items()},
         **{f"payloads.{arm}": text for arm, text in config.payloads.items()},
         "ends": config.ends_ms and wording.date_and_time(config.ends_ms),
     }

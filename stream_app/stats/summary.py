@@ -144,7 +144,7 @@ def summarise(evidence: Evidence, confidence: float, paper: tuple[Floats, Floats
         *lifts(evidence, confidence, effect),
         means=np.where(counts > 0, evidence.means() * evidence.spans, np.nan),
         variances=np.where(counts > 1, evidence.variances() * evidence.spans**2, np.nan),
-        regret=Interval(*((evidence.counts * gap).sum(axis=-1) for gap in gaps)),
+        regret=Interval(*(evidence.counts * np.where(evidence.counts > 0, gaps, 0)).sum(axis=-1)),
         even_split_regret=(evidence.units * gaps.estimate).mean(axis=-1),
         sample_ratio_p=p_value[()],
         sample_ratio_mismatch=p_value < MISMATCH_LEVEL,

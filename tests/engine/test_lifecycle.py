@@ -189,7 +189,7 @@ def test_a_run_that_is_set_aside_names_the_winner_of_its_last_tallies():
     rig = Rig(design(arms=["control", "green", "blue"], policy="uniform"))
     drawn = rig.expose_all(range(900))
     rig.record_all(purchases([each["unit"] for each in drawn if each["arm"] == "green"]), 1)
-    rig.record_all(purchases(range(90)), 1)
+    rig.record_all(purchases(range(0, 900, 5)), 1)
     rig.advance()
     table = PolicyTable({})
     learn, logged = Learn(table), (read_tally_record(data, at) for at, data in rig.store.read("tally"))
@@ -199,3 +199,9 @@ def test_a_run_that_is_set_aside_names_the_winner_of_its_last_tallies():
             table.offer(key, data)
     status = table.experiments["shop"].earlier_runs[0].status()
     assert (status.verdict.arm, status.winner, status.winner_epoch) == ("green", "green", 0)
+
+
+def test_a_file_that_only_splits_an_excluded_value_is_a_change():
+    rig = Rig(design(exclude={"plan": "staff, trial"}))
+    split = Apply(T0, [design(exclude={"plan": ["staff", "trial"]})], by=commands.AT_START)
+    assert not commands.is_idle(split, rig.pipeline.table)
