@@ -216,7 +216,7 @@ class LearningCheck:
                 raise Difference(f"{copy} belongs to no experiment that the tally log creates")
             if made is None:
                 row = PolicyTable({name: self._recomputed[name]}).stored_experiments()[name]
-                made = Epoch(name, row.epoch, row.state, row.tickets, row.shipped_arm, None)
+                made = row.current_epoch(None)
             if mismatch := first_mismatch(copy.epoch, made, COMMANDED_FIELDS):
                 raise Difference(f"{copy} {mismatch}")
         self._counts.epochs.unchecked += bool(copies)

@@ -134,7 +134,10 @@ class PolicyTable:
             and (live.state, len(live.propensities)) == (row.state, arms)
         ):
             tickets = [round(share * TICKETS) for share in live.propensities.values()]
-            row = replace(row, epoch=live.epoch, tickets=tickets)
+            by_segment = [[round(share * TICKETS) for share in own] for own in live.segments or []]
+            row = replace(
+                row, epoch=live.epoch, tickets=tickets, segment_tickets=by_segment or row.segment_tickets
+            )
         position, figures = self._figures.get(name, (-1, None))
         if (
             figures

@@ -5,17 +5,22 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
+from itertools import compress
 from math import inf
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 from stream_app.errors import ArmstreamError
-from stream_app.model import audience
+from stream_app.model import audience, segments
 from stream_app.model.audience import Attribute, Layer, Text
 
 MAX_ARMS = 100
 MAX_METRICS = 20
+MAX_RATIOS = 10
+MAX_COVARIATES = 4
+# Of segments x arms x (arms + 4) x (metrics + 8), which the size of an experiment's statistics goes by.
+MAX_SEGMENTED_SIZE = 200_000
 MAX_WINDOWS = 5  # distinct lengths in one experiment
 MAX_EXPERIMENTS = 2_000  # that have not ended
 MAX_RUNS = 20_000  # of all experiments together, deleted ones too
@@ -55,9 +60,12 @@ WEIGHTED_POLICIES = ("uniform", "external")
 MIN_WEIGHT_SHARE = 1e-6
 
 
+MetricKind = Literal["conversion", "sum", "ratio"]
+
+
 class Metric(msgspec.Struct, frozen=True):
     name: str
-    kind: Literal["conversion", "sum"] = "conversion"
+    kind: MetricKind = "conversion"
     range: tuple[float, float] = (0.0, 1.0)
     better: Literal["higher", "lower"] = "higher"
     window_ms: int | None = None  # if it is not the experiment's
@@ -70,6 +78,13 @@ class Metric(msgspec.Struct, frozen=True):
             return 1.0
         largest = Decimal(max(-self.range[0], self.range[1]))
         return float(Decimal(10) ** (Decimal(2**31 - 1) / largest).adjusted())
+
+
+class Ratio(Metric, frozen=True):
+    """The mean of one metric over that of another. No outcome has its name, and it has no range."""
+
+    of: int = 0  # a metric's id
+    per: int = 0
 
 
 class MetricGroup(NamedTuple):
@@ -102,6 +117,10 @@ class ExperimentConfig(msgspec.Struct, frozen=True):
     payloads: dict[str, str] = {}  # by arm, as JSON
     description: str = ""
     ends_ms: int = 0  # 0 is never
+    segments: dict[str, tuple[str, ...]] = {}  # by attribute
+    personalise: bool = False
+    ratios: tuple[Ratio, ...] = ()
+    covariates: dict[str, str] = {}  # by metric, in the metrics' order: an attribute
     # learn stamps these, and no file has them.
     run: int = 0  # how often its name has begun afresh
     first_arms: int = 0  # how many the run began with, if it now has more
@@ -119,6 +138,21 @@ class ExperimentConfig(msgspec.Struct, frozen=True):
         for index, metric in enumerate(self.metrics):
             ids.setdefault((self.window_of(metric), self.first_epoch_of(index)), []).append(index)
         return [MetricGroup(*key, own) for key, own in ids.items()]
+
+    @property
+    def reported(self) -> tuple[Metric, ...]:
+        """All that has effects."""
+        return *self.metrics, *self.ratios
+
+    @property
+    def segment_count(self) -> int:
+        """1 without segments."""
+        return segments.count_of(self.segments)
+
+    @property
+    def covariate_ids(self) -> list[int]:
+        """Those of the metrics that have one."""
+        return [index for index, metric in enumerate(self.metrics) if metric.name in self.covariates]
 
     @property
     def is_external(self) -> bool:
@@ -177,6 +211,7 @@ def frozen_field_changed(old: ExperimentConfig, new: ExperimentConfig) -> str | 
     before, after = _frozen_fields(old), _frozen_fields(new)
     if new.rules > FIRST_RULES:
         after |= {"arms": new.arms[: len(old.arms)], "metrics": _unguarded(new.metrics[: len(old.metrics)])}
+        after["ratio metrics"] = _unguarded(new.ratios[: len(old.ratios)])
         if old.layer and new.layer and new.layer.holds(old.layer):
             after["layer"] = old.layer
     return next((name for name in before if before[name] != after[name]), None)
@@ -190,6 +225,9 @@ def _frozen_fields(config: ExperimentConfig) -> dict[str, object]:
         "confidence": config.confidence,
         "policy": config.is_external,
         "layer": config.layer,
+        "ratio metrics": _unguarded(config.ratios),
+        "segments": config.segments,
+        "personalise": config.personalise,
     }
 
 
@@ -265,11 +303,13 @@ def parse_cycle_ms(text: object, window_ms: int) -> int:
 
 class MetricTable(msgspec.Struct):
     name: str
-    kind: Literal["conversion", "sum"] = "conversion"
+    kind: MetricKind = "conversion"
     range: tuple[float, float] = (0.0, 1.0)
     better: Literal["higher", "lower"] = "higher"
     window: Any = None
     guardrail: float | None = None
+    of: str | None = None
+    per: str | None = None
 
 
 class ExperimentTable(msgspec.Struct):
@@ -292,6 +332,9 @@ class ExperimentTable(msgspec.Struct):
     payloads: dict[str, Any] = {}
     description: Annotated[str, msgspec.Meta(max_length=MAX_DESCRIPTION_CHARS)] = ""
     ends: Any = None
+    segments: dict[Text, list[Attribute]] = {}
+    personalise: bool = False
+    covariates: dict[str, Text] = {}
 
 
 def _build_experiment(name: str, table: Any) -> ExperimentConfig:
@@ -299,8 +342,7 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
     given = msgspec.convert(table, ExperimentTable)
     window_ms = parse_duration_ms("window", given.window)
     check_range("window, in ms,", window_ms, 1, MAX_WINDOW_MS)
-    check_range("the number of metrics", len(given.metrics), 1, MAX_METRICS)
-    metrics = tuple(_build_metric(metric, window_ms) for metric in given.metrics)
+    metrics, ratios = _build_metrics(given.metrics, window_ms)
     config = ExperimentConfig(
         name=name,
         arms=given.arms,
@@ -315,11 +357,12 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
         cycle_ms=parse_cycle_ms(given.cycle, metrics[0].window_ms or window_ms),
         tolerance=given.tolerance,
         rules=RULES,
+        ratios=ratios,
     )
     check_range("the number of arms", len(config.arms), 2, MAX_ARMS)
     check_range("the number of different windows", len(config.windows()), 1, MAX_WINDOWS)
     check_names("an arm", config.arms)
-    check_names("a metric", [metric.name for metric in config.metrics])
+    check_names("a metric", [metric.name for metric in config.reported])
     check_range("skew, in ms,", config.skew_ms, 0, MAX_SKEW_MS)
     check_range("tolerance, a share of the control's mean,", config.tolerance, 0, 1)
     check_range("grace, in ms,", config.grace_ms, 0, MAX_GRACE_MS)
@@ -334,7 +377,7 @@ def _build_experiment(name: str, table: Any) -> ExperimentConfig:
         raise ArmstreamError(f"policy 'exp3e-paper' needs 2 arms, not {len(config.arms)}; use 'exp3eg-paper'")
     if given.weights is not None:
         config = msgspec.structs.replace(config, weights=_shares_of(given.weights, config))
-    config = _with_audience(config, given)
+    config = _with_covariates(_with_segments(_with_audience(config, given), given), given)
     check_range(
         "the size of its definition, in bytes,", len(msgspec.json.encode(config)), 0, MAX_DEFINITION_BYTES
     )
@@ -371,6 +414,35 @@ def _with_audience(config: ExperimentConfig, given: ExperimentTable) -> Experime
     )
 
 
+def _with_segments(config: ExperimentConfig, given: ExperimentTable) -> ExperimentConfig:
+    config = msgspec.structs.replace(
+        config, segments=segments.declared(given.segments), personalise=given.personalise
+    )
+    if config.personalise and not config.segments:
+        raise ArmstreamError('personalise needs segments, such as segments = { platform = ["ios", "web"] }')
+    if config.personalise and config.policy != POLICY_NAMES[0]:
+        raise ArmstreamError(f"personalise needs the default policy, not {config.policy!r}")
+    arms, metrics = len(config.arms), len(config.reported)
+    most = MAX_SEGMENTED_SIZE // (arms * (arms + 4) * (metrics + 8))
+    if config.segments and config.segment_count > most:
+        raise ArmstreamError(
+            f"segments makes {config.segment_count} segments; with {arms} arms and {metrics} "
+            f"metric{'s' * (metrics > 1)} the limit is {most}"
+        )
+    return config
+
+
+def _with_covariates(config: ExperimentConfig, given: ExperimentTable) -> ExperimentConfig:
+    check_range("the number of covariates", len(given.covariates), 0, MAX_COVARIATES)
+    names = [metric.name for metric in config.metrics]
+    for name in (name for name in given.covariates if name not in names):
+        is_ratio = any(name == ratio.name for ratio in config.ratios)
+        why = "is a ratio, and so has no prediction" if is_ratio else f"is no metric{suggestion(name, names)}"
+        raise ArmstreamError(f"covariates names {name[:MAX_NAME_CHARS]!r}, which {why}")
+    covariates = {name: given.covariates[name] for name in names if name in given.covariates}
+    return msgspec.structs.replace(config, covariates=covariates)
+
+
 def _shares_of(weights: Any, config: ExperimentConfig) -> tuple[float, ...]:
     if config.policy not in WEIGHTED_POLICIES:
         raise ArmstreamError(
@@ -392,15 +464,58 @@ def _shares_of(weights: Any, config: ExperimentConfig) -> tuple[float, ...]:
     return tuple(number / total for number in numbers)
 
 
-def _build_metric(table: dict[str, Any], usual_window_ms: int) -> Metric:
+def _build_metrics(
+    tables: list[dict[str, Any]], usual_window_ms: int
+) -> tuple[tuple[Metric, ...], tuple[Ratio, ...]]:
+    is_ratio = [str(table.get("kind")).lower() == "ratio" for table in tables]
+    if any(is_ratio[:1]):
+        raise ArmstreamError(
+            "the first metric steers traffic, so it cannot be a ratio, which an arm can raise by losing what "
+            "it divides by; list one of its parts first"
+        )
+    check_range("the number of metrics", len(tables) - sum(is_ratio), 1, MAX_METRICS)
+    check_range("the number of ratio metrics", sum(is_ratio), 0, MAX_RATIOS)
+    plain = (table for table, skipped in zip(tables, is_ratio, strict=True) if not skipped)
+    metrics = tuple(_build_metric(table, usual_window_ms) for table in plain)
+    return metrics, tuple(_build_ratio(table, metrics) for table in compress(tables, is_ratio))
+
+
+def _read_metric(table: dict[str, Any]) -> MetricTable:
     refuse_unknown_keys(table, MetricTable.__struct_fields__)
     words = {key: str(table[key]).lower() for key in ("kind", "better") if key in table}
     given = msgspec.convert(table | words, MetricTable)
     with naming(f"metric {given.name!r}"):
-        window_ms = usual_window_ms if given.window is None else parse_duration_ms("window", given.window)
-        check_range("window, in ms,", window_ms, 1, MAX_WINDOW_MS)
         if given.guardrail is not None:
             check_range("guardrail, a share of the control's mean,", given.guardrail, 0, MAX_GUARDRAIL)
+        if {given.kind == "ratio", given.of is not None, given.per is not None} == {True, False}:
+            raise ArmstreamError('kind = "ratio", of = "METRIC" and per = "METRIC" go together')
+    return given
+
+
+def _build_ratio(table: dict[str, Any], metrics: tuple[Metric, ...]) -> Ratio:
+    given, names = _read_metric(table), [metric.name for metric in metrics]
+    with naming(f"metric {given.name!r}"):
+        for key in table.keys() & {"range", "window"}:
+            raise ArmstreamError(f"a ratio has no {key} of its own; set it on its parts")
+        for part in (str(part) for part in (given.of, given.per) if part not in names):
+            hint = suggestion(part, names)
+            raise ArmstreamError(f"{part[:MAX_NAME_CHARS]!r} is none of the conversions and sums{hint}")
+        of, per = names.index(str(given.of)), names.index(str(given.per))
+        if of == per:
+            raise ArmstreamError("of and per name the same metric")
+        if metrics[of].window_ms != metrics[per].window_ms:
+            raise ArmstreamError(f"{given.of!r} and {given.per!r} must have the same window")
+        if metrics[per].range[0] < 0:
+            raise ArmstreamError(f"it divides by {given.per!r}, whose range must then start at 0")
+    window_ms = metrics[of].window_ms
+    return Ratio(given.name, "ratio", (0.0, 0.0), given.better, window_ms, given.guardrail, of, per)
+
+
+def _build_metric(table: dict[str, Any], usual_window_ms: int) -> Metric:
+    given = _read_metric(table)
+    with naming(f"metric {given.name!r}"):
+        window_ms = usual_window_ms if given.window is None else parse_duration_ms("window", given.window)
+        check_range("window, in ms,", window_ms, 1, MAX_WINDOW_MS)
     own_window_ms = None if window_ms == usual_window_ms else window_ms
     metric = Metric(given.name, given.kind, given.range, given.better, own_window_ms, given.guardrail)
     if (metric.kind == "sum") != ("range" in table):

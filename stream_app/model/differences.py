@@ -6,7 +6,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from stream_app.model import wording
-from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.config import ExperimentConfig, Metric, Ratio
 from stream_app.model.sources import Source, rule_name
 
 MAX_VALUE_CHARS = 120
@@ -42,7 +42,7 @@ def fingerprint(definition: ExperimentConfig | Source) -> int:
 def _settings(config: ExperimentConfig) -> dict[str, str]:
     settings = {
         "arms": ", ".join(config.arms),
-        **{f"metric {metric.name}": _metric(config, metric) for metric in config.metrics},
+        **{f"metric {metric.name}": _metric(config, metric) for metric in config.reported},
         **{key: wording.duration(getattr(config, f"{key}_ms")) for key in ("window", "grace", "skew")},
         "cycle": config.cycle_ms and wording.duration(config.cycle_ms),
         "weights": " / ".join(map(wording.setting_percent, config.weights)),
@@ -50,6 +50,9 @@ def _settings(config: ExperimentConfig) -> dict[str, str]:
         **{f"overrides.{unit}": arm for unit, arm in config.overrides.items()},
         **{f"exclude.{name}": ", ".join(map(repr, values)) for name, values in config.exclude.items()},
         **{f"payloads.{arm}": text for arm, text in config.payloads.items()},
+        **{f"segments.{name}": ", ".join(values) for name, values in config.segments.items()},
+        "personalise": config.personalise and "true",
+        **{f"covariates.{metric}": name for metric, name in config.covariates.items()},
         "ends": config.ends_ms and wording.date_and_time(config.ends_ms),
     }
     plain = (
@@ -77,6 +80,8 @@ def _source_settings(source: Source) -> dict[str, str]:
 
 def _metric(config: ExperimentConfig, metric: Metric) -> str:
     kind = "sum in [{:g}, {:g}]".format(*metric.range) if metric.kind == "sum" else metric.kind
+    if isinstance(metric, Ratio):
+        kind = f"{config.metrics[metric.of].name} per {config.metrics[metric.per].name}"
     guardrail = "" if metric.guardrail is None else f", guardrail {metric.guardrail:g}"
     return (
         f"{kind}, {metric.better} is better, window {wording.duration(config.window_of(metric))}{guardrail}"

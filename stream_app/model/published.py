@@ -19,6 +19,8 @@ class LivePolicy(msgspec.Struct):
     epoch: int
     propensities: dict[str, float]
     active: list[str]
+    # By segment and arm, where segments have their own. `propensities` is then their mix.
+    segments: list[list[float]] | msgspec.UnsetType = msgspec.UNSET
     version: Literal[1] = 1
 
 

@@ -30,6 +30,7 @@ class ArmStatus(msgspec.Struct):
     propensity: float
     active: bool
     # By metric, over closed units. Drift biases differences of plain means: compare arms by `effects`.
+    # A ratio has a mean alone.
     totals: dict[str, float]
     means: dict[str, float | None]
     variances: dict[str, float | None]
@@ -113,6 +114,13 @@ class Harm(msgspec.Struct):
     is_recent: bool = False  # whether these are of the latest period alone, where it is proven
 
 
+class Dissent(msgspec.Struct):
+    """A segment in which `arm` is proven to be better than the verdict's arm, or than the leader."""
+
+    segment: dict[str, str]
+    arm: str
+
+
 class Verdict(msgspec.Struct):
     """`text` is the headline, the details and the next step, in that order."""
 
@@ -124,6 +132,7 @@ class Verdict(msgspec.Struct):
     next_step: str
     lead: Lead | None = None
     harms: list[Harm] = []
+    dissent: list[Dissent] = []
 
 
 class DataWarning(msgspec.Struct):
@@ -131,6 +140,26 @@ class DataWarning(msgspec.Struct):
     text: str
     metric: str | None
     holds_back: bool  # whether it could explain the result, so that there is no winner while it lasts
+
+
+class SegmentStatus(msgspec.Struct):
+    """The intervals of all segments hold together, and so do their verdicts."""
+
+    segment: dict[str, str]  # by attribute
+    arms: list[ArmStatus]
+    effects: list[Effect]  # with nothing known of `recent`
+    verdict: Verdict
+    best_arm: str  # the one to give it, on what is known so far. Only its verdict says whether that is proven
+    shipped: str | None
+
+
+class SegmentGain(msgspec.Struct):
+    """Each segment's `best_arm` minus the best single arm, on the first metric, over all units."""
+
+    versus: str
+    estimate: float  # is flattered by the picking of the arms. The interval allows for that
+    lower: float
+    upper: float
 
 
 class Status(msgspec.Struct):
@@ -165,6 +194,8 @@ class Status(msgspec.Struct):
     started_ms: int = 0
     set_aside_ms: int | None = None  # of an earlier run
     earlier_runs: list[Run] = []
+    segments: list[SegmentStatus] = []
+    segment_gain: SegmentGain | None = None  # null while one arm looks the best for all
 
     def units_counted(self, arm: ArmStatus, metric: str) -> int:
         return next(

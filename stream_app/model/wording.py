@@ -64,7 +64,7 @@ def effect_factor(metric: Metric) -> int:
 
 
 def effect_unit(metric: Metric) -> str:
-    return "percentage points" if metric.kind == "conversion" else "per unit"
+    return {"conversion": "percentage points", "sum": "per unit", "ratio": "in the ratio"}[metric.kind]
 
 
 def estimates(some: Sequence[Estimate], factor: int = 1, *, signed: bool = False) -> list[tuple[str, str]]:

@@ -16,7 +16,7 @@ from stream_app.simulation.scoring import Scores, score
 from stream_app.simulation.verdicts import time_by
 from stream_app.simulation.world import World
 from stream_app.stats.arrays import Floats
-from stream_app.stats.pace import MAX_COHORTS
+from stream_app.stats.capacity import MAX_COHORTS
 from stream_app.stats.policies.base import MAX_ARMS
 
 DEFAULT_EPOCHS = 200

@@ -2,30 +2,33 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.model.config import ExperimentConfig
-from stream_app.stats import external, pairs, steering
-from stream_app.stats.arrays import Bools, Floats, normalised
+from stream_app.stats import external, extras, pairs, steering
+from stream_app.stats.arrays import Bools, Floats, Ints, normalised
+from stream_app.stats.capacity import capacity_of
 from stream_app.stats.cohorts import Closed, Place
 from stream_app.stats.contest import Contest, winner_level
 from stream_app.stats.cycle import Cycle
 from stream_app.stats.evidence import Evidence, scales_of
-from stream_app.stats.floors import CycleFloors, raised_to, watch_floors
+from stream_app.stats.extras import Extras
+from stream_app.stats.floors import CycleFloors, raised_to, watch_floors, watched_arms
 from stream_app.stats.growth import widened_learner
 from stream_app.stats.learner import Allocation, Learner
 from stream_app.stats.memory import Remembered, State
-from stream_app.stats.pace import Pace, capacity_of
+from stream_app.stats.pace import Pace
 from stream_app.stats.policies import POLICIES, Policy
-from stream_app.stats.race import NOBODY, Race, has_changed
+from stream_app.stats.race import CHANGE_LEVEL, NOBODY, Race, has_changed
+from stream_app.stats.ratios import RatioEvidence
 from stream_app.stats.sample_ratio import MISMATCH_LEVEL
 from stream_app.stats.silence import silent_arms
 from stream_app.stats.stretches import Stretches
-from stream_app.stats.summary import Interval, Summary, effects, pair_level, summarise
+from stream_app.stats.summary import Interval, Summary, pair_level
 from stream_app.stats.window import Window
 
 _SHORTEST_SHARE = 1 / 512
@@ -39,7 +42,11 @@ _METRIC_AXES = {
 
 
 # Those of a saved state that say which arms are named.
-CLAIMS = ("calendar.race.winner", "calendar.race.good_enough", "calendar.race.withdrawn")
+CLAIMS = tuple(
+    f"calendar.{race}.{claim}"
+    for race in ("race", "segment_race")
+    for claim in ("winner", "good_enough", "withdrawn")
+)
 _OPEN_SUMS = ".cohorts.sums"
 
 
@@ -49,7 +56,7 @@ def is_read_alone(name: str) -> bool:
 
 
 def open_sums(config: ExperimentConfig, saved: Callable[[str], Floats]) -> Floats:
-    """[M, K]: what the units whose windows are open have scored so far, by a learner's saved state."""
+    """[..., M, K]: what the units whose windows are open have scored so far, by a learner's saved state."""
     windows = range(len(config.metric_groups()))
     return _by_metric(config, [saved(f"window{index}{_OPEN_SUMS}").sum(axis=0) for index in windows], -2)
 
@@ -65,13 +72,21 @@ def _flow_of(config: ExperimentConfig) -> tuple[object, ...]:
     return config.arms, config.weights, config.traffic, config.layer
 
 
+class Course(NamedTuple):
+    """A race, and the recent stretches by which its claims are reviewed."""
+
+    race: Race
+    recent: Stretches
+
+
 class CalendarLearner(Learner, Remembered):
     """Tell it of units as they `enter`, of outcomes as they are `sighted`, and of windows as they `close`.
 
     Then `advance` its clock, and `allocate`. `evidence` is that of the first metric's window.
     """
 
-    REMEMBERED = (
+    window_type = Window
+    REMEMBERED: ClassVar[tuple[str, ...]] = (
         *("now_ms", "paused_ms", "resumed_ms", "first_epoch", "entered", "enabled", "fresh_epochs"),
         *("cut_epochs", "floors", "pace", "cycle", "race", "recent"),
     )
@@ -85,22 +100,22 @@ class CalendarLearner(Learner, Remembered):
         super().__init__(arms, first, policy or config.allocation, *settings, runs, config.weights)
         self.config, shape, room = config, self.settings.runs, capacity_of(config)
         evidence = [self.evidence, *(Evidence(arms, some, shape) for some in others)]
-        self.windows = [
-            Window(group, own, room.watched_moments, room.cohorts)
-            for group, own in zip(groups, evidence, strict=True)
-        ]
         for own in evidence:
             own.first_arms = config.first_arms or arms
+        self.windows = [self.window_type(config, *each, room) for each in zip(groups, evidence, strict=True)]
+        self.ratios = self._in_order([window.ratios for window in self.windows])
         self.cut_epochs = np.full(arms, -1)  # by arm: the last that had drawn units when it was disabled
         self.now_ms = self.paused_ms = self.resumed_ms = 0
         self.first_epoch = 0  # earlier ones were drawn under the first rules
         self.entered, self.enabled = np.zeros((*shape, arms)), np.ones((*shape, arms), bool)
         self.fresh_epochs = np.zeros((len(scales), arms), np.int64)  # from which recent stretches count
         self.floors = CycleFloors(arms, shape)
-        self.pace = Pace(self.windows, room.cohorts)
-        self.cycle = Cycle(config.cycle_ms, 0, arms, shape)
+        self.pace = Pace(self.windows, room.cohorts, config.segment_count if config.personalise else 1)
+        self.cycle = Cycle(config.cycle_ms, 0, arms, self.windows[0].cohorts.leading)
         self.race = Race(arms, first[0].sign, config.confidence, config.tolerance, shape)
         self.recent = Stretches((*shape, 4, arms, arms), room.moments, _SHORTEST_SHARE)
+        self._steered = Course(self.race, self.recent)
+        self.courses = [self._steered]
         self._level, self._sign = winner_level(arms, config.confidence), first[0].sign
         self._split_check, self._lasting_mismatch = external.SplitCheck(arms), external.LastingMismatch(arms)
         self._external_floors = {window: external.Floors(arms) for window in self.windows}
@@ -109,19 +124,20 @@ class CalendarLearner(Learner, Remembered):
         self, epoch: int, propensities: Floats, counts: Floats, drawn_ms: int, inverse: Floats | None = None
     ) -> None:
         """`inverse` has the sums of external.py, if another system drew the units."""
+        by_arm = self.windows[0].cohorts.pooled(counts)
         if inverse is not None:
-            self._split_check.enter(counts, inverse, self._declared(propensities))
-        self.entered = self.entered + counts
+            self._split_check.enter(by_arm, external.pooled(inverse), self._declared(propensities))
+        self.entered = self.entered + by_arm
         self.now_ms = max(self.now_ms, drawn_ms)
-        self.pace.count(counts)
+        self.pace.count(by_arm)
         cycle = self.cycle
-        if cycle and epoch >= cycle.first_epoch and cycle.enter(float(counts.sum(axis=-1).mean()), drawn_ms):
+        if cycle and epoch >= cycle.first_epoch and cycle.enter(float(by_arm.sum(axis=-1).mean()), drawn_ms):
             self.floors.hedge_all(self.pace.epoch + 1)
         # The units of the first rules are one cohort of many propensities, so they do not steer.
         steers = epoch >= max(self.first_epoch, self.clean_epoch)
         for window in (window for window in self.windows if epoch >= window.first_epoch):
             window.cohorts.enter(
-                self._cohort(epoch), propensities * steers, self.floors.of(epoch), counts, drawn_ms
+                self._cohort(epoch), propensities * steers, self._floors_of(epoch), counts, drawn_ms
             )
 
     def sight(self, epoch: int, sums: Floats, squares: Floats) -> None:
@@ -142,9 +158,10 @@ class CalendarLearner(Learner, Remembered):
         *,
         was_sighted: bool = True,
         inverse: Floats | None = None,
+        more: Extras | None = None,
     ) -> None:
         """`window` is an index into `windows`, and `sums` and `squares` have its metrics."""
-        tally = Closed(propensities, self.floors.of(epoch), counts, sums, squares, inverse)
+        tally = Closed(propensities, self._floors_of(epoch), counts, sums, squares, inverse, more or {})
         slot_ms = self.cycle.slot_start(drawn_ms)
         self.windows[window].cohorts.close(self._cohort(epoch), epoch, slot_ms, tally, was_sighted)
 
@@ -161,8 +178,10 @@ class CalendarLearner(Learner, Remembered):
                 self._look()
         elif cycle.is_nearly_whole() and not len(first.cohorts) and cycle.number(self.now_ms) > cycle.closing:
             self._end_cycle(cycle.closing + 1)
-        if released:
-            self.race.review(self.recent, cycle.last_scores() if cycle else None, self.enabled)
+        for race, recent in self.courses if released else ():
+            race.review(
+                recent, cycle.last_scores(race.winner.shape) if cycle else None, self._enabled_in(race)
+            )
         return bool(released)
 
     @property
@@ -216,7 +235,8 @@ class CalendarLearner(Learner, Remembered):
             self.start_afresh(arm, range(len(self.config.metrics)))
         else:
             self.cut_epochs[arm] = self.pace.epoch
-            self.race.disqualify(arm, self.enabled)
+            for race, _ in self.courses:
+                race.disqualify(arm, self._enabled_in(race))
             if not self.cycle:
                 self._look()
 
@@ -224,12 +244,13 @@ class CalendarLearner(Learner, Remembered):
         """These metrics of the arm were broken, so from the next epoch they are judged by new units alone."""
         self.fresh_epochs[metrics, arm] = self.pace.epoch + 1
         for window in self.windows:
-            window.forget(self.fresh_epochs[window.metrics] > self.pace.epoch)
+            self._forget_broken(window, self.pace.epoch)
         if 0 in metrics:
             self.windows[0].cohorts.propensities[:] = 0
-            self.recent.clear()
-            self.race.start_units = np.zeros(self.settings.runs)
-            self.race.restart(np.ones(self.settings.runs, bool))
+            for race, recent in self.courses:
+                recent.clear()
+                race.start_units = np.zeros(race.winner.shape)
+                race.restart(np.ones(race.winner.shape, bool))
             self._begin_cycles()
 
     def pause(self, at_ms: int) -> None:
@@ -244,20 +265,28 @@ class CalendarLearner(Learner, Remembered):
 
     def follow_change(self, old: ExperimentConfig) -> None:
         """After `restore` of what a learner of the `old` settings saved."""
-        race, config, everywhere = self.race, self.config, np.ones(self.settings.runs, bool)
-        if config.tolerance < old.tolerance:
-            race.good_enough = np.full(self.settings.runs, NOBODY)
-        if config.cycle_ms != old.cycle_ms:
-            if config.cycle_ms:  # no whole one has tested the claims so far
-                race.restart(everywhere)
-            elif self._is_steady().all():  # so this is the first race, as it would have been
-                race.restart(everywhere)
-                race.judged, race.restarts = self.evidence.pairs(0), np.zeros_like(race.restarts)
+        config, is_steady = self.config, self._is_steady().all()
+        for (race, _), evidence in zip(
+            self.courses, (self.evidence, self.windows[0].predictor), strict=False
+        ):
+            shape = race.winner.shape
+            if config.tolerance < old.tolerance:
+                race.good_enough = np.full(shape, NOBODY)
+            if (
+                config.cycle_ms and config.cycle_ms != old.cycle_ms
+            ):  # no whole one has tested the claims so far
+                race.restart(np.ones(shape, bool))
+            elif config.cycle_ms != old.cycle_ms and is_steady and not race.start_units.any():
+                # So this is the first race, as it would have been.
+                race.restart(np.ones(shape, bool))
+                race.judged, race.restarts = evidence.pairs(0), np.zeros_like(race.restarts)
+            if len(config.arms) > len(old.arms):  # no claim has met the new arm
+                race.winner, race.good_enough = np.full((2, *shape), NOBODY)
+        is_reweighed = POLICIES[old.allocation].steers != self.policy.steers or _flow_of(old) != _flow_of(
+            config
+        )
+        if config.cycle_ms != old.cycle_ms or is_reweighed:  # units would weigh otherwise in mid-cycle
             self._begin_cycles()
-        elif POLICIES[old.allocation].steers != self.policy.steers or _flow_of(old) != _flow_of(config):
-            self._begin_cycles()  # units would weigh otherwise in mid-cycle
-        if len(config.arms) > len(old.arms):  # no claim has met the new arm
-            race.winner, race.good_enough = np.full((2, *self.settings.runs), NOBODY)
         if not self.cycle:
             self._look()
 
@@ -265,60 +294,76 @@ class CalendarLearner(Learner, Remembered):
         """Takes what a learner of the `old` design saved, which may have had fewer arms or metrics."""
         runs = self.settings.runs[0] if self.settings.runs else None
         alike = msgspec.structs.replace(old, policy=self.config.policy, cycle_ms=self.config.cycle_ms)
-        blank = CalendarLearner(alike, runs)
+        blank = type(self)(alike, runs)
         self.restore(
             widened_learner(saved, blank.state(), self.state(), len(old.arms), len(self.config.arms))
         )
-        for stretches in (self.recent, *(window.recent for window in self.windows)):
-            stretches.thin_out(stretches.units)
+        parts: list[Course | Window | RatioEvidence] = [*self.courses, *self.windows, *self.ratios]
+        for part in parts:
+            part.recent.thin_out(part.recent.units)
         self.follow_change(old)
 
     def harms(self) -> tuple[Interval, Interval]:
         """[M, arm but the control]: since each arm's fresh start; and, strictly, over the latest period."""
-        level, found = pair_level(self.settings.arms, 1 - self.settings.confidence), []
-        for window in self.windows:
-            latest = window.recent.latest_period(self.cycle.length_ms)
-            lately = window.harms(np.s_[latest : latest + 1], min(level, window.strict_level))
-            found.append(np.array([window.harms(np.s_[:1], level), lately])[:, :, 0])
-        since, lately = _by_metric(self.config, found, -2)
+        level = pair_level(self.settings.arms, 1 - self.settings.confidence)
+
+        def of(part: Window | RatioEvidence) -> Floats:
+            latest = part.recent.latest_period(self.cycle.length_ms)
+            lately = part.harms(np.s_[latest : latest + 1], min(level, self._strict_level))
+            return np.array([part.harms(np.s_[:1], level), lately])[:, :, 0]
+
+        since, lately = self._reported(list(map(of, self.windows)), list(map(of, self.ratios)), -2)
         return Interval(*since), Interval(*lately)
 
     def past_guardrails(self) -> tuple[Bools, Floats]:
         """[M, K]: whether an enabled arm is proven to harm the metric past its guardrail, and its harm."""
-        shape = (*self.settings.runs, len(self.config.metrics), self.settings.arms)
+        reported, ratio_ids = self.config.reported, range(len(self.config.metrics), len(self.config.reported))
+        shape = (*self.settings.runs, len(reported), self.settings.arms)
         proven, harm = np.zeros(shape, bool), np.zeros(shape)
-        for window in self.windows:
-            limits = np.array([self.config.metrics[index].guardrail for index in window.metrics], float)
-            if not np.isnan(limits).all():
-                own = np.s_[..., window.metrics, 1:]
-                proven[own], harm[own] = window.past_guardrails(limits, self._level)
+        limits = np.array([metric.guardrail for metric in reported], float)
+        parts: list[tuple[list[int] | int, Window | RatioEvidence]] = [(w.metrics, w) for w in self.windows]
+        for ids, part in (*parts, *zip(ratio_ids, self.ratios, strict=True)):
+            if not np.isnan(limits[ids]).all():
+                whole = part.harms(np.s_[:1], self._level)
+                recent = part.harms(np.s_[1:], min(self._level, self._strict_level))
+                estimate, least, _ = (np.concatenate(each) for each in zip(whole, recent, strict=True))
+                is_past, own = least > limits[ids, None], np.s_[..., ids, 1:]
+                proven[own] = is_past.any(axis=0)
+                harm[own] = np.take_along_axis(estimate, is_past.argmax(axis=0)[None], axis=0)[0]
         return proven & self.enabled[..., None, :], harm
 
     def effects(self) -> Interval:
-        each = [effects(window.evidence, self.settings.confidence) for window in self.windows]
-        return Interval(*(_by_metric(self.config, list(parts), -3) for parts in zip(*each, strict=True)))
+        confidence = self.settings.confidence
+        each = [np.array(window.effects(confidence)) for window in self.windows]
+        ratios = [np.array(own.effects_and_lifts(confidence)[0]) for own in self.ratios]
+        return Interval(*self._reported(each, ratios, -3))
 
     def recent_effects(self) -> Interval:
-        each = [
-            window.latest_effects(self.cycle.length_ms, self.settings.confidence) for window in self.windows
+        confidence, cycle_ms = self.settings.confidence, self.cycle.length_ms
+        each = [np.array(window.latest_effects(cycle_ms, confidence)) for window in self.windows]
+        ratios = [
+            np.array(own.effects_and_lifts(confidence, own.recent.latest_period(cycle_ms))[0])
+            for own in self.ratios
         ]
-        return Interval(*(_by_metric(self.config, list(parts), -3) for parts in zip(*each, strict=True)))
+        return Interval(*self._reported(each, ratios, -3))
 
     def summary(self) -> Summary:
-        each = [super().summary()]
-        each += [summarise(window.evidence, self.settings.confidence, None) for window in self.windows[1:]]
-        joined: dict[str, Any] = {
-            name: _by_metric(self.config, [getattr(one, name) for one in each], axis)
-            for name, axis in _METRIC_AXES.items()
-        }
+        """Its metrics are those that the design reports, ratios too."""
+        confidence, (first, *others) = self.settings.confidence, self.windows
+        each = [first.summary(confidence, self.policy.paper_result(self.evidence))]
+        summary = self._joined(
+            each + [window.summary(confidence) for window in others], self.ratios, confidence
+        )
         if self.config.is_external:
             p_value = np.minimum(self._split_check.p_value(), self._lasting_mismatch.p_value)
-            joined |= {"sample_ratio_p": p_value[()], "sample_ratio_mismatch": p_value < MISMATCH_LEVEL}
+            summary = replace(
+                summary, sample_ratio_p=p_value[()], sample_ratio_mismatch=p_value < MISMATCH_LEVEL
+            )
         # Regret is against one best arm, and there is none if effects have changed or arms have joined.
         has_grown = self.config.first_arms > 0
         unknown = np.where(has_changed(self.recent) | ~self._is_steady() | has_grown, np.nan, 0)
-        regret, even = Interval(*(x + unknown for x in each[0].regret)), each[0].even_split_regret + unknown
-        return replace(each[0], regret=regret, even_split_regret=even, **joined)
+        regret, even = Interval(*(x + unknown for x in summary.regret)), summary.even_split_regret + unknown
+        return replace(summary, regret=regret, even_split_regret=even)
 
     def state(self) -> State:
         state = super().state() | self.save("calendar")
@@ -356,6 +401,43 @@ class CalendarLearner(Learner, Remembered):
         if self.cycle:
             self.race.restart(np.array(True))
 
+    def _joined(self, by_window: list[Summary], ratios: list[RatioEvidence], confidence: float) -> Summary:
+        of_ratios = []
+        for own in ratios:
+            effect, lift = own.effects_and_lifts(confidence)
+            of_ratios.append((*effect, *lift, own.means(), np.nan * own.means()))
+        joined: dict[str, Any] = {
+            name: self._reported([getattr(x, name) for x in by_window], [x[place] for x in of_ratios], axis)
+            for place, (name, axis) in enumerate(_METRIC_AXES.items())
+        }
+        return replace(by_window[0], **joined)
+
+    def _reported(self, by_window: list[Floats], by_ratio: list[Floats], axis: int) -> Floats:
+        ratios = (np.expand_dims(each, axis) for each in by_ratio)
+        return np.concatenate([_by_metric(self.config, by_window, axis), *ratios], axis=axis)
+
+    def _in_order(self, by_window: list[dict[str, RatioEvidence]]) -> list[RatioEvidence]:
+        named = {name: each for own in by_window for name, each in own.items()}
+        return [named[extras.name_of(extras.RATIO, index)] for index in range(len(self.config.ratios))]
+
+    @property
+    def _strict_level(self) -> float:
+        return CHANGE_LEVEL / self.settings.arms
+
+    def _enabled_in(self, race: Race) -> Bools:
+        return np.broadcast_to(self.enabled.reshape(-1, self.settings.arms)[0], race.proven_lead.shape)
+
+    def _floors_of(self, epoch: int) -> Floats:
+        return self.floors.of(epoch)
+
+    def _forget_broken(self, window: Window, epoch: int) -> None:
+        """Recent stretches leave out the units of this epoch where a metric of their arm was broken."""
+        is_broken = self.fresh_epochs > epoch
+        window.forget(is_broken[window.metrics])
+        for design, own in zip(self.config.ratios, self.ratios, strict=True):
+            if own in window.ratios.values():
+                own.forget(is_broken[design.of] | is_broken[design.per])
+
     def _external_parts(self) -> Mapping[str, Remembered]:
         floors = {f"window{index}.floors": each for index, each in enumerate(self._external_floors.values())}
         checks = {"split_check": self._split_check, "lasting_mismatch": self._lasting_mismatch}
@@ -363,7 +445,7 @@ class CalendarLearner(Learner, Remembered):
 
     def _declared(self, propensities: Floats) -> Floats | None:
         """Without weights, an external experiment's epochs say nothing of its split."""
-        return propensities if self.config.weights else None
+        return self.windows[0].cohorts.common(propensities) if self.config.weights else None
 
     def _is_steady(self) -> Bools:
         """Whether no claim has been withdrawn, and no arm was broken."""
@@ -371,11 +453,13 @@ class CalendarLearner(Learner, Remembered):
 
     def _begin_cycles(self) -> None:
         """They are counted again from the next epoch. The units of an unfinished one leave the race."""
-        race, epoch = self.race, self.pace.epoch + 1
-        self.cycle = Cycle(self.config.cycle_ms, epoch, self.settings.arms, self.settings.runs)
-        race.is_waiting = np.zeros_like(race.is_waiting)
+        epoch, leading = self.pace.epoch + 1, self.windows[0].cohorts.leading
+        self.cycle = Cycle(self.config.cycle_ms, epoch, self.settings.arms, leading)
+        for race, _ in self.courses:
+            race.is_waiting = np.zeros_like(race.is_waiting)
+            if self.cycle:
+                race.unjudged = np.zeros_like(race.unjudged)
         if self.cycle:
-            race.unjudged = np.zeros_like(race.unjudged)
             self.floors.hedge_all(epoch)
 
     def _fold_closed(self, window: Window, place: Place, tally: Closed) -> None:
@@ -385,73 +469,94 @@ class CalendarLearner(Learner, Remembered):
             self._end_cycle(number)
         plain = tally.counts, tally.sums, tally.squares
         if tally.inverse is None:
-            errors = window.evidence.errors_of(tally.propensities, *plain)
+            errors = window.predictor.errors_of(tally.propensities, *plain)
         else:
             declared = self._declared(tally.propensities)
-            errors = self._external_floors[window].errors_of(window.evidence, plain, tally.inverse, declared)
+            errors = self._external_floors[window].errors_of(window.predictor, plain, tally.inverse, declared)
             if is_first:
-                self._lasting_mismatch.add(tally.counts, tally.inverse, declared, place.drawn_ms)
+                pooled = window.cohorts.pooled(tally.counts), external.pooled(tally.inverse)
+                self._lasting_mismatch.add(*pooled, declared, place.drawn_ms)
+        errors = window.sharpen(errors, tally.extras)
         # A unit that lost its arm while its window was open says nothing of that arm.
         whole = errors.propensities * (place.epoch > self.cut_epochs)
-        efficient = weighted = errors.pair_sums(pairs.efficient_shares(whole))
-        if in_cycle and self.policy.steers:
-            weighted = errors.pair_sums(pairs.level_shares(whole, tally.floors))
-        window.evidence.add(errors, weighted)
-        units = float(tally.counts.sum(axis=-1).mean())
-        window.follow(efficient, units, place.drawn_ms)
-        window.forget(self.fresh_epochs[window.metrics] > place.epoch)
+        floors = tally.floors if in_cycle and self.policy.steers else None
+        folded = window.add(errors, tally.extras, whole, floors, place.drawn_ms)
+        self._forget_broken(window, place.epoch)
         if is_first and place.epoch >= self.clean_epoch:
-            self.recent.add(efficient[..., 0, :, :, :], units, place.drawn_ms)
+            units = window.cohorts.units_in(tally.counts)
             if in_cycle:
                 cycle.add(*errors.inflated(0), place.drawn_ms)
-            if in_cycle or not cycle:
-                self.race.add(weighted[..., 0, :, :, :])
+            for (race, recent), (efficient, weighted) in zip(self.courses, folded, strict=True):
+                recent.add(efficient[..., 0, :, :, :], units, place.drawn_ms)
+                if in_cycle or not cycle:
+                    race.add(weighted[..., 0, :, :, :])
 
     def _look(self) -> None:
-        self.race.look(self.enabled, self.recent.units)
+        for race, recent in self.courses:
+            race.look(self._enabled_in(race), recent.units)
 
     def _end_cycle(self, following: int) -> None:
         self._look()
         self.cycle.closing = following
 
     def _steer(self) -> Floats:
-        race, floors, cohorts = self.race, self.floors, self.windows[0].cohorts
-        opened = self._open_pairs(pairs.efficient_shares(cohorts.propensities))
-        contest = steering.steering_contest(self.recent, race, opened, self._level, self._sign, self.enabled)
-        seen, leader = self.evidence.with_counts(self.entered), np.asarray(contest.deficit.argmin(axis=-1))
-        propensities = normalised(self.policy.allocate(seen, contest)[0] * self.enabled)
+        race, floors, contest = self._steered.race, self.floors, self._steering_contest()
+        enabled, entered = self._enabled_in(race), self._for_each_policy(self.entered)
+        leader = np.asarray(contest.deficit.argmin(axis=-1))
+        propensities = normalised(
+            self.policy.allocate(self.evidence.with_counts(entered), contest)[0] * enabled
+        )
         if self._sign < 0:
             # An arm whose tracking is broken would look the best.
-            silent = silent_arms(self.entered, *self._first_metric_so_far(), or_nearly=True) & self.enabled
-            even = normalised(self.enabled)
-            propensities = np.where(silent.any(axis=-1, keepdims=True), even, propensities)
+            so_far = map(self._for_each_policy, self._first_metric_so_far())
+            silent = silent_arms(entered, *so_far, or_nearly=True) & enabled
+            propensities = np.where(silent.any(axis=-1, keepdims=True), normalised(enabled), propensities)
         if not self.cycle:
-            watched = watch_floors(self.config, self.windows, leader)
+            watched = self._watch_floors(leader)
             return raised_to(propensities, watched) if watched.any() else propensities
         if self._cycle_has_turned():
             self.cycle.drawing = self.cycle.number(self.now_ms)
-            opened = self._open_pairs(pairs.level_shares(cohorts.propensities, cohorts.floors))
-            unbeaten = race.contest(self.enabled, opened).active & (race.winner < 0)[..., None]
-            usual = self.settings.floor(self.entered.sum(axis=-1, keepdims=True))
-            watched = watch_floors(self.config, self.windows, leader)
-            floors.promise(
-                np.maximum(floors.for_race(contest.active, unbeaten, usual), watched), self.pace.epoch + 1
+            unbeaten = self._unbeaten() & (race.winner < 0)[..., None]
+            usual = self.settings.floor(entered.sum(axis=-1, keepdims=True))
+            promised = np.maximum(
+                floors.for_race(contest.active, unbeaten, usual), self._watch_floors(leader)
             )
+            floors.promise(promised, self.pace.epoch + 1)
         # A winner in doubt needs traffic, or it could never be withdrawn.
         hedge = floors.hedge * (np.arange(self.settings.arms) == race.winner[..., None])
-        return raised_to(propensities, np.maximum(floors.current, hedge) * self.enabled)
+        return raised_to(propensities, np.maximum(floors.current, hedge) * enabled)
 
-    def _open_pairs(self, shares: Floats) -> Floats:
-        first = self.windows[0]
+    def _for_each_policy(self, by_arm: NDArray[Any]) -> NDArray[Any]:
+        """In the shape of the propensities."""
+        return by_arm
+
+    def _steering_contest(self) -> Contest:
+        sums = self.recent.since_each() + self._open_pairs(level=False)
+        in_race = self.recent.from_on(self.race.start_units)
+        return steering.steering_contest(sums, in_race, self._level, self._sign, self.enabled)
+
+    def _unbeaten(self) -> Bools:
+        return self.race.contest(self.enabled, self._open_pairs(level=True)).active
+
+    def _watch_floors(self, leader: Ints) -> Floats:
+        return watch_floors(self._for_each_policy(watched_arms(self.config, self.windows)), leader)
+
+    def _open_pairs(self, *, level: bool) -> Floats:
+        first, scale = self.windows[0], self.evidence.scales[0]
         return steering.open_sums(
-            first.cohorts, shares, self.evidence.scales[0], first.length_ms, self.now_ms
+            first.cohorts,
+            scale,
+            first.length_ms,
+            self.now_ms,
+            level=level,
+            by_segment=self.config.personalise,
         )
 
     def _first_metric_so_far(self) -> tuple[Floats, Floats]:
         evidence, cohorts, span = self.evidence, self.windows[0].cohorts, self.evidence.scales[0].span
         return (
-            evidence.sums[..., 0, :] + cohorts.sums[..., 0, :].sum(axis=0) / span,
-            evidence.squares[..., 0, :] + cohorts.squares.sum(axis=0) / span**2,
+            evidence.sums[..., 0, :] + cohorts.pooled(cohorts.sums[..., 0, :].sum(axis=0)) / span,
+            evidence.squares[..., 0, :] + cohorts.pooled(cohorts.squares.sum(axis=0)) / span**2,
         )
 
     def _cycle_has_turned(self) -> bool:

@@ -86,9 +86,12 @@ class Cycle(Remembered):
         self.part = max(self.part, part)
         self.parts[part % _PARTS] += np.stack([totals, variances])
 
-    def last_scores(self) -> Floats:
-        """[i, j]: i minus j over the last whole cycle, with every unit counting alike, in standard errors."""
-        totals, variances = self.parts.sum(axis=0)
+    def last_scores(self, leading: tuple[int, ...]) -> Floats:
+        """[i, j]: i minus j over the last whole cycle, with every unit counting alike, in standard errors.
+
+        Segments are added up unless `leading` has their axis.
+        """
+        totals, variances = self.parts.sum(axis=(0, *range(2 + len(leading), self.parts.ndim - 1)))
         spread = np.sqrt(variances[..., None] + variances[..., None, :])
         return ratio(totals[..., None] - totals[..., None, :], spread)
 

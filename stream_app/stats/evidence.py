@@ -15,6 +15,9 @@ from stream_app.stats.pairs import SLACK, TOTAL, VARIANCE, WEIGHT, efficient_sha
 
 # An arm's prediction is its own mean, shrunk towards the pooled mean by this many units.
 _SHRINK_UNITS = 10.0
+# Segments are many, so each one's own mean is trusted later.
+_SEGMENT_SHRINK_UNITS = 30.0
+_BY_ARM = ("counts", "sums", "squares", "expected", "count_variance", "inverse_weighted")
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,9 @@ class Errors:
     errors: Floats
     squared_errors: Floats
     lows: Floats
+    # How far one unit's prediction can be from `predicted`, if a covariate has moved it.
+    below: Floats | float = 0.0
+    above: Floats | float = 0.0
 
     @property
     def expected(self) -> Floats:
@@ -63,7 +69,8 @@ class Errors:
     def pair_sums(self, shares: Floats) -> Floats:
         """[M, 4, K, K]"""
         by_metric = shares[..., None, :, :], self.expected[..., None, :]
-        return pair_sums(*by_metric, self.errors, self.squared_errors, self.predicted, self.lows)
+        reach = self.below, self.above
+        return pair_sums(*by_metric, self.errors, self.squared_errors, self.predicted, self.lows, reach)
 
     def inflated(self, metric: int) -> tuple[Floats, Floats]:
         """By arm: the total that all of the units would have scored in it, and the variance of that."""
@@ -78,26 +85,15 @@ class Evidence(Remembered):
     pairs.py defines the sums by pair.
     """
 
-    REMEMBERED = (
-        "counts",
-        "sums",
-        "squares",
-        "expected",
-        "count_variance",
-        "inverse_weighted",
-        "pair_weight",
-        "pair_total",
-        "pair_variance",
-        "pair_slack",
-    )
+    REMEMBERED = (*_BY_ARM, "pair_weight", "pair_total", "pair_variance", "pair_slack")
 
     def __init__(self, arms: int, scales: Sequence[Scale], runs: tuple[int, ...] = ()) -> None:
         self.arms = self.first_arms = arms  # those after the first ones were appended
         self.scales = tuple(scales)
         self.spans = np.array([[scale.span] for scale in scales], dtype=np.float64)
-        self._lows = np.array([[scale.low] for scale in scales]) / self.spans
+        self.lows = np.array([[scale.low] for scale in scales]) / self.spans
         # Most units of most metrics are worth nothing, so zero is the best first guess.
-        self._first_guess = np.clip(0.0, self._lows, self._lows + 1)
+        self._first_guess = np.clip(0.0, self.lows, self.lows + 1)
         metrics = len(scales)
         self.counts = np.zeros((*runs, arms))
         self.sums = np.zeros((*runs, metrics, arms))
@@ -121,19 +117,28 @@ class Evidence(Remembered):
         squares = squares / self.spans / self.spans
         errors = sums - counts[..., None, :] * predicted
         squared_errors = np.maximum(squares - predicted * (sums + errors), 0.0)
-        return Errors(propensities, counts, sums, squares, predicted, errors, squared_errors, self._lows)
+        return Errors(propensities, counts, sums, squares, predicted, errors, squared_errors, self.lows)
 
     def add(self, tally: Errors, pairs: Floats) -> None:
-        self.pair_weight += pairs[WEIGHT][..., 0, :, :]
-        self.pair_total += pairs[TOTAL]
-        self.pair_variance += pairs[VARIANCE]
-        self.pair_slack += pairs[SLACK]
+        self._add_pairs(pairs)
         self.counts += tally.counts
         self.sums += tally.sums
         self.squares += tally.squares
         self.expected += tally.expected
         self.count_variance += tally.expected * (1 - tally.propensities)
         self.inverse_weighted += ratio(tally.sums[..., 0, :], tally.propensities)
+
+    def add_up(self, by_segment: "SegmentEvidence", pairs: Floats) -> None:
+        """After a tally has been added to the segments'."""
+        self._add_pairs(pairs)
+        for name in _BY_ARM:
+            getattr(by_segment, name).sum(axis=self.counts.ndim - 1, out=getattr(self, name))
+
+    def _add_pairs(self, pairs: Floats) -> None:
+        self.pair_weight += pairs[WEIGHT][..., 0, :, :]
+        self.pair_total += pairs[TOTAL]
+        self.pair_variance += pairs[VARIANCE]
+        self.pair_slack += pairs[SLACK]
 
     def pairs(self, metrics: int | slice = slice(None)) -> Floats:
         """In the shape that pairs.py takes."""
@@ -147,8 +152,12 @@ class Evidence(Remembered):
         return other
 
     def _predictions(self) -> Floats:
-        pooled = (self.sums.sum(axis=-1, keepdims=True) + self._first_guess) / (self.units[..., None] + 1)
-        shrunk: Floats = (self.sums + _SHRINK_UNITS * pooled) / (self.counts[..., None, :] + _SHRINK_UNITS)
+        return self._shrunk(self.sums, self.counts[..., None, :])
+
+    def _shrunk(self, sums: Floats, counts: Floats) -> Floats:
+        total, units = sums.sum(axis=-1, keepdims=True), counts.sum(axis=-1, keepdims=True)
+        pooled = (total + self._first_guess) / (units + 1)
+        shrunk: Floats = (sums + _SHRINK_UNITS * pooled) / (counts + _SHRINK_UNITS)
         return shrunk
 
     @property
@@ -179,3 +188,15 @@ class Evidence(Remembered):
     def rewards(self) -> Floats:
         """The first metric's sample means, signed so that higher is better."""
         return self.scales[0].sign * self.means()[..., 0, :]
+
+
+class SegmentEvidence(Evidence):
+    """The last of its leading axes is the segment."""
+
+    def _predictions(self) -> Floats:
+        """An arm's mean in a segment, shrunk towards its mean in all, plus how that segment differs."""
+        sums, counts, shrink = self.sums, self.counts[..., None, :], _SEGMENT_SHRINK_UNITS
+        usual = self._shrunk(sums.sum(axis=-3, keepdims=True), counts.sum(axis=-3, keepdims=True))
+        level = (sums - counts * usual).sum(axis=-1, keepdims=True) / (self.units[..., None] + shrink)
+        own: Floats = (sums + shrink * np.clip(usual + level, self.lows, self.lows + 1)) / (counts + shrink)
+        return own

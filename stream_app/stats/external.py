@@ -36,8 +36,16 @@ def rows_of(metrics: Iterable[int]) -> list[int]:
 
 def added(one: Floats, other: Floats) -> Floats:
     both = one + other
-    both[LEAST] = np.minimum(one[LEAST], other[LEAST])
+    both[..., LEAST, :] = np.minimum(one[..., LEAST, :], other[..., LEAST, :])
     return both
+
+
+def pooled(inverse: Floats) -> Floats:
+    """Over its segments, if it has any."""
+    each = inverse.reshape(-1, *inverse.shape[-2:])
+    together: Floats = each.sum(axis=0)
+    together[LEAST] = each[:, LEAST].min(axis=0)
+    return together
 
 
 class Floors(Remembered):
@@ -71,11 +79,13 @@ class Floors(Remembered):
         weights: Floats | None,
     ) -> Errors:
         """`plain` is the tally's counts, sums and squares. The floors become its propensities."""
-        floors, spans = self.take(plain[0], inverse, weights), evidence.spans
-        tally = evidence.errors_of(floors, *plain)
+        counts, spans = plain[0], evidence.spans
+        floors = self.take(counts.reshape(-1, evidence.arms).sum(axis=0), pooled(inverse), weights)
+        tally = evidence.errors_of(np.broadcast_to(floors, counts.shape), *plain)
         predicted = tally.predicted
-        errors = inverse[RV] / spans - predicted * inverse[V]
-        squares = inverse[RRVV] / spans**2 - 2 * predicted * inverse[RVV] / spans + predicted**2 * inverse[VV]
+        v, vv, rv, rvv, rrvv = (inverse[..., rows, :] for rows in ([V], [VV], RV, RVV, RRVV))
+        errors = rv / spans - predicted * v
+        squares = rrvv / spans**2 - 2 * predicted * rvv / spans + predicted**2 * vv
         return replace(tally, errors=floors * errors, squared_errors=floors**2 * np.maximum(squares, 0))
 
 

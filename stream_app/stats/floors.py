@@ -7,7 +7,6 @@ import numpy as np
 from stream_app.model.config import ExperimentConfig
 from stream_app.stats.arrays import Bools, Floats, Ints, ratio
 from stream_app.stats.memory import Remembered
-from stream_app.stats.pairs import row_of
 from stream_app.stats.summary import effects, lifts
 from stream_app.stats.window import Window
 
@@ -49,23 +48,28 @@ class CycleFloors(Remembered):
         return np.where(may_win, self.hedge, np.maximum(self.hedge / 2 * is_unbeaten, least))
 
 
-def watch_floors(config: ExperimentConfig, windows: Sequence[Window], leader: Ints) -> Floats:
-    """The control's and the leader's, while that is not known to harm a watched metric or to be safe."""
-    undecided = np.zeros(leader.shape, bool)
+def watched_arms(config: ExperimentConfig, windows: Sequence[Window]) -> Bools:
+    """Those that are not known to harm a watched metric, or to be safe."""
+    undecided = np.zeros(windows[0].evidence.counts.shape, bool)
     for window in (window for window in windows if window.metrics != [0]):
         evidence = window.evidence
         lift = lifts(evidence, config.confidence, effects(evidence, config.confidence))
         for place, index in enumerate(window.metrics):
             if index:
                 guardrail, sign = config.metrics[index].guardrail, evidence.scales[place].sign
-                ends = [-sign * row_of(x[..., place, :, :], leader)[..., 0] for x in lift[1:]]
+                ends = [-sign * x[..., place, :, 0] for x in lift[1:]]
                 limit = _HARM_WORTH_WATCHING if guardrail is None else guardrail
                 is_open = (np.maximum(*ends) > limit) & (np.minimum(*ends) <= (guardrail or 0))
-                is_used = evidence.squares[..., place, :].any(axis=-1)
-                undecided |= is_open & (is_used | (evidence.units[..., 0] < _UNITS_TO_SEE_AN_OUTCOME))
-    arms = np.arange(len(config.arms))
-    pair = ((arms == 0) | (arms == leader[..., None])) & (undecided & (leader > 0))[..., None]
-    floors: Floats = WATCH_FLOOR * pair
+                is_used = evidence.squares[..., place, :].any(axis=-1, keepdims=True)
+                undecided |= is_open & (is_used | (evidence.units < _UNITS_TO_SEE_AN_OUTCOME))
+    return undecided
+
+
+def watch_floors(watched: Bools, leader: Ints) -> Floats:
+    """The control's and the leader's, while that is watched."""
+    arms = np.arange(watched.shape[-1])
+    leads = (arms == leader[..., None]) & (arms > 0)
+    floors: Floats = WATCH_FLOOR * (((arms == 0) | leads) & (watched & leads).any(axis=-1, keepdims=True))
     return floors
 
 

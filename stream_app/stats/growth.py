@@ -1,11 +1,13 @@
 """Carries saved statistics over to a design with more arms or metrics."""
 
+import re
+
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.stats.capacity import followed_pairs
 from stream_app.stats.external import LEAST
 from stream_app.stats.memory import State
-from stream_app.stats.window import followed_pairs
 
 
 def widened(saved: State, blank: State, wider: State) -> State:
@@ -26,14 +28,14 @@ def widened(saved: State, blank: State, wider: State) -> State:
 
 
 def widened_learner(saved: State, blank: State, wider: State, had: int, has: int) -> State:
-    by_pair = [name for name in saved if name.startswith("window") and name.endswith((".total", ".past"))]
+    by_pair = [name for name in saved if re.fullmatch(r"window\d+\.recent\.(total|past)", name)]
     state = widened({name: saved[name] for name in saved if name not in by_pair}, blank, wider)
     for name in by_pair:
         state[name] = _with_new_pairs(saved[name], had, has)
     for name in (name for name in saved if ".waiting." in name):
         state[name] = np.pad(saved[name], [(0, 0)] * (saved[name].ndim - 1) + [(0, has - had)])
         if name.endswith(".inverse"):
-            state[name][:, LEAST, had:] = 1
+            state[name][..., LEAST, had:] = 1
     return state
 
 

@@ -30,10 +30,14 @@ class Allocation:
     active: Bools
     winner: Any  # the first arm to have beaten all others, or -1
     winner_beaten: Any  # whether some arm beats the winner now
+    by_segment: Floats | None = None  # each one's own propensities, if it has them
 
     def calls_for_an_epoch(self, held: "Allocation", *, is_due: bool, may_move: bool) -> Bools:
         """`held` has the current epoch's propensities and active arms, and the last winner."""
-        moved = np.abs(self.propensities - held.propensities) > held.propensities * MIN_PROPENSITY_CHANGE
+        new, old = (
+            x.propensities[..., None, :] if x.by_segment is None else x.by_segment for x in (self, held)
+        )
+        moved = (np.abs(new - old) > old * MIN_PROPENSITY_CHANGE).any(axis=-2)
         has_changed = (moved | (self.active != held.active)).any(axis=-1)
         return np.asarray(is_due | (self.winner != held.winner) | (has_changed & may_move))
 

@@ -2,17 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import numpy as np
-
-from stream_app.model.config import UNIT_MS, ExperimentConfig
+from stream_app.model.config import UNIT_MS
 from stream_app.stats.arrays import Floats
+from stream_app.stats.capacity import FEW_COHORTS
 from stream_app.stats.memory import Remembered
-from stream_app.stats.window import Window, followed_pairs
+from stream_app.stats.window import Window
 
-MAX_COHORTS = 256
-_FEW_COHORTS = 16
 _GROWTH = 1 / 4
 _EPOCHS_A_FIRST_WINDOW = 56
 _EPOCHS_A_LONGEST_WINDOW = 128
@@ -20,36 +16,20 @@ _EPOCHS_A_LONGEST_WINDOW = 128
 _SHORTEST_FORCED_MS = 15 * UNIT_MS["m"]
 # An epoch is written to every shard, so under thin traffic frequent ones would outweigh the events.
 _EPOCH_COST_MS, _EPOCH_COST_UNITS, _FREE_EPOCHS = 10_000, 256, 8
-# All of an experiment's statistics go into one Kafka record of 8 MiB.
-_MOST_NUMBERS = 810_000
-
-
-class Capacity(NamedTuple):
-    moments: int
-    watched_moments: int
-    cohorts: int
-
-
-def capacity_of(config: ExperimentConfig) -> Capacity:
-    """Only designs with some 50 arms or more get less than the most."""
-    arms, metrics, windows = len(config.arms), len(config.metrics), len(config.metric_groups())
-    share = (_MOST_NUMBERS - arms**2 * (3 * metrics + windows)) // 6
-    cohorts = int(np.clip(share // (arms * (2 * metrics + 4 * windows)), _FEW_COHORTS / 2, MAX_COHORTS))
-    return Capacity(
-        moments=int(np.clip(share // (4 * arms**2), 2, 14)),
-        watched_moments=int(np.clip(share // (16 * metrics * len(followed_pairs(arms))), 2, 7)),
-        cohorts=cohorts,
-    )
+# Shards keep an epoch for good. One with propensities for each segment waits until the units have grown by
+# this share, or have paid for all of them.
+_PERSONAL_GROWTH = 1 / 16
 
 
 class Pace(Remembered):
-    REMEMBERED = ("epoch", "started_ms", "units", "spent_ms")
+    REMEMBERED = ("epoch", "started_ms", "units", "spent_ms", "all_units")
 
-    def __init__(self, windows: Sequence[Window], most_cohorts: int) -> None:
+    def __init__(self, windows: Sequence[Window], most_cohorts: int, policies: int) -> None:
+        """`policies` is how many sets of propensities an epoch has."""
         self.epoch, self.started_ms, self.units = -1, 0, 0.0  # the current one, and the units since it began
         self.spent_ms = 0  # the time by which the epochs so far are paid for
         self._longest = max(windows, key=lambda window: window.length_ms)
-        self._most_cohorts = most_cohorts
+        self._most_cohorts, self._policies, self.all_units = most_cohorts, policies, 0.0
         self._spacing_ms = max(
             windows[0].length_ms / _EPOCHS_A_FIRST_WINDOW,
             self._longest.length_ms / min(_EPOCHS_A_LONGEST_WINDOW, most_cohorts / 2),
@@ -68,7 +48,7 @@ class Pace(Remembered):
 
     @property
     def _has_few_cohorts(self) -> bool:
-        return len(self._longest.cohorts) < min(_FEW_COHORTS, self._most_cohorts / 2)
+        return len(self._longest.cohorts) < min(FEW_COHORTS, self._most_cohorts / 2)
 
     def start_epoch(self, number: int, now_ms: int) -> None:
         owed_ms = self.affordable_ms - now_ms + (_FREE_EPOCHS - 1) * _EPOCH_COST_MS
@@ -76,16 +56,18 @@ class Pace(Remembered):
         self.epoch, self.started_ms, self.units = number, now_ms, 0.0
 
     def count(self, counts: Floats) -> None:
-        self.units += float(counts.sum(axis=-1).mean())
+        units = float(counts.sum(axis=-1).mean())
+        self.units, self.all_units = self.units + units, self.all_units + units
 
     def may_move(self, now_ms: int) -> bool:
         """At first with every few units, then as they grow by a share, and at last by the clock."""
         cohorts = self._longest.cohorts
-        if self.units and now_ms < self.affordable_ms:
+        fewest = min(_PERSONAL_GROWTH * self.all_units, _EPOCH_COST_UNITS * (self._policies - 1))
+        if self.units and (now_ms < self.affordable_ms or self.units < fewest):
             return False
         if not self.units or self._has_few_cohorts:
             return True
-        grown = self.units >= _GROWTH * cohorts.units.sum(axis=(0, -1)).mean()
+        grown = self.units >= _GROWTH * cohorts.units_in(cohorts.units)
         return len(cohorts) < self._most_cohorts and bool(
             grown or now_ms - self.started_ms >= self._spacing_ms
         )

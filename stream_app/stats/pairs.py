@@ -33,16 +33,20 @@ def pair_sums(
     squared_errors: Floats,
     predicted: Floats,
     lows: Floats | float,
+    reach: tuple[Floats | float, Floats | float] = (0.0, 0.0),
 ) -> Floats:
-    """All but `shares` are by arm. `expected` is the units that the propensities promise it."""
+    """All but `shares` are by arm. `expected` is the units that the propensities promise it.
+
+    `predicted` is the mean of the units' predictions, which `reach` so far below it and above it.
+    """
     variance = shares * shares * squared_errors[..., None]
-    fall = shares * (predicted - lows)[..., None]
+    least_fall, fall = (shares * (predicted + x - lows)[..., None] for x in (-reach[0], reach[1]))
     return np.stack(
         np.broadcast_arrays(
             shares * expected[..., None],
             shares * (errors + expected * predicted)[..., None],
             variance,
-            variance * (1 - fall) + (variance * (1 - shares + fall)).mT,
+            variance * (1 - fall) + (variance * (1 - shares + least_fall)).mT,
         ),
         axis=-3,
     )

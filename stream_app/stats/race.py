@@ -1,5 +1,7 @@
 """By closed units, names a winner or an arm that is good enough, and withdraws a winner."""
 
+import copy
+
 import numpy as np
 
 from stream_app.stats import pairs
@@ -45,6 +47,13 @@ class Race(Remembered):
     @property
     def sums(self) -> Floats:
         return np.asarray(self.judged + self.unjudged)
+
+    def of(self, index: int) -> "Race":
+        """One of those along its first axis."""
+        own = copy.copy(self)
+        for name in self.REMEMBERED:
+            setattr(own, name, getattr(self, name)[index, ...])
+        return own
 
     def adopt(self, winner: int, total: Floats) -> None:
         """Takes the first rules' winner, which was named for good. One that is now beaten is withdrawn."""

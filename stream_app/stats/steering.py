@@ -10,8 +10,6 @@ from stream_app.stats.arrays import Bools, Floats, Ints, ratio
 from stream_app.stats.cohorts import Cohorts
 from stream_app.stats.contest import Contest, contest_of
 from stream_app.stats.evidence import Scale
-from stream_app.stats.race import Race
-from stream_app.stats.stretches import Stretches
 
 # A stretch steers if it has the leader trailing by this share of what beats an arm.
 DOUBT = 0.6
@@ -19,7 +17,9 @@ _AGE_POWER = 2.5
 _YOUNGEST_MS = 1_000
 
 
-def open_sums(cohorts: Cohorts, shares: Floats, scale: Scale, window_ms: int, now_ms: int) -> Floats:
+def open_sums(
+    cohorts: Cohorts, scale: Scale, window_ms: int, now_ms: int, *, level: bool, by_segment: bool
+) -> Floats:
     """Arms are compared within a cohort, where all units are of one age.
 
     A young cohort has only its quick outcomes, and those may favour another arm than all outcomes do. So a
@@ -27,25 +27,32 @@ def open_sums(cohorts: Cohorts, shares: Floats, scale: Scale, window_ms: int, no
     """
     ages = np.clip(now_ms - cohorts.drawn_ms, 0, window_ms) + _YOUNGEST_MS
     weights = (ages / ages.max(initial=1)) ** _AGE_POWER
-    counts, sums = cohorts.units, cohorts.sums[..., 0, :] / scale.span
+    counts, sums, squares = cohorts.units, cohorts.sums[..., 0, :] / scale.span, cohorts.squares
+    propensities, floors = cohorts.propensities, cohorts.floors
+    if not by_segment:
+        counts, sums, squares = map(cohorts.pooled, (counts, sums, squares))
+        propensities, floors = map(cohorts.common, (propensities, floors))
+    shares = pairs.level_shares(propensities, floors) if level else pairs.efficient_shares(propensities)
     units = counts.sum(axis=-1, keepdims=True)
     pooled = np.broadcast_to(ratio(sums.sum(axis=-1, keepdims=True), units), counts.shape)
     errors = sums - counts * pooled
-    squared_errors = np.maximum(cohorts.squares / scale.span**2 - pooled * (sums + errors), 0)
+    squared_errors = np.maximum(squares / scale.span**2 - pooled * (sums + errors), 0)
     shares = shares * weights.reshape(-1, *[1] * (shares.ndim - 1))
     each = pairs.pair_sums(
-        shares, units * cohorts.propensities, errors, squared_errors, pooled, scale.low / scale.span
+        shares, units * propensities, errors, squared_errors, pooled, scale.low / scale.span
     )
     total: Floats = each.sum(axis=0)
     return total
 
 
 def steering_contest(
-    recent: Stretches, race: Race, opened: Floats, level: float, sign: float, enabled: Bools
+    since_each: Floats, in_race: Bools, level: float, sign: float, enabled: Bools
 ) -> Contest:
-    """By all units since the race began, unless a recent stretch speaks against their leader."""
-    leads = pairs.leads(recent.since_each() + opened, level, sign)
-    in_race = recent.from_on(race.start_units)
+    """By all units since the race began, unless a recent stretch speaks against their leader.
+
+    The first two are by moment: the pair sums since then, and whether the race had begun.
+    """
+    leads = pairs.leads(since_each, level, sign)
     first = np.where(in_race.any(axis=0), in_race.argmax(axis=0), len(in_race) - 1)
     leader = contest_of(_pick(leads, first), enabled).deficit.argmin(axis=-1)
     against = (pairs.row_of(leads.mT, leader) * enabled).max(axis=-1) * in_race

@@ -34,8 +34,10 @@ class Stretches(Remembered):
         if not self.units:
             self.past_ms[0] = at_ms
         since = self.units - self.past_units[-1]
-        if since >= _FEWEST_UNITS and (
-            since >= self.units * self._shortest_share or at_ms - self.past_ms[-1] >= _LONGEST_GAP_MS
+        if (
+            self._most > 1
+            and since >= _FEWEST_UNITS
+            and (since >= self.units * self._shortest_share or at_ms - self.past_ms[-1] >= _LONGEST_GAP_MS)
         ):
             self._mark(at_ms, self.units + units)
         self.total = self.total + sums

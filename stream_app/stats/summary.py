@@ -49,7 +49,7 @@ def pair_level(arms: int, budget: float) -> float:
     return budget * (1 - BASELINE_BUDGET) / (arms * (arms - 1))
 
 
-def _boundaries(evidence: Evidence, budget: float, variance: Floats, slack: Floats | None = None) -> Floats:
+def boundaries(evidence: Evidence, budget: float, variance: Floats, slack: Floats | None = None) -> Floats:
     """[..., i, j], for one side of each. `budget` is what those of the first arms have together.
 
     The n-th appended arm has, for its pairs with the arms before it, a further APPENDED_BUDGET / (n (n + 1)).
@@ -71,7 +71,7 @@ def effects(evidence: Evidence, confidence: float) -> Interval:
         evidence.pair_variance + evidence.pair_variance.mT,
         (1 - confidence) * (1 - BASELINE_BUDGET),
     )
-    margin = _boundaries(evidence, budget, variance, evidence.pair_slack) * (1 - np.eye(evidence.arms))
+    margin = boundaries(evidence, budget, variance, evidence.pair_slack) * (1 - np.eye(evidence.arms))
     spans = evidence.spans[..., None]
     direct, lower, upper = _averaged(evidence, total, margin, margin.mT, -spans, spans)
     # Two arms that had their traffic at different times compare better through the busiest arm. That is
@@ -98,12 +98,23 @@ def lift_of(effect: Interval, baseline: Interval, earned_nothing: Bools, low: Fl
     return Interval(np.maximum(estimate, limit), np.maximum(lower, limit), np.maximum(upper, limit))
 
 
+def baselines(evidence: Evidence, confidence: float) -> Interval:
+    """[..., i, j]: arm j's mean under the pair's weights."""
+    low, high = _ranges(evidence)
+    bound = boundaries(evidence, (1 - confidence) * BASELINE_BUDGET / 2, evidence.pair_variance.mT)
+    return _averaged(evidence, evidence.pair_total.mT, bound, bound, low, high)
+
+
+def lifts_over(evidence: Evidence, effect: Interval, baseline: Interval) -> Interval:
+    return lift_of(effect, baseline, (evidence.sums == 0)[..., None, :], _ranges(evidence)[0])
+
+
 def lifts(evidence: Evidence, confidence: float, effect: Interval) -> Interval:
-    """Divides each effect's interval by one for the second arm's mean under the same weights."""
-    low, high = np.array([(s.low, s.high) for s in evidence.scales], dtype=np.float64).T[..., None, None]
-    bound = _boundaries(evidence, (1 - confidence) * BASELINE_BUDGET / 2, evidence.pair_variance.mT)
-    baseline = _averaged(evidence, evidence.pair_total.mT, bound, bound, low, high)
-    return lift_of(effect, baseline, (evidence.sums == 0)[..., None, :], low)
+    return lifts_over(evidence, effect, baselines(evidence, confidence))
+
+
+def _ranges(evidence: Evidence) -> Floats:
+    return np.array([(s.low, s.high) for s in evidence.scales], dtype=np.float64).T[..., None, None]
 
 
 def _averaged(

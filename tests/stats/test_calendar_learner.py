@@ -6,7 +6,7 @@ import pytest
 from stream_app.engine.log.rows import ExperimentRow, pack_arrays, pack_row, unpack_arrays
 from stream_app.runtime.kafka.topics import MAX_RECORD_BYTES
 from stream_app.stats.calendar_learner import CalendarLearner
-from stream_app.stats.pace import MAX_COHORTS
+from stream_app.stats.capacity import MAX_COHORTS
 from tools.support.rig import T0, design
 from tools.support.visitors import DAY, HOUR
 

@@ -23,6 +23,9 @@ def describe(row: Rows, config: ExperimentConfig) -> None:
     row["traffic_salt"] = name_hash(f"traffic/{config.name}")
     row["layer"] = [round(end * TICKETS) for end in (config.layer.range if config.layer else (0, 1))]
     row["layer_salt"] = name_hash(f"layer/{config.layer.name}") if config.layer else 0
+    row["segments"], row["segment_stride"] = config.segment_count, len(config.arms) * config.personalise
+    row["covariates"] = len(config.covariates)
+    row["covariate_of"][: len(config.covariates)] = config.covariate_ids
     for span, (window_ms, ids) in enumerate(spans):
         row["window"][span], row["span_of"][ids] = window_ms, span
     for index, metric in enumerate(config.metrics):
@@ -34,12 +37,25 @@ def describe(row: Rows, config: ExperimentConfig) -> None:
 
 def check_fit(epoch: Epoch, design: ExperimentConfig) -> None:
     """The loop that writes decisions trusts an epoch to fit its experiment."""
-    config, tickets = epoch.config or design, epoch.tickets
+    config = epoch.config or design
     arms = len(config.arms)
     if config.name != epoch.experiment or frozen_field_changed(design, config):
         raise FormatError(f"epoch {epoch.number} is of no earlier design of {design.name!r}")
-    # The control cannot be disabled.
-    if len(tickets) != arms or sum(tickets) != TICKETS or min(tickets) < 0 or not tickets[0]:
-        raise FormatError(f"tickets {tickets[:MAX_ARMS]} are not a draw among {arms} arms")
-    if not 0 <= epoch.shipped_arm < arms:
-        raise FormatError(f"{design.name!r} has no arm {epoch.shipped_arm}")
+    segments = config.segment_count
+    if len(epoch.segment_tickets) != segments * config.personalise or len(epoch.segment_arms) not in (
+        0,
+        segments,
+    ):
+        raise FormatError(f"epoch {epoch.number} is not of the {segments} segments of {design.name!r}")
+    for tickets in (epoch.tickets, *epoch.segment_tickets):
+        # The control cannot be disabled.
+        if len(tickets) != arms or sum(tickets) != TICKETS or min(tickets) < 0 or not tickets[0]:
+            raise FormatError(f"tickets {tickets[:MAX_ARMS]} are not a draw among {arms} arms")
+    for arm in (epoch.shipped_arm, *epoch.segment_arms):
+        if not 0 <= arm < arms:
+            raise FormatError(f"{design.name!r} has no arm {arm}")
+
+
+def epoch_rows(config: ExperimentConfig) -> int:
+    """How many epoch arms one epoch has."""
+    return len(config.arms) * (config.segment_count if config.personalise else 1)

@@ -30,6 +30,7 @@ def enrol(
     rows: Rows,
     arms: Rows,
     flags: Rows,
+    segments: Rows,
     overrides: tuple[Rows, Rows],
     arrivals: Integers,
     salts: NDArray[np.uint64],
@@ -68,7 +69,12 @@ def enrol(
         ):  # it was routed for a deleted experiment of this name
             answers[number, 0], answers[number, 1] = experiment["first_arm"], STOPPED
             continue
-        epoch_arm = experiment["first_arm"] + (given - 1 if given else experiment["fixed_arm"])
+        own_segment = max(
+            experiment["segments"] - 1 - (np.int64(segments[number]) if len(segments) else 0), 0
+        )
+        epoch_arm = experiment["first_arm"] + (
+            given - 1 if given else np.int64(experiment["fixed_arm"][own_segment])
+        )
         reason = np.int64(experiment["reason"])
         bucket = row["key"] & mask
         link, forced = heads[bucket], override_of(row["key"], experiment, overrides[0], overrides[1])
@@ -94,6 +100,7 @@ def enrol(
         elif reason == NEW:
             ticket = int(np.int64(row["ticket"]))
             if not given:
+                epoch_arm += own_segment * experiment["segment_stride"]
                 if experiment["run_salt"]:
                     ticket = point_of(row["key"], experiment["run_salt"])
                 while ticket >= epoch_arms[epoch_arm]["tickets"]:
@@ -109,6 +116,7 @@ def enrol(
                 window, segment = windows[window_count], window_count // SEGMENT_ROWS
                 window["close_at"] = arrivals[number] + experiment["window"][span] + experiment["grace"]
                 window["ts"], window["unit"], window["span"] = row["ts"], unit_count, span
+                window["segment"] = own_segment
                 window["grace"], window["skew"] = experiment["grace"], experiment["skew"]
                 window["delay_s"] = window["doubt_ms"] = window["retried_s"] = window["undated_s"] = 0
                 earliest[segment] = min(earliest[segment], window["close_at"])

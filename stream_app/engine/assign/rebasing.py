@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine.assign import covariates
 from stream_app.engine.assign.sightings import total_key
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import EPOCH_ARM_BITS, PLACE_BITS, UNREPORTED
@@ -48,6 +49,7 @@ def part_of(state: ShardState, number: int, parts: int, owns: Callable[[Rows], M
         "outcomes": state.outcomes.rows.compress(own_outcomes),
         "totals": _totals_of(state, units[windows["unit"]]),
         "outages": state.outages.rows,
+        "covariates": covariates.of_kept_units(state.covariates.rows, own_units),
     }
     return ShardState(header, tables)
 

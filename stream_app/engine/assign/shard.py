@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stream_app.engine.assign import (
+    covariates,
     designs,
     erasing,
     external,
@@ -140,6 +141,7 @@ class Shard(ShardState):
                 rows,
                 block.arms,
                 block.flags,
+                block.segments,
                 self._overrides,
                 arrivals,
                 self._salts,
@@ -158,6 +160,8 @@ class Shard(ShardState):
             raise FormatError(
                 f"record {position} of shard {self.header.shard} names an experiment with no epoch before it"
             ) from None
+        if block.packed_covariates:
+            covariates.keep(self, block.covariates, answers, first_unit)
         if block.may_lag and units.size > first_unit:
             is_drawn = (answers[:, 1] == NEW) & (block.arms == 0 if block.packed_arms else True)
             if is_drawn.any():
@@ -238,13 +242,14 @@ class Shard(ShardState):
         return tallying.tally_entered(self, self._draws_of(opened, closing=False))
 
     def _draws_of(self, windows: Rows, *, closing: bool) -> Draws:
-        return Draws(
-            *loops.draws_of(windows, closing, self.experiments.store, self.epoch_arms.store, self.units.store)
-        )
+        stores = self.experiments.store, self.epoch_arms.store, self.units.store
+        epoch_arm, experiment, arrival_ms = loops.draws_of(windows, closing, *stores)
+        return Draws(epoch_arm, experiment, arrival_ms, windows["unit"], windows["segment"])
 
     def _keep_windows(self, keep: Rows) -> None:
         self.windows.keep(keep)
         self.header.closed_windows = 0
+        covariates.drop_closed(self)
 
     def _report(self, position: int, items: Sequence[Tally | Sightings], unmatched: int) -> list[Tallies]:
         late, outside_window, crossed = map(self._take_counts, tables.UNREPORTED)
@@ -341,13 +346,14 @@ class Shard(ShardState):
                 row["sights"] = row["just_upgraded"] = 1
         if epoch.config or epoch.state in FINAL_STATES:
             self._similar_names = None
-        row["reason"], row["fixed_arm"] = REASON_OF_STATE[epoch.state], epoch.shipped_arm
+        row["reason"], rows = REASON_OF_STATE[epoch.state], designs.epoch_rows(self.header.configs[slot])
+        row["fixed_arm"][: row["segments"]] = epoch.segment_arms or epoch.shipped_arm
         # An epoch that drew nobody here is overwritten, so epochs alone do not grow the state.
         if row["drawn"]:
             row["first_arm"], row["drawn"] = self.epoch_arms.size, 0
-            self.epoch_arms.append(np.zeros(arms, tables.EPOCH_ARM))
-        epoch_arms = self.epoch_arms.store[row["first_arm"] :][:arms]
-        epoch_arms["epoch"], epoch_arms["tickets"] = epoch.number, epoch.tickets
+            self.epoch_arms.append(np.zeros(rows, tables.EPOCH_ARM))
+        epoch_arms = self.epoch_arms.store[row["first_arm"] :][:rows].reshape(-1, arms)
+        epoch_arms["epoch"], epoch_arms["tickets"] = epoch.number, epoch.segment_tickets or epoch.tickets
         epoch_arms["experiment"], epoch_arms["arm"] = slot, range(arms)
 
     def _experiment_of_units(self) -> Rows:
@@ -360,6 +366,7 @@ class Shard(ShardState):
         windows["unit"] = np.where(open_windows, (keep.cumsum(dtype=np.uint32) - 1)[windows["unit"]], 0)
         self._keep_windows(open_windows)
         self.units.keep(keep)
+        self.covariates.replace(covariates.of_kept_units(self.covariates.rows, keep))
         lengthening.renumber(self, keep)
         self.header.reported_units = self.units.size
         self.header.sighted_units = int(keep[: self.header.sighted_units].sum())
@@ -368,7 +375,7 @@ class Shard(ShardState):
         """Of an experiment that has no units left."""
         experiments, epoch_arms, units = self.experiments.rows, self.epoch_arms.rows, self.units.rows
         keep = epoch_arms["experiment"] != slot
-        keep[experiments["first_arm"][slot] :][: len(self.header.configs[slot].arms)] = True
+        keep[experiments["first_arm"][slot] :][: designs.epoch_rows(self.header.configs[slot])] = True
         dropped_before = (~keep).cumsum(dtype=np.uint32)
         units["epoch_arm"] -= dropped_before[units["epoch_arm"] & tables.EPOCH_ARM_BITS]
         experiments["first_arm"] -= dropped_before[experiments["first_arm"]]

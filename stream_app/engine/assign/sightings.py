@@ -131,7 +131,7 @@ def _clear(named: Rows, totals: Rows, heads: Heads, count: int) -> int:
 
 
 def _by_experiment(cells: Rows) -> dict[int, Rows]:
-    cells = cells[np.lexsort([cells[name] for name in ("metric", "arm", "epoch", "experiment")])]
+    cells = cells[np.lexsort([cells[name] for name in ("metric", "arm", "segment", "epoch", "experiment")])]
     rows = cells[list(SIGHTING_ROW.names or ())].astype(SIGHTING_ROW)
     counts = Counter(cells["experiment"].tolist())
     ends = accumulate(counts.values())
@@ -158,10 +158,12 @@ def _add_pairs(
         window_ms = experiment["window"][experiment["span_of"][metric]]
         counted = late = early = just_after = False
         before = after = 0.0
+        segment = np.int64(0)
         if pairs[number, WINDOW] == NO_WINDOW:
             late, just_after = _after_close(outcome, int(np.int64(unit["ts_s"])), experiment, window_ms)
         else:
             window = windows[pairs[number, WINDOW]]
+            segment = np.int64(window["segment"])
             copy = _first_copy(outcome, metric, window, experiment, outcomes) if outcome["id"] else _NO_COPY
             fate = fate_of(outcome, window, window_ms, copy >= 0 and not _precedes(outcome, outcomes[copy]))
             counted = fate == Fate.COUNTED
@@ -191,13 +193,12 @@ def _add_pairs(
         if counted or late or early or just_after or after != before:
             # Closed units are of any past epoch, so a row for each would be many.
             epoch = np.int64(draw["epoch"]) if counted or after != before else 0
-            key = mixed(
-                epoch << 32 | np.int64(draw["experiment"]) << 16 | np.int64(draw["arm"]) << 8 | metric
-            )
+            of_epoch = epoch << 16 | np.int64(draw["experiment"])
+            key = mixed(of_epoch << 20 | segment << 12 | np.int64(draw["arm"]) << 5 | metric)
             row, cell_count = find_or_add(cells, cell_heads, cell_count, key)
             cell = cells[row]
             cell["experiment"], cell["epoch"] = draw["experiment"], epoch
-            cell["arm"], cell["metric"] = draw["arm"], metric
+            cell["arm"], cell["segment"], cell["metric"] = draw["arm"], segment, metric
             cell["sum"] += after - before
             cell["squares"] += after * after - before * before
             cell["counted"] += counted

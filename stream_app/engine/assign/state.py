@@ -4,7 +4,17 @@ from stream_app.engine.assign import designs, tables
 from stream_app.engine.log.records import Rows
 from stream_app.engine.log.snapshots import ShardHeader
 
-_TABLES = ("experiments", "epoch_arms", "units", "windows", "outcomes", "totals", "unconfirmed", "outages")
+_TABLES = (
+    "experiments",
+    "epoch_arms",
+    "units",
+    "windows",
+    "outcomes",
+    "totals",
+    "unconfirmed",
+    "outages",
+    "covariates",
+)
 
 
 class ShardState:
@@ -19,6 +29,7 @@ class ShardState:
         self.totals = tables.KeyedTable(tables.TOTAL)
         self.unconfirmed = tables.Table(tables.UNCONFIRMED)
         self.outages = tables.Table(tables.OUTAGE)
+        self.covariates = tables.Table(tables.COVARIATE)
         for name, table in self.tables().items():
             if stored and name in stored:
                 table.load(stored.pop(name))

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from stream_app.engine.compiled import compiled, inlined
 from stream_app.engine.log.records import NEVER_MS, Rows
-from stream_app.model.config import MAX_METRICS, MAX_WINDOWS
+from stream_app.model.config import MAX_COVARIATES, MAX_METRICS, MAX_WINDOWS
+from stream_app.model.segments import MAX_SEGMENTS
 
 Heads = NDArray[np.uint32]
 
@@ -29,7 +30,11 @@ EXPERIMENT = np.dtype(
         ("first_label", "<i8"),
         ("metrics", "<i8"),
         ("reason", "<i4"),  # what a new unit is told
-        ("fixed_arm", "<i4"),  # and the arm that it gets, when there is no draw
+        ("fixed_arm", "<u1", (MAX_SEGMENTS,)),  # and by segment the arm that it gets, when there is no draw
+        ("segments", "<i4"),
+        ("segment_stride", "<i4"),  # the rows from one segment's epoch arms to the next one's, or 0
+        ("covariates", "<i4"),
+        ("covariate_of", "<u2", (MAX_COVARIATES,)),  # their metrics
         ("drawn", "<i8"),  # whether a unit refers to the current epoch
         ("ended", "<i4"),  # whether it has dropped its units
         ("retired", "<i4"),  # whether a later run has its name
@@ -53,7 +58,8 @@ EXPERIMENT = np.dtype(
     ]
 )
 UNREPORTED = ("late", "outside_window", "crossed")  # its counts since the last report
-# One arm of one epoch. An epoch's arms stand side by side. An external experiment's units may refer to a
+# One arm of one epoch. An epoch's arms stand side by side, once for each segment if those have their own
+# tickets. An external experiment's units may refer to a
 # variation of one, which has other tickets or is for those who were also shown another arm. Its `original`
 # is the row that it varies, plus one.
 EPOCH_ARM = np.dtype(
@@ -78,7 +84,7 @@ WINDOW = np.dtype(
     [
         ("close_at", "<i8"),  # after which no outcome of any kind is on time
         ("ts", "<i8"),
-        *((name, "<u4") for name in ("unit", "span", "grace", "skew")),
+        *(("unit", "<u4"), ("span", "<u2"), ("segment", "<u2"), ("grace", "<u4"), ("skew", "<u4")),
         ("delay_s", "<u4"),  # from its exposure's arrival until its decision was out, if that was late
         ("doubt_ms", "<u4"),  # how much sooner the decision may have been out
         # For outcomes that a worker timed, the delay and outages together: how much later they are on time,
@@ -87,6 +93,8 @@ WINDOW = np.dtype(
         ("undated_s", "<u4"),
     ]
 )
+# Of a unit with an open window, in order of unit.
+COVARIATE = np.dtype([("unit", "<u4"), ("value", "<f4"), ("experiment", "<u2"), ("metric", "<u2")])
 # A block whose decisions may yet turn out late: its position as in their ids, the rows of the units that it
 # drew, and the earliest arrival among them.
 UNCONFIRMED = np.dtype([(name, "<i8") for name in ("place", "first_unit", "stop_unit", "arrival")])

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from stream_app.engine.assign.attribution import Rewards
-from stream_app.engine.assign.designs import spans_of
-from stream_app.engine.assign.inverse_sums import InverseSums
+from stream_app.engine.assign.designs import epoch_rows, spans_of
+from stream_app.engine.assign.grid import Grid
+from stream_app.engine.assign.moments import Moments, moments_of
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.log import cells
-from stream_app.engine.log.records import NEVER_MS, Sightings, Tally
+from stream_app.engine.log.codec import encode
+from stream_app.engine.log.records import NEVER_MS, Detail, Rows, Sightings, Tally
 from stream_app.engine.texts import Integers
 from stream_app.model.config import ExperimentConfig
+from stream_app.model.segments import MAX_SEGMENTS
 
 MAX_RECORD_BYTES = 600_000  # by the estimate below, which replays of stored logs rest on
 # A tally's outcomes are compared with predictions from earlier tallies. So an experiment's first units
@@ -30,6 +33,8 @@ class Draws:
     epoch_arm: Integers
     experiment: Integers
     arrival_ms: Integers
+    unit: Rows
+    segment: Rows
 
 
 def pieces_of(series: Integers, closed_before: Integers) -> Integers:
@@ -42,7 +47,7 @@ def pieces_of(series: Integers, closed_before: Integers) -> Integers:
 
 
 def tally_entered(state: ShardState, draws: Draws) -> list[Tally]:
-    sheet = _Sheet(state, draws, _slot_ranks(state.header.configs, draws), cells.ENTERED)
+    sheet = _Sheet(state, draws, _slot_ranks(state.header.configs, draws), None)
     return sheet.tallies([list(range(len(config.metrics))) for config in sheet.owners])
 
 
@@ -50,16 +55,7 @@ def tally_closed(
     state: ShardState, draws: Draws, spans: Integers, pieces: Integers, rewards: Rewards
 ) -> list[Tally]:
     cuts = (spans << SLOT_BITS | _slot_ranks(state.header.configs, draws)) << PIECE_BITS | pieces
-    sheet = _Sheet(state, draws, cuts, cells.CLOSED)
-    steps = np.rint(rewards.parts / cells.PARTS_OF_A_STEP).astype(np.int64)
-    remainders = rewards.parts - steps * cells.PARTS_OF_A_STEP
-    rest = remainders / cells.PARTS_OF_A_STEP
-    high, low = np.divmod(steps**2 + np.rint(rest * (2 * steps + rest)).astype(np.int64), 1 << cells.LOW_BITS)
-    first_cell = sheet.row[rewards.unit] * sheet.table.shape[1] + cells.width(rewards.metric)
-    for column, amounts in enumerate([steps, remainders, high, low, rewards.capped.astype(np.int64)]):
-        np.add.at(sheet.table.reshape(-1), first_cell + column, amounts)
-    if sheet.inverse:
-        sheet.inverse.add(rewards)
+    sheet = _Sheet(state, draws, cuts, rewards)
     of_tally = zip(sheet.owners, (sheet.cuts >> (SLOT_BITS + PIECE_BITS)).tolist(), strict=True)
     return sheet.tallies([spans_of(config)[span][1] for config, span in of_tally])
 
@@ -85,49 +81,91 @@ def _ranked(keys: Integers) -> tuple[Integers, Integers]:
 class _Sheet:
     """The cells of many tallies in one table, a tally for each epoch and cut, with units counted."""
 
-    def __init__(self, state: ShardState, draws: Draws, cuts: Integers | int, count_column: int) -> None:
+    def __init__(
+        self, state: ShardState, draws: Draws, cuts: Integers | int, rewards: Rewards | None
+    ) -> None:
         self._epoch_arms = epoch_arms = state.epoch_arms.rows
         arm, original = epoch_arms["arm"][draws.epoch_arm], epoch_arms["original"][draws.epoch_arm]
         first = np.where(original, original.astype(np.int64) - 1, draws.epoch_arm) - arm
+        if (strides := state.experiments.rows["segment_stride"]).any():
+            first -= strides[draws.experiment] * draws.segment
         distinct, tally = _ranked(first << CUT_BITS | cuts)
         self._firsts, self.cuts = np.divmod(distinct, 1 << CUT_BITS)
-        slots = epoch_arms["experiment"][self._firsts]
-        self.owners = [state.header.configs[slot] for slot in slots.tolist()]
-        self._bounds = np.cumsum([0, *(len(config.arms) for config in self.owners)])
-        self.row = self._bounds[tally] + arm
-        widest = cells.width(max(len(config.metrics) for config in self.owners))
-        self.table = np.zeros((self._bounds[-1], widest), "<i8")
-        self.table[:, count_column] = np.bincount(self.row, minlength=len(self.table))
+        self._slots = slots = epoch_arms["experiment"][self._firsts]
+        self.owners = owners = [state.header.configs[slot] for slot in slots.tolist()]
         self._drawn_ms = np.where(state.experiments.rows["sights"][slots], NEVER_MS, 0)
         # numba's int64 is not numpy's own, and without the view this takes a path thirty times slower.
         np.minimum.at(self._drawn_ms, tally, draws.arrival_ms.view(np.int64))
-        self.inverse = None
-        if any(config.is_external for config in self.owners):
-            metrics = max(len(config.metrics) for config in self.owners) * (count_column == cells.CLOSED)
-            tickets = epoch_arms["tickets"][draws.epoch_arm]
-            self.inverse = InverseSums(self.row, tickets, len(self.table), metrics)
+        tickets = epoch_arms["tickets"][draws.epoch_arm] if any(each.is_external for each in owners) else None
+        metrics, arms = (
+            max(len(each.metrics) for each in owners),
+            np.array([len(each.arms) for each in owners]),
+        )
+
+        def grid_of(group: Integers, arms: Integers) -> tuple[Grid, list[int]]:
+            ends = arms.cumsum()
+            grid = Grid((ends - arms)[group] + arm, int(ends[-1]), metrics, tickets, rewards)
+            return grid, [0, *ends.tolist()]
+
+        # A part is the units of one segment in a tally. Without segments, the parts are the tallies.
+        self._grid, self._starts = self._parts, self._part_starts = grid_of(tally, arms)
+        self._segments, self._first_parts = bytes(len(owners)), list(range(len(owners) + 1))
+        if any(each.segments for each in owners):
+            keys = tally * MAX_SEGMENTS + draws.segment
+            is_present = np.bincount(keys) > 0
+            tally_of_part, segments = np.divmod(np.flatnonzero(is_present), MAX_SEGMENTS)
+            self._parts, self._part_starts = grid_of((is_present.cumsum() - 1)[keys], arms[tally_of_part])
+            self._segments = segments.astype(np.uint8).tobytes()
+            self._first_parts = tally_of_part.searchsorted(self._first_parts).tolist()
+        self._moments: dict[int, list[Moments]] = {}
+        for slot, config in dict(zip(slots.tolist(), owners, strict=True)).items():
+            if rewards and (config.covariates or config.ratios):
+                own = np.flatnonzero(draws.experiment == slot)
+                self._moments[slot] = list(
+                    moments_of(state, slot, own, draws.unit, tickets, self._parts, rewards)
+                )
 
     def tallies(self, metrics: list[list[int]]) -> list[Tally]:
         """`metrics` has the ids that each one covers."""
-        tickets, epochs = self._epoch_arms["tickets"], self._epoch_arms["epoch"][self._firsts].tolist()
-        firsts, starts, drawn_ms = self._firsts.tolist(), self._bounds[:-1].tolist(), self._drawn_ms.tolist()
-        return [
-            Tally(
-                config.name,
-                epoch,
-                list(range(len(config.arms))),
-                ids,
-                tickets[first : first + len(config.arms)].tolist(),
-                self.table[start : start + len(config.arms), cells.columns_of(ids)].tobytes(),
-                ms,
-                self.inverse.packed(start, len(config.arms), ids)
-                if self.inverse and config.is_external
-                else b"",
+        grid, epochs, found = self._grid, self._epoch_arms["epoch"][self._firsts].tolist(), []
+        all_tickets, firsts, drawn_ms = (
+            self._epoch_arms["tickets"],
+            self._firsts.tolist(),
+            self._drawn_ms.tolist(),
+        )
+        for index, (config, ids) in enumerate(zip(self.owners, metrics, strict=True)):
+            arms, start = len(config.arms), self._starts[index]
+            tickets = all_tickets[firsts[index] :][: epoch_rows(config)].reshape(-1, arms)
+            found.append(
+                Tally(
+                    config.name,
+                    epochs[index],
+                    list(range(arms)),
+                    ids,
+                    (tickets.min(axis=0) if config.personalise else tickets[0]).tolist(),
+                    grid.table[start : start + arms, cells.columns_of(ids)].tobytes(),
+                    drawn_ms[index],
+                    grid.inverse.packed(start, arms, ids) if grid.inverse and config.is_external else b"",
+                    self._detail(index, ids, tickets) if config.segments or self._moments else None,
+                )
             )
-            for config, epoch, ids, first, start, ms in zip(
-                self.owners, epochs, metrics, firsts, starts, drawn_ms, strict=True
-            )
-        ]
+        return found
+
+    def _detail(self, index: int, ids: list[int], tickets: Rows) -> Detail | None:
+        config, grid, parts = self.owners[index], self._parts, slice(*self._first_parts[index : index + 2])
+        rows = slice(self._part_starts[parts.start], self._part_starts[parts.stop])
+        moments = (each for each in self._moments.get(int(self._slots[index]), ()) if each.metric in ids)
+        extras = {each.name: each.by_row[rows].astype("<f8").tobytes() for each in moments}
+        detail = Detail(self._segments[parts], len(config.arms), ids, extras=extras)
+        if not config.segments:
+            return detail if extras else None
+        detail.packed_cells = grid.table[rows, cells.columns_of(ids)].tobytes()
+        if config.personalise:
+            detail.packed_tickets = tickets[list(detail.segments)].tobytes()
+        if grid.inverse and config.is_external:
+            starts = self._part_starts[parts]
+            detail.packed_inverse = b"".join(grid.inverse.packed(start, detail.arms, ids) for start in starts)
+        return detail
 
 
 def in_parts(items: Sequence[Tally | Sightings]) -> list[tuple[list[Tally], list[Sightings]]]:
@@ -150,6 +188,7 @@ def in_parts(items: Sequence[Tally | Sightings]) -> list[tuple[list[Tally], list
 def _bytes_of(item: Tally | Sightings) -> int:
     named = 4 * len(item.experiment) + 20
     if isinstance(item, Tally):
-        return named + len(item.packed_cells) + len(item.packed_inverse) + 5 * len(item.tickets)
+        detail = len(encode(item.detail)) if item.detail else 0
+        return named + len(item.packed_cells) + len(item.packed_inverse) + 5 * len(item.tickets) + detail
     names = sum(4 * len(name) + 12 for name in item.similar_names)
     return named + len(item.packed_rows) + 10 * len(item.unmatched) + names

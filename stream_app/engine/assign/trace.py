@@ -33,6 +33,7 @@ UNIT = np.dtype(
             for name in ("on_time_until", "decided_from", "delay_ms", "retried_ms", "undated_ms")
         ),
         *DRAW.descr,
+        ("segment", "<u2"),
         ("leads", "?"),
         ("is_empty", "?"),  # all metrics of its length were appended after the unit was drawn
     ]
@@ -149,6 +150,7 @@ def _describe(
         unit = units[window["unit"]]
         draw = epoch_arms[unit["epoch_arm"] & tables.EPOCH_ARM_BITS]
         out["serial"], out["key"] = serials[window["unit"]], unit["key"]
+        out["segment"] = window["segment"]
         out["ts"], out["close_at"] = window["ts"], window["close_at"]
         out["epoch"], out["tickets"] = draw["epoch"], draw["tickets"]
         out["experiment"], out["arm"] = draw["experiment"], draw["arm"]

@@ -34,6 +34,7 @@ from stream_app.model.config import (
 from stream_app.model.differences import differences, fingerprint, source_differences
 from stream_app.model.published import Receipt
 from stream_app.model.reasons import FINAL_STATES
+from stream_app.model.segments import MAX_SEGMENTS, arms_by_segment
 from stream_app.model.sources import MAX_SOURCES, Source
 
 MAX_SUMMARY_CHARS = 1_000
@@ -174,7 +175,9 @@ def summary(command: Command) -> str:
             ]
             return f"apply {', '.join(names)}"[:MAX_SUMMARY_CHARS]
         case Change():
-            return f"{_VERB_OF_STATE[command.state]} {command.experiment} {command.arm or ''}".rstrip()
+            words = f"{_VERB_OF_STATE[command.state]} {command.experiment} {command.arm or ''}".rstrip()
+            own = "".join(f" --segment {label}:{arm}" for label, arm in command.segments.items())
+            return words + own[:MAX_SUMMARY_CHARS]
         case Switch():
             why = command.why and f": {command.why}"
             verb = "disable" if command.disabled else "enable"
@@ -195,6 +198,7 @@ def config_refusal(row: ExperimentRow, config: ExperimentConfig) -> str | None:
     allowed = {
         "arms": "more may be appended",
         "metrics": "more may be appended",
+        "ratio metrics": "more may be appended",
         "layer": "its range may be widened",
     }
     though = f", though {allowed[field]}" if field in allowed else ""
@@ -208,13 +212,11 @@ def change_refusal(row: ExperimentRow, change: Change) -> str | None:
     name, arms = row.config.name, row.config.arms
     ships = change.state in ("shipped", "shipping")
     is_due = change.state in (row.due, row.state) and change.arm in (None, arms[row.shipped_arm])
+    is_due &= change.segments == row.shipped_segments
     if change.by == SCHEDULE and not is_due:  # a zombie's repeat, or another command came first
         return f"experiment {name!r} is no longer due to be {change.state}"
-    if ships and change.arm not in arms:
-        return _no_such_arm(row, change.arm)
-    if ships and arms.index(change.arm) in row.disabled:
-        remedy = "restart" if row.state in FINAL_STATES else "enable"
-        return f"arm {change.arm!r} of experiment {name!r} is disabled; {remedy} it first"
+    if refused := _shipping_refusal(row, change) if ships else change.segments and "only ship takes segments":
+        return refused
     shipped = arms[row.shipped_arm] if row.state == "shipped" else None
     # Without a receipt it is an older release's, for which an end was final.
     may_follow = change.state in FINAL_STATES and change.has_receipt
@@ -227,13 +229,30 @@ def change_refusal(row: ExperimentRow, change: Change) -> str | None:
     return None
 
 
+def _shipping_refusal(row: ExperimentRow, change: Change) -> str | None:
+    name, arms = row.config.name, row.config.arms
+    for arm in (change.arm, *change.segments.values()):
+        if arm not in arms:
+            return _no_such_arm(row, arm)
+        if arms.index(arm) in row.disabled:
+            remedy = "restart" if row.state in FINAL_STATES else "enable"
+            return f"arm {arm!r} of experiment {name!r} is disabled; {remedy} it first"
+    if len(change.segments) > MAX_SEGMENTS:
+        return f"the command names {len(change.segments):,} segments; the limit is {MAX_SEGMENTS}"
+    try:
+        arms_by_segment(row.config.segments, arms[0], change.segments)
+    except ArmstreamError as error:
+        return f"experiment {name!r}: {error}"
+    return None
+
+
 def switch_refusal(row: ExperimentRow, switch: Switch) -> str | None:
     name, arms = row.config.name, row.config.arms
     if switch.arm not in arms:
         return _no_such_arm(row, switch.arm)
     if row.state in FINAL_STATES:
         return _has_ended(row)
-    if switch.disabled and row.state == "shipping" and switch.arm == arms[row.shipped_arm]:
+    if switch.disabled and row.state == "shipping" and arms.index(switch.arm) in row.arms_in_use():
         return f"{switch.arm!r} is being shipped; to take it back, stop {name!r} or ship another arm"
     if row.config.is_external:
         return f"another system chooses the arms of {name!r}, so switch {switch.arm!r} there"

@@ -2,18 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.learn.arrivals import Arrivals, add_similar_names
+from stream_app.engine.learn.gathering import gathered
 from stream_app.engine.log import cells
 from stream_app.engine.log.records import NEVER_MS, SIGHTING_ROW, Sightings, Tally
-from stream_app.engine.log.rows import ExperimentRow, pack_arrays, unpack_arrays
+from stream_app.engine.log.rows import ExperimentRow, PackedArray, pack_arrays, unpack_arrays
 from stream_app.errors import FormatError
 from stream_app.model.reasons import FINAL_STATES
-from stream_app.stats import external
 from stream_app.stats.arrays import Floats
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.learner import ALGORITHM_VERSION, Learner
@@ -64,6 +63,7 @@ class CurrentRules:
         learner = row.learner()
         assert isinstance(learner, CalendarLearner)
         self._row, self.learner, self.arrivals, self._steps = row, learner, arrivals_of(row), _steps(row)
+        self._by_segment = row.by_segment() if row.config.segments else None
         self._groups = row.config.metric_groups()
         self._tallies: list[tuple[int, Tally]] = []  # each with its place in its record
         self._sightings: list[Sightings] = []
@@ -104,16 +104,19 @@ class CurrentRules:
     def store(self) -> None:
         _store(self._row, self.learner)
         self._row.arrivals = pack_arrays(self.arrivals.save(""))
+        self._row.segment_cells = None if self._by_segment is None else PackedArray.of(self._by_segment)
 
     def _enter(self, tallies: list[Counted]) -> None:
-        together: dict[tuple[int, int], list[Counted]] = defaultdict(list)
-        for each in tallies:
-            together[each[0].epoch, self.learner.cycle.slot_start(each[0].drawn_ms)].append(each)
+        together: dict[tuple[int, int], list[Tally]] = defaultdict(list)
+        for tally, _ in tallies:
+            together[tally.epoch, self.learner.cycle.slot_start(tally.drawn_ms)].append(tally)
         for (epoch, _), own in together.items():
-            first, counts = own[0][0], np.sum([numbers[:, cells.ENTERED] for _, numbers in own], axis=0)
-            drawn_ms = first.drawn_ms or self.learner.now_ms
-            propensities, inverse = np.array(first.tickets) / TICKETS, self._inverse(own)
+            propensities, numbers, inverse, _ = gathered(own, self._row.config)
+            counts, drawn_ms = numbers[..., cells.ENTERED], own[0].drawn_ms or self.learner.now_ms
             self.learner.enter(epoch, propensities, counts.astype(np.float64), drawn_ms, inverse)
+            if self._by_segment is not None:
+                self._by_segment[..., cells.ENTERED] += counts
+                counts = counts.sum(axis=0)
             self.arrivals.enter(drawn_ms)
             self._row.units = (counts + self._row.units).tolist()
             for metric, before in self._row.units_before.items():
@@ -122,9 +125,11 @@ class CurrentRules:
 
     def _sight(self, at_ms: int, entered_before: Floats) -> None:
         row, (metrics, arms) = self._row, self.arrivals.counted.shape
+        segments = row.config.segment_count
         rows = np.frombuffer(b"".join(each.packed_rows for each in self._sightings), SIGHTING_ROW)
         named = [int(rows["metric"].max(initial=0)), *(m for each in self._sightings for m in each.unmatched)]
-        if rows["arm"].max(initial=0) >= arms or not all(0 <= metric < metrics for metric in named):
+        is_known = rows["arm"].max(initial=0) < arms and rows["segment"].max(initial=0) < segments
+        if not (is_known and all(0 <= metric < metrics for metric in named)):
             raise FormatError(f"sightings of {row.config.name!r} are of other arms or metrics than it has")
         for each in self._sightings:
             for metric, count in each.unmatched.items():
@@ -136,17 +141,18 @@ class CurrentRules:
         parts = self._steps[rows["metric"], 0] * cells.PARTS_OF_A_STEP
         sums, squares = rows["sum"] / parts, rows["squares"] / parts / parts
         epochs, epoch_of_row = np.unique(rows["epoch"], return_inverse=True)
-        changes = np.zeros((2, len(epochs), metrics, arms))
+        changes = np.zeros((2, len(epochs), segments, metrics, arms))
         for change, amounts in zip(changes, [sums, squares], strict=True):
-            np.add.at(change, (epoch_of_row, rows["metric"], rows["arm"]), amounts)
-        for epoch, own_sums, own_squares in zip(epochs.tolist(), *changes, strict=True):
+            np.add.at(change, (epoch_of_row, rows["segment"], rows["metric"], rows["arm"]), amounts)
+        by_epoch = changes if row.config.segments else changes[:, :, 0]
+        for epoch, own_sums, own_squares in zip(epochs.tolist(), *by_epoch, strict=True):
             self.learner.sight(epoch, own_sums, own_squares)
         arrivals, counted = self.arrivals, self.arrivals.counted.copy()
         arrivals.sight(rows)
         entered = entered_before, row.units_by_metric()
         times = arrivals.first_drawn_ms, at_ms, row.config.grace_ms
         heard, head_starts_ms = arrivals.counted > counted, row.head_starts_ms(arrivals.first_drawn_ms)
-        ended = arrivals.silences.hear(changes.sum(axis=1), heard, entered, times, head_starts_ms)
+        ended = arrivals.silences.hear(changes.sum(axis=(1, 2)), heard, entered, times, head_starts_ms)
         for metric, arm in np.argwhere(ended).tolist():
             if not (row.state in FINAL_STATES or arm in row.disabled or row.config.is_watched_harm(metric)):
                 self.learner.start_afresh(arm, [metric])
@@ -165,22 +171,23 @@ class CurrentRules:
         for index, ((tally, _), closed) in enumerate(zip(tallies, before.tolist(), strict=True)):
             together[tally.epoch, learner.cycle.slot_start(tally.drawn_ms), closed.bit_length()].append(index)
         for indices in together.values():
-            first, numbers = tallies[indices[0]][0], stacked[indices].sum(axis=0)
+            own = [tallies[index][0] for index in indices]
+            first, (propensities, numbers, inverse, more) = own[0], gathered(own, self._row.config)
+            if self._by_segment is not None:
+                # Only the first metric's window counts a unit as closed.
+                counted = slice(cells.width(0) if window else cells.CLOSED, None)
+                self._by_segment[..., cells.columns_of(metrics)[counted]] += numbers[..., counted]
             learner.close(
                 window,
                 first.epoch,
                 first.drawn_ms,
-                np.array(first.tickets) / TICKETS,
+                propensities,
                 *_closed(numbers, self._steps[metrics]),
                 # A shard that has yet to hear of the upgrade closes units that it has told nothing of.
                 was_sighted=first.drawn_ms > 0,
-                inverse=self._inverse([tallies[index] for index in indices]),
+                inverse=inverse,
+                more=more,
             )
-
-    def _inverse(self, tallies: list[Counted]) -> Floats | None:
-        if not self._row.config.is_external:
-            return None
-        return reduce(external.added, (cells.inverse_of(tally) for tally, _ in tallies))
 
 
 def arrivals_of(row: ExperimentRow) -> Arrivals:
@@ -212,5 +219,5 @@ def _steps(row: ExperimentRow) -> Floats:
 
 
 def _closed(numbers: cells.Cells, steps: Floats) -> tuple[Floats, Floats, Floats]:
-    counts = numbers[:, cells.CLOSED].astype(np.float64)
-    return counts, cells.sums_of(numbers).T / steps, cells.squares_of(numbers).T / steps**2
+    counts = numbers[..., cells.CLOSED].astype(np.float64)
+    return counts, cells.sums_of(numbers).mT / steps, cells.squares_of(numbers).mT / steps**2

@@ -18,7 +18,7 @@ from stream_app.engine.learn.commands import (
 )
 from stream_app.engine.learn.counting import CurrentRules, FirstRules
 from stream_app.engine.learn.history import extend_history
-from stream_app.engine.learn.status import status_of
+from stream_app.engine.learn.status import has_few_pairs, status_of
 from stream_app.engine.learn.widening import widen
 from stream_app.engine.log import cells
 from stream_app.engine.log.codec import encode
@@ -41,9 +41,9 @@ from stream_app.model.config import (
     with_current_rules,
 )
 from stream_app.model.reasons import FINAL_STATES
+from stream_app.model.segments import arms_by_segment
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.learner import Allocation
-from stream_app.stats.window import MAX_ARMS_FOR_ALL_PAIRS
 
 # After a stall the log has no tick for all of its backlog, which is then counted this many records at a time.
 MOST_UNCOUNTED = 1_024
@@ -98,9 +98,7 @@ class RunningExperiment:
         row = fresh.row
         row.epoch, row.counted_through, row.superseded = old.epoch, old.counted_through, old.superseded
         if not old.is_deleted:
-            status = msgspec.json.encode(
-                status_of(old, all_pairs=len(old.config.arms) <= MAX_ARMS_FOR_ALL_PAIRS)
-            )
+            status = msgspec.json.encode(status_of(old, all_pairs=has_few_pairs(old.config)))
             row.earlier_runs = [*old.earlier_runs, EarlierRun(old.config, old.created_ms, at_ms, status)]
         while sum(len(encode(each)) for each in row.earlier_runs[:-1]) > MAX_EARLIER_BYTES:
             del row.earlier_runs[0]
@@ -137,7 +135,8 @@ class RunningExperiment:
     def change(self, change: Change) -> bool:
         row = self.row
         arm = row.config.arms.index(change.arm) if change.arm in row.config.arms else 0
-        if (change.state, arm) == (row.state, row.shipped_arm) or change_refusal(row, change):
+        is_so = (change.state, arm, change.segments) == (row.state, row.shipped_arm, row.shipped_segments)
+        if is_so or change_refusal(row, change):
             return False
         if isinstance(self._rules, CurrentRules) and change.state in ("paused", "running"):
             learner = self._rules.learner
@@ -146,6 +145,10 @@ class RunningExperiment:
             self.reconfigure(with_current_rules(row.config).as_written(), change.at_ms)
             row.shipping_ms = change.at_ms
         row.state, row.shipped_arm, row.due = change.state, arm, None
+        named = (
+            arms_by_segment(row.config.segments, change.arm or "", change.segments) if change.segments else []
+        )
+        row.shipped_segments, row.segment_arms = change.segments, list(map(row.config.arms.index, named))
         self._commanded = self._has_new_state = True
         return True
 
@@ -171,7 +174,7 @@ class RunningExperiment:
     def guardrail_command(self, arm: int, at_ms: int) -> Switch:
         assert isinstance(self._rules, CurrentRules)
         config, index = self.row.config, self.row.tripped[arm]
-        metric, harm = config.metrics[index], self._rules.learner.past_guardrails()[1][index, arm]
+        metric, harm = config.reported[index], self._rules.learner.past_guardrails()[1][index, arm]
         seen = f"about {harm:,.0%}" if 0 < harm < 100 else "far"
         why = (
             f"{metric.name} is {seen} {'higher' if metric.better == 'lower' else 'lower'} than in "
@@ -197,13 +200,13 @@ class RunningExperiment:
         row.position = position
         if rules.settle(at_ms) or self._commanded:
             if row.state == "shipping":  # that arm cannot be disabled, so learn would ask for ever
-                row.tripped.pop(row.shipped_arm, None)
+                row.tripped = {a: m for a, m in row.tripped.items() if a not in row.arms_in_use()}
             if self._allocate():
                 row.epoch += 1
                 if row.state not in FINAL_STATES or self._has_new_state:  # it dates the end
                     row.epoch_ms = at_ms
                 config = row.config if self._commanded else None
-                epoch = Epoch(row.config.name, row.epoch, row.state, row.tickets, row.shipped_arm, config)
+                epoch = row.current_epoch(config)
                 if isinstance(rules, CurrentRules):
                     rules.learner.start_epoch(row.epoch)
             if row.winner >= 0 and row.winner_epoch is None:
@@ -219,7 +222,7 @@ class RunningExperiment:
         row = self.row
         assert row.due
         arm = row.config.arms[row.shipped_arm] if row.due == "shipped" else None
-        return Change(at_ms, row.config.name, row.due, arm, by=SCHEDULE)
+        return Change(at_ms, row.config.name, row.due, arm, row.shipped_segments, by=SCHEDULE)
 
     def _note_what_is_due(self, learner: CalendarLearner, at_ms: int) -> None:
         row, config, due_ms = self.row, self.row.config, NEVER_MS
@@ -253,10 +256,11 @@ class RunningExperiment:
         allocation = learner.allocate()
         enabled = [arm not in row.disabled for arm in range(len(row.config.arms))]
         tickets, active = to_tickets(allocation.propensities, enabled), allocation.active.tolist()
-        held = Allocation(np.array(row.tickets, float), np.array(row.active), row.winner, row.winner_beaten)
-        new = Allocation(
-            np.array(tickets, float), allocation.active, allocation.winner, allocation.winner_beaten
+        by_segment = (
+            [] if allocation.by_segment is None else [to_tickets(x, enabled) for x in allocation.by_segment]
         )
+        held = _in_tickets(row.tickets, row.segment_tickets, row.active, row.winner)
+        new = _in_tickets(tickets, by_segment, active, allocation.winner)
         starts = self._commanded or (
             row.state not in FINAL_STATES
             and bool(new.calls_for_an_epoch(held, is_due=is_due, may_move=may_move))
@@ -267,8 +271,15 @@ class RunningExperiment:
         if starts or row.state in FINAL_STATES:
             row.active = active
         if starts:
-            row.tickets = tickets
+            row.tickets, row.segment_tickets = tickets, by_segment
         return starts
+
+
+def _in_tickets(
+    tickets: list[int], by_segment: list[list[int]], active: list[bool], winner: int
+) -> Allocation:
+    own = np.array(by_segment, float) if by_segment else None
+    return Allocation(np.array(tickets, float), np.array(active), winner, False, own)
 
 
 def _fits(tally: Tally, config: ExperimentConfig) -> bool:
@@ -280,6 +291,7 @@ def _fits(tally: Tally, config: ExperimentConfig) -> bool:
     )
     return (
         is_whole
+        and (max(tally.detail.segments) < config.segment_count if tally.detail else not config.segments)
         and tally.arms == list(range(arms))
         and (config.first_arms or len(config.arms)) <= arms <= len(config.arms)
     )

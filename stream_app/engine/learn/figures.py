@@ -16,7 +16,13 @@ def so_far_of(row: ExperimentRow) -> Floats:
     closed: Floats = steps / [[metric.steps_per_unit] for metric in row.config.metrics]
     if row.config.rules == FIRST_RULES:
         return closed
-    return closed + open_sums(row.config, lambda name: row.statistics[name].array())
+    return np.asarray(closed + open_sums_of(row).sum(axis=0))
+
+
+def open_sums_of(row: ExperimentRow) -> Floats:
+    """[segment, metric, arm]"""
+    sums = open_sums(row.config, lambda name: row.statistics[name].array())
+    return sums.reshape(-1, *sums.shape[-2:])
 
 
 def figures_of(row: ExperimentRow) -> Figures:
@@ -43,6 +49,6 @@ def open_units(row: ExperimentRow) -> int:
 
 def standing_of(row: ExperimentRow) -> tuple[object, ...]:
     """Whatever changes this must show at once: a command, a claim, a guardrail or the first unit."""
-    commanded = row.config, row.state, row.shipped_arm, row.disabled
+    commanded = row.config, row.state, row.shipped_arm, row.segment_arms, row.disabled
     claims = row.winner, row.winner_beaten, row.active, [row.statistics.get(name) for name in CLAIMS]
     return *commanded, *claims, row.tripped, row.due, row.is_deleted, any(row.units)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from stream_app.engine.learn import commands
 from stream_app.engine.learn.experiment import RunningExperiment
+from stream_app.engine.log.codec import encode
 from stream_app.engine.log.records import (
     NEVER_MS,
     Apply,
@@ -15,6 +16,7 @@ from stream_app.engine.log.records import (
     Change,
     Command,
     Delete,
+    Epoch,
     Epochs,
     Erasure,
     Forget,
@@ -44,6 +46,8 @@ from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.learner import ALGORITHM_VERSION
 
 MAX_EPOCHS_A_RECORD = 50
+# An epoch may carry a large definition, or tickets for each segment.
+MAX_EPOCH_BYTES_A_RECORD = 4_000_000
 REMEMBERED_SAVES = 32
 
 
@@ -257,14 +261,19 @@ class Learn:
                 del self._wake_ms[name]
             (self._calling.add if _calls_for_a_command(experiment.row) else self._calling.discard)(name)
         self._touched = {}
-        for start in range(0, len(epochs), MAX_EPOCHS_A_RECORD):
-            learned.epochs.append(Epochs(position, ALGORITHM_VERSION, epochs[start:][:MAX_EPOCHS_A_RECORD]))
+        learned.epochs = [Epochs(position, ALGORITHM_VERSION, some) for some in _in_records(epochs)]
         if position > self._checkpoint.position:
             self._checkpoint.position, self._checkpoint.rows = (
                 position,
                 dict(sorted(self._checkpoint.rows.items())),
             )
             learned.rows[CHECKPOINT_KEY] = pack_row(self._checkpoint)
+
+
+def _in_records(epochs: list[Epoch]) -> list[list[Epoch]]:
+    largest = max(map(len, map(encode, epochs)), default=1)
+    step = min(MAX_EPOCHS_A_RECORD, MAX_EPOCH_BYTES_A_RECORD // largest)
+    return [epochs[start : start + step] for start in range(0, len(epochs), step)]
 
 
 def _calls_for_a_command(row: ExperimentRow) -> bool:

@@ -8,14 +8,29 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream_app.engine.learn.figures import figures_of
-from stream_app.engine.learn.results import sentences
+from stream_app.engine.learn.results import segments, sentences
 from stream_app.engine.learn.results.checks import warnings_of
-from stream_app.engine.learn.results.facts import facts_of
-from stream_app.engine.learn.results.verdict import verdict_of
+from stream_app.engine.learn.results.facts import Facts, facts_of
+from stream_app.engine.learn.results.verdict import segment_verdict_of, verdict_of
 from stream_app.engine.learn.runs import earlier_runs_of, number_of
-from stream_app.engine.log.rows import ExperimentRow
-from stream_app.model.status import AppendedMetric, ArmStatus, Effect, Recent, Regret, SampleRatio, Status
-from stream_app.stats.learner import Interval, Summary
+from stream_app.engine.log import cells
+from stream_app.engine.log.rows import ExperimentRow, total_of
+from stream_app.model.config import ExperimentConfig
+from stream_app.model.status import (
+    AppendedMetric,
+    ArmStatus,
+    DataWarning,
+    Effect,
+    Recent,
+    Regret,
+    SampleRatio,
+    SegmentStatus,
+    Status,
+    Verdict,
+)
+from stream_app.stats.capacity import MAX_ARMS_FOR_ALL_PAIRS
+
+MOST_SEGMENT_PAIRS = 2_000
 
 
 def status_of(row: ExperimentRow, *, all_pairs: bool = True) -> Status:
@@ -24,25 +39,9 @@ def status_of(row: ExperimentRow, *, all_pairs: bool = True) -> Status:
     summary, warnings = facts.summary, warnings_of(facts)
     verdict = verdict_of(facts, warnings)
     has_winner = facts.race.winner >= 0 and verdict.kind != "check_data"
-    names = [metric.name for metric in config.metrics]
-    propensities = row.propensities()
-    arms = [
-        ArmStatus(
-            arm=arm,
-            units=row.units[a],
-            closed=row.closed[a],
-            propensity=propensities[a],
-            active=row.active[a],
-            totals={name: row.total(m, a) for m, name in enumerate(names)},
-            means=dict(zip(names, map(_finite, summary.means[:, a]), strict=True)),
-            variances=dict(zip(names, map(_finite, summary.variances[:, a]), strict=True)),
-            so_far={},
-            disabled=a in row.disabled,
-            disabled_because=(row.disabled[a].why or None) if a in row.disabled else None,
-            joined_ms=row.arms_joined_ms.get(a),
-        )
-        for a, arm in enumerate(config.arms)
-    ]
+    totals = [[row.total(m, a) for a in range(len(config.arms))] for m in range(len(config.metrics))]
+    arms = _arms(facts, row.units, row.closed, row.propensities(), row.active, totals)
+    best = segments.best_arms(facts) if facts.segments else []
     status = Status(
         experiment=config.name,
         state=row.state,
@@ -56,12 +55,12 @@ def status_of(row: ExperimentRow, *, all_pairs: bool = True) -> Status:
         winner_beaten=row.winner_beaten,
         shipped=config.arms[row.shipped_arm] if row.state == "shipped" else None,
         arms=arms,
-        effects=_effects(summary, facts.recent, names, config.arms, all_pairs),
+        effects=_effects(facts, all_pairs),
         regret=Regret(*(_finite(float(number)) for number in (*summary.regret, summary.even_split_regret))),
         sample_ratio=SampleRatio(float(summary.sample_ratio_p), bool(summary.sample_ratio_mismatch)),
         late_outcomes=row.late,
         outcomes_outside_window=row.outside_window,
-        capped_units=dict(zip(names, row.capped, strict=True)),
+        capped_units=dict(zip((metric.name for metric in config.metrics), row.capped, strict=True)),
         units_in_two_arms=row.crossed,
         first_results_ms=facts.first_results_ms,
         verdict=verdict,
@@ -72,6 +71,8 @@ def status_of(row: ExperimentRow, *, all_pairs: bool = True) -> Status:
         run=number_of(config),
         started_ms=row.created_ms,
         earlier_runs=earlier_runs_of(row),
+        segments=_segments(facts, warnings, verdict, best, all_pairs) if best else [],
+        segment_gain=segments.gain_of(facts, best) if best and verdict.kind != "check_data" else None,
     )
     return with_latest_figures(status, row)
 
@@ -116,9 +117,77 @@ def with_latest_figures(status: Status, row: ExperimentRow) -> Status:
     )
 
 
-def _effects(
-    summary: Summary, recent: Interval, metrics: list[str], arms: tuple[str, ...], all_pairs: bool
-) -> list[Effect]:
+def has_few_pairs(config: ExperimentConfig) -> bool:
+    """Whether a status with the effects of all of them stays small."""
+    return len(config.arms) ** 2 * config.segment_count <= max(
+        MAX_ARMS_FOR_ALL_PAIRS**2, MOST_SEGMENT_PAIRS * bool(config.segments)
+    )
+
+
+def _arms(
+    facts: Facts,
+    units: list[int],
+    closed: list[int],
+    propensities: list[float],
+    active: list[bool],
+    totals: list[list[float]],
+) -> list[ArmStatus]:
+    row, summary, names = facts.row, facts.summary, [metric.name for metric in facts.row.config.reported]
+    plain = names[: len(totals)]
+    return [
+        ArmStatus(
+            arm=arm,
+            units=units[a],
+            closed=closed[a],
+            propensity=propensities[a],
+            active=active[a],
+            totals={name: totals[m][a] for m, name in enumerate(plain)},
+            means=dict(zip(names, map(_finite, summary.means[:, a]), strict=True)),
+            variances=dict(zip(plain, map(_finite, summary.variances[:, a]), strict=False)),
+            so_far={
+                name: _tidy(float(facts.so_far.sums[m, a]), totals[m][a]) for m, name in enumerate(plain)
+            },
+            disabled=a in row.disabled,
+            disabled_because=(row.disabled[a].why or None) if a in row.disabled else None,
+            joined_ms=row.arms_joined_ms.get(a),
+        )
+        for a, arm in enumerate(row.config.arms)
+    ]
+
+
+def _segments(
+    facts: Facts, warnings: list[DataWarning], whole: Verdict, best: list[int], all_pairs: bool
+) -> list[SegmentStatus]:
+    row, config, found = facts.row, facts.row.config, []
+    by_segment = row.segment_propensities() or [row.propensities()] * config.segment_count
+    for id_, (own, numbers) in enumerate(zip(facts.segments, row.by_segment(), strict=True)):
+        units, closed = numbers[:, cells.ENTERED].tolist(), numbers[:, cells.CLOSED].tolist()
+        sums = zip(
+            config.metrics,
+            numbers[:, cells.SUMS].T.tolist(),
+            numbers[:, cells.REMAINDERS].T.tolist(),
+            strict=True,
+        )
+        totals = [[total_of(metric, *each) for each in zip(*by_arm, strict=True)] for metric, *by_arm in sums]
+        propensities = by_segment[id_]
+        if config.is_external and not config.weights and any(units):
+            propensities = [each / sum(units) for each in units]
+        shipped = config.arms[row.shipped_arm_for(own.segment)] if row.state == "shipped" else None
+        found.append(
+            SegmentStatus(
+                own.segment,
+                _arms(own, units, closed, propensities, own.contest.active.tolist(), totals),
+                _effects(own, all_pairs),
+                segment_verdict_of(own, warnings, whole),
+                config.arms[best[id_]],
+                shipped,
+            )
+        )
+    return found
+
+
+def _effects(facts: Facts, all_pairs: bool) -> list[Effect]:
+    summary, recent, arms = facts.summary, facts.recent, facts.row.config.arms
     arrays = (
         summary.estimate,
         summary.lower,
@@ -130,7 +199,7 @@ def _effects(
     pairs = [pair for pair in combinations(range(len(arms)), 2) if all_pairs or pair[0] == 0]
     earlier, later = np.array(pairs).T
     effects = []
-    for m, metric in enumerate(metrics):
+    for m, metric in enumerate(facts.row.config.reported):
         columns = [array[m] for array in (*recent, *arrays)]
         if m == 0 and summary.paper_estimate is not None and summary.paper_bound is not None:
             bounds = np.full_like(summary.paper_estimate, summary.paper_bound)  # one for all pairs
@@ -140,7 +209,7 @@ def _effects(
             np.isfinite(by_pair), by_pair.astype(object), np.array(None)
         ).tolist()
         for (versus, arm), figures in zip(pairs, known, strict=True):
-            effect = Effect(metric, arms[arm], arms[versus], *figures[len(recent) :])
+            effect = Effect(metric.name, arms[arm], arms[versus], *figures[len(recent) :])
             effect.recent = Recent(*figures[: len(recent)])
             effects.append(effect)
     return effects

@@ -5,14 +5,14 @@ from stream_app.engine.learn.counting import CurrentRules
 from stream_app.engine.learn.history import widen_history
 from stream_app.engine.log.rows import ExperimentRow, pack_arrays
 from stream_app.model.config import ExperimentConfig
-from stream_app.stats.calendar_learner import CalendarLearner
+from stream_app.stats.segment_learner import learner_for
 
 
 def widen(row: ExperimentRow, old: ExperimentConfig, had: CurrentRules, at_ms: int) -> None:
     """The row has its new configuration, and `had` is what counted under the old one."""
     arms, metrics = len(row.config.arms), len(row.config.metrics)
     more_arms, more_metrics = arms - len(old.arms), metrics - len(old.metrics)
-    learner, arrivals = CalendarLearner(row.config), Arrivals(arms, metrics)
+    learner, arrivals = learner_for(row.config), Arrivals(arms, metrics)
     learner.grow_from(old, had.learner.state())
     arrivals.grow_from(had.arrivals)
     row.statistics, row.arrivals = pack_arrays(learner.state()), pack_arrays(arrivals.save(""))
@@ -23,6 +23,7 @@ def widen(row: ExperimentRow, old: ExperimentConfig, had: CurrentRules, at_ms: i
     row.units, row.closed, row.tickets = (
         each + [0] * more_arms for each in (row.units, row.closed, row.tickets)
     )
+    row.segment_tickets = [own + [0] * more_arms for own in row.segment_tickets]
     row.active, row.capped = row.active + [True] * more_arms, row.capped + [0] * more_metrics
     row.sums, row.remainders = (
         [own + [0] * more_arms for own in each] + [[0] * arms for _ in range(more_metrics)]

@@ -70,8 +70,8 @@ def inverse_of(tally: Tally) -> NDArray[np.float64]:
 
 
 def sums_of(cells: Cells) -> NDArray[np.float64]:
-    return cells[:, SUMS] + cells[:, REMAINDERS] / PARTS_OF_A_STEP
+    return cells[..., SUMS] + cells[..., REMAINDERS] / PARTS_OF_A_STEP
 
 
 def squares_of(cells: Cells) -> NDArray[np.float64]:
-    return cells[:, SQUARES_HIGH] * float(1 << LOW_BITS) + cells[:, SQUARES_LOW]
+    return cells[..., SQUARES_HIGH] * float(1 << LOW_BITS) + cells[..., SQUARES_LOW]

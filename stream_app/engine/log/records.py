@@ -110,15 +110,29 @@ class Exposures(Block):
     # A byte a row, if any is of an external experiment: its arm's id plus one. Its `ticket` is then its
     # propensity, in tickets, or 0 for the epoch's.
     packed_arms: bytes = b""
+    # A byte a row, unless all are 0: its segment, counted back from the last, which is "other" throughout.
+    packed_segments: bytes = b""
+    # Single floats, as many for each row: its covariates in their metrics' order, or NaN.
+    packed_covariates: bytes = b""
 
     def attach_tail(self, tail: memoryview | bytes) -> None:
         super().attach_tail(tail)
-        if self.packed_arms and len(self.packed_arms) != len(self.rows):
+        count = len(self.rows)
+        lengths = {len(self.packed_arms), len(self.packed_segments)} - {0, count}
+        if lengths or len(self.packed_covariates) % max(4 * count, 1):
             raise ValueError("a block's columns differ in length")
 
     @property
     def arms(self) -> NDArray[np.uint8]:
         return np.frombuffer(self.packed_arms, np.uint8)
+
+    @property
+    def segments(self) -> NDArray[np.uint8]:
+        return np.frombuffer(self.packed_segments, np.uint8)
+
+    @property
+    def covariates(self) -> NDArray[np.float32]:
+        return np.frombuffer(self.packed_covariates, "<f4").reshape(len(self.rows), -1)
 
     @property
     def spelt_units(self) -> PackedTexts:
@@ -194,6 +208,8 @@ class Epoch(msgspec.Struct, array_like=True):
     tickets: list[int]  # by arm id. A disabled arm has none
     shipped_arm: int
     config: ExperimentConfig | None  # present when a command made this epoch; it has the rules of counting
+    segment_tickets: list[list[int]] = []  # by segment, if each has its own. `tickets` then draws nobody
+    segment_arms: list[int] = []  # by segment, if they were not all shipped `shipped_arm`
 
 
 class Epochs(Record):
@@ -219,6 +235,20 @@ class Erasure(Record):
     keys: list[int]
 
 
+class Detail(msgspec.Struct, array_like=True):
+    """What segments, covariates and ratios add to a tally. Each array is by segment that has units."""
+
+    segments: bytes  # their ids; an experiment without any has one
+    arms: int
+    metrics: list[int]
+    packed_cells: bytes = b""
+    packed_inverse: bytes = b""
+    packed_tickets: bytes = (
+        b""  # four bytes an arm, if each segment has its own. The tally has the least of all
+    )
+    extras: dict[str, bytes] = {}  # doubles, by arm and then as in stats/extras.py
+
+
 class Tally(msgspec.Struct, array_like=True):
     """All arms of some units of one epoch. `packed_cells` is laid out in cells.py.
 
@@ -233,6 +263,7 @@ class Tally(msgspec.Struct, array_like=True):
     packed_cells: bytes
     drawn_ms: int = 0  # the earliest arrival of its units; 0 under the first rules
     packed_inverse: bytes = b""  # of an external experiment: doubles, laid out in stats/external.py
+    detail: Detail | None = None
 
 
 # What outcomes did to one arm and metric. `sum` and `squares` are the changes to the rewards that units would
@@ -241,7 +272,8 @@ class Tally(msgspec.Struct, array_like=True):
 SIGHTING_ROW = np.dtype(
     [
         ("epoch", "<u4"),
-        ("arm", "<u2"),
+        ("arm", "<u1"),
+        ("segment", "<u1"),
         ("metric", "<u2"),
         ("sum", "<f8"),
         ("squares", "<f8"),
@@ -322,6 +354,7 @@ class Change(Command):
     experiment: str
     state: State
     arm: str | None = None
+    segments: dict[str, str] = {}  # the arms that some segments are shipped instead, by their labels
 
 
 class Switch(Command):

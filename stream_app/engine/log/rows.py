@@ -10,20 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.engine.hashing import TICKETS
-from stream_app.engine.log.cells import PARTS_OF_A_STEP
+from stream_app.engine.log.cells import ENTERED, PARTS_OF_A_STEP, Cells, width
 from stream_app.engine.log.codec import Record, pack, unpack
 from stream_app.engine.log.framing import Kind
-from stream_app.engine.log.records import NEVER_MS, TopicStart
+from stream_app.engine.log.records import NEVER_MS, Epoch, TopicStart
 from stream_app.engine.log.savepoints import Savepoint
 from stream_app.errors import FormatError
 from stream_app.model.config import FIRST_RULES, RULES, ExperimentConfig, Metric
 from stream_app.model.published import POLICY_PREFIX, RECEIPT_PREFIX, LivePolicy, Receipt
 from stream_app.model.reasons import FINAL_STATES, State
+from stream_app.model.segments import id_of
 from stream_app.model.sources import Source
 from stream_app.model.status import Status
-from stream_app.stats.calendar_learner import CalendarLearner, is_read_alone
+from stream_app.stats.arrays import normalised
+from stream_app.stats.calendar_learner import is_read_alone
 from stream_app.stats.evidence import scales_of
 from stream_app.stats.learner import Learner
+from stream_app.stats.segment_learner import learner_for
 
 # No experiment's name holds a slash.
 CHECKPOINT_KEY = "/checkpoint"
@@ -61,6 +64,11 @@ def pack_arrays(arrays: Mapping[str, NDArray[Any]]) -> dict[str, PackedArray]:
 
 def unpack_arrays(packed: Mapping[str, PackedArray]) -> dict[str, NDArray[Any]]:
     return {name: each.array() for name, each in packed.items()}
+
+
+def total_of(metric: Metric, steps: int, remainder: int) -> float:
+    """A sum of rewards, rounded once."""
+    return float((steps + Fraction(remainder, PARTS_OF_A_STEP)) / Fraction(str(metric.steps_per_unit)))
 
 
 class Disabled(msgspec.Struct, array_like=True):
@@ -162,6 +170,10 @@ class ExperimentRow(Record, array_like=False):
     superseded: list[int] = []  # the fingerprints of its earlier definitions
     earlier_runs: list[EarlierRun] = []
     is_deleted: bool = False  # then only what a later run of its name needs is left
+    segment_cells: PackedArray | None = None  # [segment, arm, column]: all of its tallies together
+    segment_tickets: list[list[int]] = []  # if each segment has its own
+    shipped_segments: dict[str, str] = {}  # as the command gave them
+    segment_arms: list[int] = []  # and by segment, the arms that follow from those
     # No stored row has these: later figures that the policy table lays over it, and what `put_away` keeps.
     fresh: Figures | None = None
     packed: bytes = b""
@@ -197,14 +209,43 @@ class ExperimentRow(Record, array_like=False):
         return np.asarray(np.maximum(joined - np.maximum(began, first_drawn_ms)[:, None], 0))
 
     def total(self, metric: int, arm: int) -> float:
-        """The sum of the arm's rewards, rounded once."""
-        steps = self.sums[metric][arm] + Fraction(self.remainders[metric][arm], PARTS_OF_A_STEP)
-        return float(steps / Fraction(str(self.config.metrics[metric].steps_per_unit)))
+        return total_of(self.config.metrics[metric], self.sums[metric][arm], self.remainders[metric][arm])
+
+    def by_segment(self) -> Cells:
+        """A copy of `segment_cells`, with room for any arms and metrics that were appended since."""
+        config = self.config
+        every = np.zeros((config.segment_count, len(config.arms), width(len(config.metrics))), np.int64)
+        if self.segment_cells:
+            every[tuple(map(slice, self.segment_cells.shape))] = self.segment_cells.array()
+        return every
+
+    def current_epoch(self, config: ExperimentConfig | None) -> Epoch:
+        drawn = self.config.name, self.epoch, self.state, self.tickets, self.shipped_arm
+        return Epoch(*drawn, config, self.segment_tickets, self.segment_arms)
+
+    def arms_in_use(self) -> set[int]:
+        """Once it is shipped or stopped."""
+        return set(self.segment_arms or [self.shipped_arm])
+
+    def shipped_arm_for(self, attributes: Mapping[str, Any] | None) -> int:
+        if not self.shipped_segments:
+            return self.shipped_arm
+        return self.segment_arms[id_of(attributes, self.config.segments)]
 
     def propensities(self) -> list[float]:
+        if self.shipped_segments:
+            shares = normalised(self.by_segment()[..., ENTERED].sum(axis=1) + 1e-9)
+            return list(map(float, np.bincount(self.segment_arms, shares, len(self.tickets))))
         if self.state in (*FINAL_STATES, "shipping"):
             return [float(arm == self.shipped_arm) for arm in range(len(self.tickets))]
         return self.split()
+
+    def segment_propensities(self) -> list[list[float]]:
+        """By segment, if they may differ."""
+        if self.shipped_segments:
+            return [[float(arm == own) for arm in range(len(self.tickets))] for own in self.segment_arms]
+        is_drawing = self.state not in (*FINAL_STATES, "shipping")
+        return [[tickets / TICKETS for tickets in own] for own in self.segment_tickets if is_drawing]
 
     def split(self) -> list[float]:
         """While it runs. All that is known of another system's, with no weights, is what it has been."""
@@ -217,16 +258,15 @@ class ExperimentRow(Record, array_like=False):
         propensities = dict(zip(arms, self.propensities(), strict=True))
         if self.config.is_external and not self.config.weights:
             propensities = {}
-        return LivePolicy(
-            self.position, name, self.state, self.epoch, propensities, list(compress(arms, self.active))
-        )
+        active, by_segment = list(compress(arms, self.active)), self.segment_propensities() or msgspec.UNSET
+        return LivePolicy(self.position, name, self.state, self.epoch, propensities, active, by_segment)
 
     def learner(self) -> Learner:
         config, settings = self.config, (self.config.exploration_decay, self.config.confidence)
         learner = (
             Learner(len(config.arms), scales_of(config), config.policy, *settings, config.planned_units)
             if config.rules == FIRST_RULES
-            else CalendarLearner(config)
+            else learner_for(config)
         )
         if statistics := self.all_statistics():
             learner.restore(unpack_arrays(statistics))

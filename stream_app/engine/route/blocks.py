@@ -27,14 +27,16 @@ from stream_app.engine.log.records import (
 )
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.engine.route.admission import Experiments, arm_id
+from stream_app.engine.route.attributes import declared_of
 from stream_app.engine.route.decoding import Decoded
 from stream_app.engine.texts import Texts
-from stream_app.model.audience import is_excluded
 from stream_app.model.events import Exposure, Outcome
 from stream_app.model.reasons import FINAL_STATES
 
 MAX_BLOCK_ROWS = 8_192
 MAX_BLOCK_BYTES = 800_000
+_BYTE_COLUMNS = attrgetter("flags"), attrgetter("arms"), attrgetter("segments")
+_NO_COVARIATES = np.zeros((0, 0), "<f4")
 
 
 @dataclass(slots=True)
@@ -74,6 +76,8 @@ class Columns:
     flags: NDArray[np.uint8] | None  # None if no row's would matter
     arms: NDArray[np.uint8] | None = None  # None if no row is of an external experiment
     payload_bytes: int = 0  # the most that a row's decision may carry
+    segments: NDArray[np.uint8] | None = None
+    covariates: NDArray[np.float32] | None = None
 
 
 def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) -> Columns:
@@ -92,10 +96,10 @@ def exposure_columns(decoded: Decoded[Exposure], origins: Origins, shards: int) 
     salts, rows["salt"] = _each_of(names, hashes)
     rows["ticket"] = hashing.draw_tickets(units, salts)
     flags = None if origins.exact else _flags(decoded, False)
-    if excludes := {name: row.config.exclude for name, row in named.items() if row.config.exclude}:
-        marks = [is_excluded(e.attributes or {}, excludes.get(e.experiment, {})) * EXCLUDED for e in events]
-        flags = np.array(marks, np.uint8) if flags is None else flags | np.array(marks, np.uint8)
     columns = Columns(Exposures, rows, shard_of, texts, origins.exact, flags)
+    if declared := declared_of(events, names, named):
+        columns.flags = declared.is_excluded * np.uint8(EXCLUDED) | (np.uint8(0) if flags is None else flags)
+        columns.segments, columns.covariates = declared.segments, declared.covariates
     payloads = (text for row in named.values() for text in row.config.payloads.values())
     columns.payload_bytes = max((len(text.encode()) for text in payloads), default=0)
     if any(row.config.is_external for row in named.values()):
@@ -185,10 +189,10 @@ def split_into_blocks(
             )
             for column in range(max(len(part.texts) for part in parts))
         ]
-    flags, arms = (
-        _joined_bytes(parts, column, order) for column in (attrgetter("flags"), attrgetter("arms"))
-    )
-    widest = rows.itemsize + bool(flags) + bool(arms) + sum(int(column.lengths.max()) + 2 for column in texts)
+    flags, arms, segments = (_joined_bytes(parts, column, order) for column in _BYTE_COLUMNS)
+    covariates = _joined_covariates(parts, order)
+    widest = rows.itemsize + (len(flags) + len(arms) + len(segments) + covariates.nbytes) // len(rows)
+    widest += sum(int(column.lengths.max()) + 2 for column in texts)
     step = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // (widest + max(part.payload_bytes for part in parts)))
     bounded = [(column.joined, column.lengths, column.bounds()) for column in texts]
     exact_arrivals = all(part.exact_arrivals for part in parts)
@@ -204,11 +208,15 @@ def split_into_blocks(
                 for joined, lengths, bounds in bounded
             ]
             own_inputs, packed_rows = _with_own_inputs(rows[start:stop], inputs)
-            block = (
-                Exposures(own_inputs, packed_rows, packed, may_lag=may_lag, packed_arms=arms[start:stop])
-                if kind is Exposures
-                else Outcomes(own_inputs, packed_rows, packed[:2], packed[2], exact_arrivals)
-            )
+            block: Exposures | Outcomes
+            if kind is Exposures:
+                block = Exposures(
+                    own_inputs, packed_rows, packed, may_lag=may_lag, packed_arms=arms[start:stop]
+                )
+                block.packed_segments = segments[start:stop]
+                block.packed_covariates = covariates[start:stop].tobytes()
+            else:
+                block = Outcomes(own_inputs, packed_rows, packed[:2], packed[2], exact_arrivals)
             block.packed_flags = flags[start:stop]
             routed.append(Routed(shard, block, order[start:stop]))
     return routed
@@ -238,6 +246,18 @@ def _joined_bytes(
     zeros = (np.zeros(len(part.rows), np.uint8) for part in parts)
     joined = np.concatenate([none if own is None else own for own, none in zip(columns, zeros, strict=True)])
     return joined.take(order).tobytes() if joined.any() else b""
+
+
+def _joined_covariates(parts: Sequence[Columns], order: NDArray[np.intp]) -> NDArray[np.float32]:
+    width = max(0 if part.covariates is None else part.covariates.shape[1] for part in parts)
+    if not width:
+        return _NO_COVARIATES
+    joined, start = np.full((len(order), width), np.nan, "<f4"), 0
+    for part in parts:
+        if part.covariates is not None:
+            joined[start : start + len(part.rows), : part.covariates.shape[1]] = part.covariates
+        start += len(part.rows)
+    return joined.take(order, axis=0)
 
 
 def _same_record(row: Any, following: Any) -> bool:

@@ -44,4 +44,4 @@ def unlogged_decisions(decoded: Decoded[Exposure], request_id: str, now_ms: int)
 def _arm_of(event: Exposure, row: ExperimentRow) -> str:
     """An external experiment's decision repeats the arm that was shown."""
     given = None if event.arm is None else arm_id(row.config, event.arm)
-    return row.config.arms[row.shipped_arm if given is None else given]
+    return row.config.arms[row.shipped_arm_for(event.attributes) if given is None else given]

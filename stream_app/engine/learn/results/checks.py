@@ -72,7 +72,7 @@ def _declared_split(row: ExperimentRow) -> str:
 def _past_guardrails(facts: Facts) -> Iterator[DataWarning]:
     config = facts.row.config
     for index, arm in np.argwhere(facts.past_guardrail).tolist():
-        metric = config.metrics[index]
+        metric = config.reported[index]
         text = (
             f"{config.arms[arm]} is proven to harm {metric.name} past its guardrail of "
             f"{wording.setting_percent(metric.guardrail or 0)}. Take it out in the system that assigns it."

@@ -1,19 +1,27 @@
 """All that the checks and the verdict read of an experiment, under either rules."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
 
 from stream_app.engine.learn.arrivals import Arrivals
 from stream_app.engine.learn.counting import arrivals_of
-from stream_app.engine.learn.figures import so_far_of
+from stream_app.engine.learn.figures import open_sums_of, so_far_of
 from stream_app.engine.learn.silences import Stopped
+from stream_app.engine.log import cells
 from stream_app.engine.log.rows import ExperimentRow
+from stream_app.model.config import ExperimentConfig
+from stream_app.model.segments import Segment, each_of
 from stream_app.stats.arrays import Bools, Floats
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.contest import Contest
+from stream_app.stats.evidence import Evidence
+from stream_app.stats.learner import Learner
+from stream_app.stats.pairs import WEIGHT
 from stream_app.stats.race import NOBODY, Race
+from stream_app.stats.segment_learner import SegmentLearner
 from stream_app.stats.summary import Interval, Summary
 
 
@@ -43,6 +51,9 @@ class Facts:
     has_restarted: bool  # whether the race leaves out some of the all-time effects' units
     now_ms: int
     next_look_ms: int | None  # when the units of the current cycle will have closed
+    stopped: Stopped
+    learner: Learner
+    segment: Segment = field(default_factory=dict)  # if these are one segment's
 
     @property
     def first_results_ms(self) -> int | None:
@@ -64,9 +75,13 @@ class Facts:
         named = (int(self.race.winner), int(self.race.good_enough))
         return next((arm for arm in named if arm != NOBODY), self.ahead)
 
+    @property
+    def leader(self) -> int:
+        return int(self.contest.deficit.argmin()) if self.favourite == NOBODY else self.favourite
+
     @cached_property
-    def stopped(self) -> Stopped:
-        return self.arrivals.silences.stopped(self.so_far.units, self.now_ms, self.row.config.grace_ms)
+    def segments(self) -> list["Facts"]:
+        return list(_of_segments(self, self.learner)) if isinstance(self.learner, SegmentLearner) else []
 
     def wait_ms(self, metric: int) -> int:
         config = self.row.config
@@ -83,6 +98,7 @@ def facts_of(row: ExperimentRow) -> Facts:
         evidence = [(window.metrics, window.evidence) for window in learner.windows]
         harms, next_look_ms = learner.harms(), learner.next_look_ms
         is_fresh = learner.fresh_epochs + learner.fresh_epochs[:, :1] > 0
+        is_fresh = np.array([*is_fresh, *(is_fresh[each.of] | is_fresh[each.per] for each in config.ratios)])
         has_restarted = learner.has_restarted
     else:
         race = Race(arms, learner.evidence.scales[0].sign, config.confidence, 0.0, ())
@@ -99,12 +115,9 @@ def facts_of(row: ExperimentRow) -> Facts:
     past_guardrail = np.zeros((metrics, arms), bool)
     if config.is_external and isinstance(learner, CalendarLearner):
         past_guardrail = learner.past_guardrails()[0]
-    closed = Scores(*np.zeros((3, metrics, arms)))
-    for ids, own in evidence:
-        closed.units[ids], closed.sums[ids] = own.counts, own.sums * own.spans
-        closed.squares[ids] = own.squares * own.spans**2
+    closed = Scores(*_closed(config, evidence))
     entered = row.units_by_metric()
-    seen = Scores(entered, so_far, np.maximum(arrivals.silences.squares[:, :-1], closed.squares))
+    seen = Scores(entered, so_far, np.maximum(arrivals.silences.squares[:, :-1], closed.squares[:metrics]))
     enabled = np.array([arm not in row.disabled for arm in range(arms)])
     return Facts(
         row,
@@ -121,4 +134,43 @@ def facts_of(row: ExperimentRow) -> Facts:
         has_restarted,
         now_ms,
         next_look_ms,
+        arrivals.silences.stopped(entered, now_ms, config.grace_ms),
+        learner,
     )
+
+
+def _closed(config: ExperimentConfig, evidence: list[tuple[list[int], Evidence]]) -> Floats:
+    """The three of `Scores`. A ratio has those of the metric that it divides by."""
+    *leading, arms = evidence[0][1].counts.shape
+    scores = np.zeros((3, *leading, len(config.metrics), arms))
+    for ids, own in evidence:
+        columns = own.counts[..., None, :], own.sums * own.spans, own.squares * own.spans**2
+        scores[..., ids, :] = np.broadcast_arrays(*columns)
+    return scores[..., [*range(len(config.metrics)), *(each.per for each in config.ratios)], :]
+
+
+def _of_segments(facts: Facts, learner: SegmentLearner) -> Iterator[Facts]:
+    """Recent stretches and the checks of the data are kept for the whole population alone."""
+    row, config, summary = facts.row, facts.row.config, learner.segment_summary()
+    closed = _closed(config, [(window.metrics, window.by_segment) for window in learner.windows])
+    numbers, steps = row.by_segment(), [[metric.steps_per_unit] for metric in config.metrics]
+    so_far = cells.sums_of(numbers).mT / steps + open_sums_of(row)
+    weights = learner.segment_race.sums[WEIGHT], learner.windows[0].by_segment.pair_weight
+    has_restarted = ~np.isclose(*weights, rtol=1e-6, atol=0)
+    recent, harms = (Interval(*(np.nan * x for x in each)) for each in (facts.recent, facts.harms[0]))
+    arrays = {
+        each.name: x for each in fields(summary) if isinstance(x := getattr(summary, each.name), np.ndarray)
+    }
+    for id_, segment in enumerate(each_of(config.segments)):
+        units = np.broadcast_to(numbers[id_, :, cells.ENTERED].astype(np.float64), so_far.shape[1:])
+        yield replace(
+            facts,
+            summary=replace(summary, **{name: each[id_] for name, each in arrays.items()}),
+            recent=recent,
+            closed=Scores(*closed[:, id_]),
+            so_far=Scores(units, so_far[id_], closed[2, id_, : len(steps)]),
+            race=learner.segment_race.of(id_),
+            harms=(harms, harms),
+            has_restarted=bool(has_restarted[id_].any()),
+            segment=segment,
+        )

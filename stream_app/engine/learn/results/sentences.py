@@ -5,12 +5,13 @@ import math
 from stream_app.engine.learn.results.facts import Facts
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
-from stream_app.model.status import Harm, Lead
+from stream_app.model.segments import label_of
+from stream_app.model.status import Dissent, Harm, Lead, SegmentGain
 
 
 def effect(facts: Facts, index: int, arm: int, versus: int) -> str:
     config, summary, cell = facts.row.config, facts.summary, (index, arm, versus)
-    metric, arms = config.metrics[index], config.arms
+    metric, arms = config.reported[index], config.arms
     pair = [arm, versus]
     has_data = facts.closed.units[index, pair].all() and facts.closed.squares[index, pair].any()
     if not (has_data and math.isfinite(summary.estimate[cell])):
@@ -53,8 +54,8 @@ def lead(config: ExperimentConfig, arm: str, found: Lead) -> str:
 
 def harm(facts: Facts, arm: str, found: Harm) -> str:
     config = facts.row.config
-    index = [metric.name for metric in config.metrics].index(found.metric)
-    direction = "rise" if config.metrics[index].better == "lower" else "fall"
+    index = [metric.name for metric in config.reported].index(found.metric)
+    direction = "rise" if config.reported[index].better == "lower" else "fall"
     if found.proven and (found.is_recent or facts.is_fresh[index, config.arms.index(arm)]):
         size = "" if found.estimate is None else f" of about {found.estimate:,.0%}"
         return f"Lately {arm} has caused a {direction} in {found.metric}{size}. That is proven harm."
@@ -66,6 +67,26 @@ def harm(facts: Facts, arm: str, found: Harm) -> str:
         return f"So far it has done no harm to {found.metric}."
     return (
         f"A {direction} in {found.metric} of up to {math.ceil(100 * found.at_most):,}% is not yet excluded."
+    )
+
+
+def dissent(config: ExperimentConfig, arm: int, found: list[Dissent]) -> list[str]:
+    """A sentence for each arm that some segments prefer."""
+    labels: dict[str, list[str]] = {}
+    for each in found:
+        labels.setdefault(each.arm, []).append(label_of(each.segment))
+    return [
+        f"For {wording.names(own)}, {better} is proven to be better than {config.arms[arm]}."
+        for better, own in labels.items()
+    ]
+
+
+def gain(config: ExperimentConfig, found: SegmentGain) -> str:
+    metric = config.metrics[0]
+    estimate, interval = _figures(metric, found.estimate, found.lower, found.upper)
+    return (
+        f"Against {found.versus} for everyone, each segment's best arm changes {metric.name} by about "
+        f"{estimate} {wording.effect_unit(metric)}, with an interval from {interval}{_direction(metric)}."
     )
 
 

@@ -2,18 +2,20 @@
 
 import math
 import shlex
+from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from stream_app.engine.learn.results import sentences
+from stream_app.engine.learn.results import segments, sentences
 from stream_app.engine.learn.results.facts import Facts
 from stream_app.model import wording
 from stream_app.model.config import WEIGHTED_POLICIES
 from stream_app.model.reasons import FINAL_STATES
-from stream_app.model.status import DataWarning, Harm, Lead, Verdict, VerdictKind
+from stream_app.model.segments import label_of
+from stream_app.model.status import DataWarning, Dissent, Harm, Lead, Verdict, VerdictKind
 from stream_app.stats.race import NOBODY
 from stream_app.stats.summary import Interval
 
@@ -31,6 +33,12 @@ class _Finding(NamedTuple):
 def verdict_of(facts: Facts, warnings: list[DataWarning]) -> Verdict:
     row, arms = facts.row, facts.row.config.arms
     kind, arm, headline, details, next_step, lead, harms = _finding(facts, warnings)
+    dissent = [] if kind in ("check_data", "waiting") else segments.dissent_from(facts.leader, facts.segments)
+    if dissent:
+        details += sentences.dissent(row.config, facts.leader, dissent)
+        gain = segments.gain_of(facts, segments.best_arms(facts))
+        details += [sentences.gain(row.config, gain)] if gain else []
+        headline, next_step = _with_dissent(facts, kind, headline, next_step, dissent)
     for number, disabled in sorted(row.disabled.items()):
         by, why = " by a guardrail" * disabled.by_guardrail, disabled.why and f": {disabled.why.rstrip('.')}"
         sentence = f"{arms[number]} was disabled{by} on {wording.date_and_time(disabled.at_ms)}{why}."
@@ -42,12 +50,16 @@ def verdict_of(facts: Facts, warnings: list[DataWarning]) -> Verdict:
         )
         headline = f"{ending} on {wording.date_and_time(row.epoch_ms).split()[0]}"
         next_step = f"Every unit gets {arms[row.shipped_arm]}; remove the other arms from your code."
+        if row.shipped_segments:
+            headline = (
+                f"An arm for each segment was shipped on {wording.date_and_time(row.epoch_ms).split()[0]}"
+            )
+            next_step = "Every unit gets its segment's arm, so keep sending the attributes."
         if row.config.is_external:
             next_step = "No more units are counted. The other system still chooses their arms."
     elif row.state == "shipping":
-        details.append(
-            f"{arms[row.shipped_arm]} is being shipped: only units whose windows are open keep their arms."
-        )
+        shipped = "An arm for each segment" if row.shipped_segments else arms[row.shipped_arm]
+        details.append(f"{shipped} is being shipped: only units whose windows are open keep their arms.")
         next_step = "Wait until they have closed and are counted. It is then shipped to them too."
     elif row.state == "paused":
         given = "" if row.config.is_external else f"get {arms[0]} and "
@@ -56,8 +68,43 @@ def verdict_of(facts: Facts, warnings: list[DataWarning]) -> Verdict:
             next_step = f"To learn more, resume it: {_command(facts, 'resume')}"
     text = " ".join([f"{headline}.", *details, next_step])
     return Verdict(
-        kind, None if arm == NOBODY else arms[arm], text, headline, details, next_step, lead, [*harms]
+        kind,
+        None if arm == NOBODY else arms[arm],
+        text,
+        headline,
+        details,
+        next_step,
+        lead,
+        [*harms],
+        dissent,
     )
+
+
+def segment_verdict_of(facts: Facts, warnings: list[DataWarning], whole: Verdict) -> Verdict:
+    """What to do is decided for all segments at once, so the next step is that of the `whole`."""
+    kind, arm, headline, details, _, lead, harms = _finding(facts, warnings)
+    name = None if arm == NOBODY else facts.row.config.arms[arm]
+    text = " ".join([f"{headline}.", *details, whole.next_step])
+    return Verdict(kind, name, text, headline, details, whole.next_step, lead, [*harms])
+
+
+def _with_dissent(
+    facts: Facts, kind: VerdictKind, headline: str, next_step: str, dissent: list[Dissent]
+) -> tuple[str, str]:
+    config, labels = facts.row.config, [label_of(each.segment) for each in dissent]
+    where = labels[0] if len(labels) == 1 else f"{len(labels)} segments"
+    if facts.favourite == NOBODY:
+        headline = f"{headline}, and the segments differ" if kind == "racing" else headline
+    elif kind != "changed":
+        headline = f"{headline} overall, but not for {where}" if kind != "trade_off" else headline
+    has_winner = any(own.race.winner not in (NOBODY, facts.leader) for own in facts.segments)
+    if kind in ("ship", "good_enough") or (has_winner and kind in ("racing", "ahead")):
+        ship = _command(facts, "ship", config.arms[facts.leader], options=["--by-segment"])
+        step = f"Give each segment its best arm: {ship}"
+        if config.is_external:
+            step = "Give each segment its best arm, in the system that assigns them."
+        next_step = step if kind in ("ship", "good_enough") else f"{next_step} Or {step[0].lower()}{step[1:]}"
+    return headline, next_step
 
 
 def _finding(facts: Facts, warnings: list[DataWarning]) -> _Finding:
@@ -81,7 +128,7 @@ def _waiting(facts: Facts) -> _Finding:
             "waiting", NOBODY, "Waiting for the first unit", ["No exposure has been counted yet."], step
         )
     entered = (
-        f"{sentences.entered(sum(facts.row.units))} "
+        f"{sentences.entered(int(facts.so_far.units[0].sum()))} "
         f"Each counts {wording.duration(facts.wait_ms(0))} after its first exposure; "
         "until then its outcomes are shown, but are not yet evidence."
     )
@@ -118,6 +165,11 @@ def _named(facts: Facts, arm: int, warnings: list[DataWarning]) -> _Finding:
     # What is lost from a metric may be the harm.
     doubted = {warning.metric for warning in warnings if warning.code not in ("wide_range", "past_guardrail")}
     doubted |= {metric.name for metric in compress(config.metrics, facts.stopped.alone[:, arm])}
+    doubted |= {
+        each.name
+        for each in config.ratios
+        if {config.metrics[each.of].name, config.metrics[each.per].name} & doubted
+    }
     harms = tuple(replace(harm, at_most=None) if harm.metric in doubted else harm for harm in harms)
     details = [sentences.lead(config, name, lead), *(sentences.harm(facts, name, harm) for harm in harms)]
     if facts.has_restarted:
@@ -187,11 +239,11 @@ def _lead(facts: Facts, arm: int) -> Lead:
 
 
 def _harms(facts: Facts, arm: int) -> tuple[Harm, ...]:
-    return tuple(_harm(facts, index, arm) for index in range(1, len(facts.row.config.metrics)) if arm)
+    return tuple(_harm(facts, index, arm) for index in range(1, len(facts.row.config.reported)) if arm)
 
 
 def _harm(facts: Facts, index: int, arm: int) -> Harm:
-    metric, summary, cell = facts.row.config.metrics[index], facts.summary, (index, arm, 0)
+    metric, summary, cell = facts.row.config.reported[index], facts.summary, (index, arm, 0)
     since, lately = (Interval(*(x[index, arm - 1] for x in harm)) for harm in facts.harms)
     lifts = summary.lift[cell], summary.lift_lower[cell], summary.lift_upper[cell]
     all_time = lifts if metric.better == "lower" else (-lifts[0], -lifts[2], -lifts[1])
@@ -204,7 +256,7 @@ def _harm(facts: Facts, index: int, arm: int) -> Harm:
 
 def _harmed(facts: Facts) -> list[str]:
     config, found = facts.row.config, []
-    for index, metric in enumerate(config.metrics[1:], start=1):
+    for index, metric in enumerate(config.reported[1:], start=1):
         enabled = np.flatnonzero(facts.enabled)[1:].tolist()
         if worse := [config.arms[arm] for arm in enabled if _harm(facts, index, arm).proven]:
             found.append(f"Proven worse than {config.arms[0]} on {metric.name}: {wording.names(worse)}.")
@@ -225,8 +277,7 @@ def _keep_running(facts: Facts) -> str:
     return f"Keep it running: a winner can next be named at {wording.date_and_time(facts.next_look_ms)}."
 
 
-def _command(facts: Facts, verb: str, *arguments: str) -> str:
+def _command(facts: Facts, verb: str, *arguments: str, options: Sequence[str] = ()) -> str:
     words = [facts.row.config.name, *arguments]
-    return shlex.join(
-        ["armstream", "experiment", verb, *["--"] * any(w.startswith("-") for w in words), *words]
-    )
+    words = [*options, "--", *words] if any(word.startswith("-") for word in words) else [*words, *options]
+    return shlex.join(["armstream", "experiment", verb, *words])

@@ -1,0 +1,100 @@
+"""What experiments declare of their exposures' attributes, as columns. Nothing else of them is kept."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import nan
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_app.engine.route.admission import Experiments
+from stream_app.model.audience import is_excluded
+from stream_app.model.config import ExperimentConfig
+from stream_app.model.events import Exposure
+from stream_app.model.segments import place_of, places_of
+
+Attributes = Sequence[Mapping[str, Any]]
+
+_NONE: dict[str, Any] = {}
+_NUMBER_OR_NONE = {float, int, bool, type(None)}
+
+
+@dataclass(slots=True)
+class Declared:
+    """By row, as a block has them."""
+
+    is_excluded: NDArray[np.bool_]
+    segments: NDArray[np.uint8]
+    covariates: NDArray[np.float32]
+
+
+def declared_of(events: list[Exposure], names: list[str], named: Experiments) -> Declared | None:
+    """`names` are the events' experiments. None if none of those reads an attribute."""
+    configs = [row.config for row in named.values()]
+    configs = [each for each in configs if each.exclude or each.segments or each.covariates]
+    if not configs:
+        return None
+    covariates = np.full((len(events), max(len(each.covariates) for each in configs)), nan, "<f4")
+    found = Declared(np.zeros(len(events), bool), np.zeros(len(events), np.uint8), covariates)
+    for config, rows, own in _by_experiment(events, names, configs):
+        attributes = [event.attributes or _NONE for event in own]
+        if config.exclude:
+            found.is_excluded[rows] = [is_excluded(each, config.exclude) for each in attributes]
+        if config.segments:
+            found.segments[rows] = config.segment_count - 1 - _segments(attributes, config)
+        for column, name in enumerate(config.covariates.values()):
+            covariates[rows, column] = _numbers([each.get(name) for each in attributes])
+    return found
+
+
+def _by_experiment(
+    events: list[Exposure], names: list[str], configs: list[ExperimentConfig]
+) -> Iterator[tuple[ExperimentConfig, slice | list[int], list[Exposure]]]:
+    if len(configs) == 1 and names.count(names[0]) == len(names):
+        yield configs[0], slice(None), events
+        return
+    rows = defaultdict[str, list[int]](list)
+    for row, name in enumerate(names):
+        rows[name].append(row)
+    for config in configs:
+        yield config, rows[config.name], [events[row] for row in rows[config.name]]
+
+
+def _segments(attributes: Attributes, config: ExperimentConfig) -> NDArray[np.int64]:
+    ids = np.zeros(len(attributes), np.int64)
+    for name, values in config.segments.items():
+        ids = ids * (len(values) + 1) + _places([each.get(name) for each in attributes], places_of(values))
+    return ids
+
+
+def _places(given: list[Any], places: Mapping[str, int]) -> NDArray[np.uint8]:
+    with suppress(TypeError):  # a list or an object
+        distinct = set(given)
+        types = set(map(type, given)) if distinct & {0, 1} else set()
+        if bool not in types or types.isdisjoint({int, float}):  # a set takes true and 1 for one value
+            known = {value: place_of(value, places) for value in distinct}
+            return np.frombuffer(bytes(map(known.__getitem__, given)), np.uint8)
+    return np.array([place_of(value, places) for value in given], np.uint8)
+
+
+def _numbers(given: list[Any]) -> NDArray[np.float32]:
+    """NaN for what is no number that fits."""
+    numbers = None
+    if set(map(type, given)) <= _NUMBER_OR_NONE:
+        with suppress(OverflowError):
+            numbers = np.array(given, np.float64)
+    if numbers is None:
+        numbers = np.array(list(map(_number, given)))
+    return np.where(np.abs(numbers) <= np.finfo(np.float32).max, numbers, nan).astype("<f4")
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(
+            {"true": 1, "false": 0}.get(value.strip().lower(), value) if isinstance(value, str) else value
+        )
+    except (TypeError, ValueError, OverflowError):
+        return nan
