@@ -43,6 +43,7 @@ COUNTED_FIELDS = (
     "capped",
     "late",
     "crossed",
+    "overdue",
     "counted_through",
 )
 # The words of a refusal may change between releases.

@@ -18,6 +18,7 @@ WarningCode = Literal[
     "similar_metric",
     "sample_ratio",
     "two_arms",
+    "late_exposures",
     "past_guardrail",
     "dead_letters",
 ]

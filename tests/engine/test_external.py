@@ -202,6 +202,52 @@ def test_outcomes_wait_for_an_hourly_export_of_exposures():
     assert total(rig.advance(10**9), "purchase") == 1
 
 
+def shop_all_day(rig, outcomes_at=None, late=1_000):
+    """1,000 units are shown an arm at T0, and some buy a minute later. `late` exposures come a day on."""
+    events = [{"experiment": "shop", "unit": unit, "arm": ARMS[unit % 2], "ts": T0} for unit in range(1_000)]
+    lines = [json.dumps(event).encode() for event in events]
+    buyers = [unit for unit in range(1_000) if unit % 2 or unit % 10 == 0]
+    if lines[late:]:
+        rig.pipeline.assign(lines[late:], T0)
+    rig.record_all(
+        [{"unit": unit, "metric": "purchase", "ts": T0 + 60_000} for unit in buyers], outcomes_at or 60_000
+    )
+    rig.advance(DAY)
+    rig.pipeline.assign(lines[:late], T0 + DAY)
+    return rig.advance(10 * DAY)
+
+
+def nightly(**settings):
+    return external(weights=[1, 1], window="3d", cycle="none", metrics=[{"name": "purchase"}], **settings)
+
+
+@pytest.mark.parametrize(
+    ("late", "holds_back", "winner"), [(5, [], "green"), (50, [False], "green"), (300, [True], None)]
+)
+def test_exposures_that_outcomes_could_not_wait_for_are_warned_of(late, holds_back, winner):
+    status = shop_all_day(Rig(nightly()), late=late)
+    assert total(status, "purchase") == 600 - late * 6 // 10
+    warnings = [each for each in status.warnings if each.code == "late_exposures"]
+    assert (status.winner, [each.holds_back for each in warnings]) == (winner, holds_back)
+    assert all(f"{late} of 1,000 units" in each.text and "raise the grace" in each.text for each in warnings)
+
+
+def test_so_they_are_while_another_experiment_holds_those_outcomes():
+    rig = Rig(nightly(), design("other", window="7d"))
+    rig.expose_all(range(1_000), experiment="other")
+    status = shop_all_day(rig)
+    assert (total(status, "purchase"), codes(status)[0]) == (0, "late_exposures")
+    assert "late_exposures" not in codes(rig.status("other"))
+
+
+@pytest.mark.parametrize(("settings", "outcomes_at"), [({"grace": "26h"}, None), ({}, DAY - 1)])
+def test_a_long_grace_or_outcomes_that_are_as_late_lose_nothing(settings, outcomes_at):
+    rig = Rig(nightly(**settings))
+    rig.record_all([{"unit": unit, "metric": "purchase", "ts": T0 - DAY} for unit in range(2_000, 2_020)])
+    status = shop_all_day(rig, outcomes_at)
+    assert (total(status, "purchase"), codes(status), status.winner) == (600, [], "green")
+
+
 @pytest.mark.parametrize(
     ("config", "fields", "field", "cause"),
     [

@@ -14,6 +14,7 @@ from stream_app.engine.assign import (
     joins,
     lengthening,
     loops,
+    overdue_units,
     sightings,
     similar_names,
     sweeping,
@@ -113,6 +114,7 @@ class Shard(ShardState):
             block = inputs.dated(self.header, block)
             answers = self._enrol(position, block, arrivals)
             if block.packed_arms:
+                overdue_units.count(self, block, answers)
                 items += sightings.packed(self, external.note_returns(self, block, arrivals, answers), {}, {})
             if not silent:
                 stores = self.experiments.store, self.epoch_arms.store
@@ -247,9 +249,10 @@ class Shard(ShardState):
         self.header.closed_windows = 0
 
     def _report(self, position: int, items: Sequence[Tally | Sightings], unmatched: int) -> list[Tallies]:
-        late, outside_window, crossed = map(self._take_counts, tables.UNREPORTED)
+        late, outside_window, crossed, overdue = map(self._take_counts, tables.UNREPORTED)
         next_close_ms = self.next_close_ms
-        if not (items or late or crossed or unmatched) and next_close_ms == self.header.reported_close_ms:
+        has_news = items or late or crossed or overdue or unmatched
+        if not has_news and next_close_ms == self.header.reported_close_ms:
             return []
         self.header.reported_close_ms = next_close_ms
         records = [
@@ -257,7 +260,7 @@ class Shard(ShardState):
             for part, (tallies, seen) in enumerate(tallying.in_parts(items))
         ]
         records[0].unmatched, records[0].late, records[0].outside_window = unmatched, late, outside_window
-        records[0].crossed = crossed
+        records[0].crossed, records[0].overdue = crossed, overdue
         for record in records if self._runs else ():
             named = (
                 [each.experiment for each in record.tallies]
@@ -266,6 +269,7 @@ class Shard(ShardState):
                     *late,
                     *outside_window,
                     *crossed,
+                    *overdue,
                 ]
             )
             record.runs = {name: self._runs[name] for name in named if name in self._runs}
@@ -313,7 +317,7 @@ class Shard(ShardState):
         """What it has not yet reported would pass for the next run's."""
         row = self.experiments.store[slot]
         row["retired"], row["reason"] = 1, STOPPED
-        row["late"] = row["outside_window"] = row["crossed"] = 0
+        row["late"] = row["outside_window"] = row["crossed"] = row["overdue"] = 0
         self.header.similar_names.pop(slot, None)
 
     def _add_experiment(self, epoch: Epoch) -> int:

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from stream_app.engine.assign.decisions import STOPPED
 from stream_app.engine.assign.joins import has_closed, metric_for
+from stream_app.engine.assign.overdue_units import note_expired
 from stream_app.engine.assign.prefetching import prefetch_chain, turns_ahead
 from stream_app.engine.assign.sightings import total_key
 from stream_app.engine.assign.state import ShardState
@@ -23,6 +24,7 @@ def sweep(state: ShardState, by_metric: bool) -> Rows:
     grown = outcomes.size >= max(2 * header.swept_rows, MIN_SWEEP_ROWS)
     if not outcomes.size or not (grown or now_ms - header.swept_at_ms >= outcomes.size):
         return outcomes.rows["metric"][:0]
+    note_expired(state)
     stores = state.experiments.rows, state.epoch_arms.store, state.units.store, state.units.heads
     needed = _still_needed(outcomes.rows, *_waiting_since(state, by_metric), *stores)
     in_use = _totals_in_use(state.totals.rows, now_ms, *stores)

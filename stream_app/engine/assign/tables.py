@@ -24,6 +24,8 @@ EXPERIMENT = np.dtype(
         ("late", "<i8"),  # outcomes since the last report
         ("outside_window", "<i8"),
         ("crossed", "<i8"),  # units since the last report
+        ("overdue", "<i8"),  # likewise: those exposed no later than `expired_ts`
+        ("expired_ts", "<i8"),  # if it is external: of the latest outcome that has stopped waiting
         ("external_arms", "<i8"),  # how many it has, if another system chooses among them
         ("first_arm", "<i8"),  # of the current epoch
         ("first_label", "<i8"),
@@ -52,7 +54,7 @@ EXPERIMENT = np.dtype(
         ("steps", "<f8", (MAX_METRICS,)),
     ]
 )
-UNREPORTED = ("late", "outside_window", "crossed")  # its counts since the last report
+UNREPORTED = ("late", "outside_window", "crossed", "overdue")  # its counts since the last report
 # One arm of one epoch. An epoch's arms stand side by side. An external experiment's units may refer to a
 # variation of one, which has other tickets or is for those who were also shown another arm. Its `original`
 # is the row that it varies, plus one.

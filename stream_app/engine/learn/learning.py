@@ -161,7 +161,8 @@ class Learn:
             tallies[tally.experiment].append(tally)
         for each in record.sightings:
             sightings[each.experiment].append(each)
-        for name in record.late | record.outside_window | record.crossed | tallies | sightings:
+        counters = record.late | record.outside_window | record.crossed | record.overdue
+        for name in counters | tallies | sightings:
             if name not in self._rows:
                 raise FormatError(
                     f"record {position} of the tally log counts for unknown experiment {name!r}"
@@ -172,6 +173,7 @@ class Learn:
                 experiment.row.late += record.late.get(name, 0)
                 experiment.row.outside_window += record.outside_window.get(name, 0)
                 experiment.row.crossed += record.crossed.get(name, 0)
+                experiment.row.overdue += record.overdue.get(name, 0)
                 experiment.count(tallies[name], sightings[name])
         if _is_news(self._checkpoint, record):
             self._checkpoint.unmatched += record.unmatched

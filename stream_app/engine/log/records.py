@@ -279,6 +279,7 @@ class Tallies(Record):
     sightings: list[Sightings] = []
     crossed: dict[str, int] = {}  # units that another system has now shown a second arm
     runs: dict[str, int] = {}  # of the experiments that it names, where that is not 0
+    overdue: dict[str, int] = {}  # external units exposed before an outcome that had stopped waiting
 
 
 class Tick(Record):

@@ -154,6 +154,7 @@ class ExperimentRow(Record, array_like=False):
     wake_ms: int = NEVER_MS  # a tick from then on settles it, even with no tally
     folds_uuids: bool = False  # not if it began under the first rules, whose units must keep their arms
     crossed: int = 0  # the units that another system showed more than one arm
+    overdue: int = 0  # and those whose exposures came after outcomes of their time had stopped waiting
     units_before: dict[int, list[int]] = {}  # by appended metric and arm: the units that it does not count
     arms_joined_ms: dict[int, int] = {}  # by appended arm
     metrics_joined_ms: dict[int, int] = {}

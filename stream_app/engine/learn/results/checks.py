@@ -29,6 +29,7 @@ CAPPED_SHARE, CAPPED_SHARE_TO_HOLD = 0.25, 0.5
 WIDE_RANGE = 28  # times a typical large value; a cap at the 99th percentile of order values is about 3
 UNITS_FOR_A_RANGE = 100
 TWO_ARMS_SHARE = 0.1
+OVERDUE_SHARE = 0.01
 FITTING_SCORE = 4.0  # standard errors; a sample-ratio mismatch takes more
 
 
@@ -37,7 +38,7 @@ def warnings_of(facts: Facts) -> list[DataWarning]:
     found = [
         each for index in range(len(facts.row.config.metrics)) for each in _MetricCheck(facts, index).run()
     ]
-    found = [*_of_the_split(facts), *found, *_past_guardrails(facts)]
+    found = [*_of_the_split(facts), *_late_exposures(facts.row), *found, *_past_guardrails(facts)]
     return sorted(found, key=lambda warning: not warning.holds_back)
 
 
@@ -65,6 +66,18 @@ def _declared_split(row: ExperimentRow) -> str:
     if abs(units - weight * sum(row.units)) < FITTING_SCORE * (weight * (1 - weight) * sum(row.units)) ** 0.5:
         return "weights all the time, though its totals do, as with a ramp"
     return f"weights: {arm} has {units / sum(row.units):.1%} of the units, and a weight of {weight:.1%}"
+
+
+def _late_exposures(row: ExperimentRow) -> Iterator[DataWarning]:
+    units = sum(row.units)
+    if row.overdue and row.overdue >= OVERDUE_SHARE * units:
+        text = (
+            f"The exposures of {row.overdue:,} of {wording.count(units, 'unit')} came after outcomes of "
+            "their time had stopped waiting, so those outcomes are lost. Send exposures sooner, or raise the "
+            f"grace from {wording.duration(row.config.grace_ms)} to more than their delay, such as 26h for a "
+            "nightly export."
+        )
+        yield DataWarning("late_exposures", text, None, row.overdue >= max(FEW_OUTCOMES, LOST_SHARE * units))
 
 
 def _past_guardrails(facts: Facts) -> Iterator[DataWarning]:
