@@ -1,5 +1,6 @@
 """Who takes part in an experiment, and what they are given."""
 
+import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Annotated, Any
@@ -62,7 +63,8 @@ def payload_json(arm: str, payload: Any) -> str:
         raise ArmstreamError(f"the payload of {arm!r} is nested over {MAX_PAYLOAD_DEPTH} levels deep")
     try:
         text = msgspec.json.encode(payload)
-    except (TypeError, UnicodeEncodeError) as error:
+        json.dumps(msgspec.to_builtins(payload), allow_nan=False)  # msgspec writes null for nan and inf
+    except (TypeError, ValueError) as error:
         raise ArmstreamError(f"the payload of {arm!r} is not JSON: {error}") from None
     if len(text) > MAX_PAYLOAD_BYTES:
         raise ArmstreamError(

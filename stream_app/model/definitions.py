@@ -34,6 +34,10 @@ class Definitions:
                         f"experiment {config.name!r}: the guardrail of {metric.name!r} allows a harm of "
                         f"{guardrail:,.0%}; for {guardrail:g}%, write {guardrail / 100:g}"
                     )
+        spellings: dict[str, str] = {}
+        for layer in sorted({config.layer.name for config in self.experiments if config.layer}):
+            if (other := spellings.setdefault(re.sub(r"[\W_]", "", layer.casefold()), layer)) != layer:
+                yield f"{other!r} and {layer!r} are two layers, which share units; spell them alike"
         known = {metric.name for config in self.experiments for metric in config.metrics}
         for source in self.sources:
             what = f"source {source.name!r}"

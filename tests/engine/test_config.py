@@ -5,7 +5,7 @@ import pytest
 from stream_app.cli.experiment import read_definitions
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import ExperimentConfig, Metric
-from stream_app.model.definitions import parse_definitions
+from stream_app.model.definitions import Definitions, parse_definitions
 from tools.support.rig import design
 
 FILE = """
@@ -147,3 +147,16 @@ def test_a_file_saved_on_windows(tmp_path):
 def test_a_guardrail_that_looks_like_a_percentage_gets_a_caution(guardrail, cautions):
     defined = parse_definitions(FILE.replace('"lower"', f'"lower", guardrail = {guardrail}'))
     assert [caution.split("; ")[1] for caution in defined.cautions()] == cautions
+
+
+@pytest.mark.parametrize(("other", "cautions"), [("Cart_page ", 1), ("cart-page", 0), ("home-page", 0)])
+def test_layers_that_differ_only_in_spelling_are_cautioned_against(other, cautions):
+    halves = {"a": ("cart-page", [0, 0.5]), "b": (other, [0.5, 1])}
+    configs = [design(name, layer={"name": layer, "range": ends}) for name, (layer, ends) in halves.items()]
+    assert sum("are two layers" in each for each in Definitions(configs, []).cautions()) == cautions
+
+
+@pytest.mark.parametrize("payload", [float("nan"), {"limits": [1, float("inf")]}])
+def test_a_payload_that_json_would_make_null_is_refused(payload):
+    with pytest.raises(ArmstreamError, match="the payload of 'green' is not JSON"):
+        design(payloads={"green": payload})
