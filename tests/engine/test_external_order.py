@@ -60,3 +60,16 @@ def test_a_backlog_from_before_the_very_first_start_keeps_its_windows():
     shard.record("u", "revenue", OUTAGE_MS + 1, value=20)
     shard.advance()
     assert shard.closed_total(1) == 0
+
+
+@pytest.mark.parametrize("is_swept", [False, True])
+@pytest.mark.parametrize(("delay", "overdue"), [(WINDOW + 5, 0), (WINDOW + 6, 1)])
+def test_an_exposure_is_overdue_once_it_costs_an_outcome_with_or_without_a_sweep(delay, overdue, is_swept):
+    shard = LoneShard(SHOP)
+    shard.record("u", "revenue", 5, value=20)
+    if is_swept:
+        shard.advance(delay)
+    expose(shard, (delay, 0))
+    shard.advance()
+    assert shard.closed_total(1) == 20 * (1 - overdue)
+    assert sum(record.overdue.get("shop", 0) for record in shard.records) == overdue

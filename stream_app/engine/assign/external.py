@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stream_app.engine.assign import sightings
+from stream_app.engine.assign import overdue_units, sightings
 from stream_app.engine.assign.decisions import NEW, STICKY
 from stream_app.engine.assign.fates import arrival_of
 from stream_app.engine.assign.joins import find_window
@@ -55,7 +55,8 @@ def warm_up() -> None:
     """Compiles the loops, or loads them from numba's cache, before any event waits for them."""
     state, block = ShardState(ShardHeader(0)), Exposures([], b"", [])
     state.experiments.append(np.zeros(1, state.experiments.store.dtype))
-    note_returns(state, block, np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
+    for loop in (overdue_units.count, note_returns):
+        loop(state, block, np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
     sightings.sight_again(state, state.windows.rows, state.windows.rows)
 
 

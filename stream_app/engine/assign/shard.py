@@ -114,7 +114,7 @@ class Shard(ShardState):
             block = inputs.dated(self.header, block)
             answers = self._enrol(position, block, arrivals)
             if block.packed_arms:
-                overdue_units.count(self, block, answers)
+                overdue_units.count(self, block, arrivals, answers)
                 items += sightings.packed(self, external.note_returns(self, block, arrivals, answers), {}, {})
             if not silent:
                 stores = self.experiments.store, self.epoch_arms.store
