@@ -55,7 +55,7 @@ def _read_parquet(path: Path, names: Sequence[str], others: IsWanted) -> FileCol
     with pyarrow.parquet.ParquetFile(path) as file:
         within_limit(file.metadata.num_rows)
         header = file.schema_arrow.names
-        if header == _EXPORTED_REWARDS:
+        if header[: len(_EXPORTED_REWARDS)] == _EXPORTED_REWARDS:  # later versions add columns
             raise ArmstreamError(
                 "an archive's rewards have no propensities, and no row for a unit that scored 0; "
                 "join them to its units.parquet, and give --propensity propensity"
