@@ -13,7 +13,7 @@ from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import Apply, Change, Command, Restart, Switch
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import ExperimentConfig, build_experiment, parse_duration_ms
-from stream_app.model.encoding import Arm, Number, Unit, encode_exposures, encode_outcome
+from stream_app.model.encoding import Arm, Attributes, Number, Unit, encode_exposures, encode_outcome
 from stream_app.model.events import Decision, Outcome
 from stream_app.model.reasons import State
 from stream_app.model.status import Status
@@ -64,19 +64,22 @@ class Experiment:
         self._advance()
         self._store.close()
 
-    def assign(self, unit: Unit, *, arm: Arm = None, propensity: Number = None) -> Decision:
+    def assign(
+        self, unit: Unit, *, attributes: Attributes = None, arm: Arm = None, propensity: Number = None
+    ) -> Decision:
         """Only an external experiment takes an `arm`, and the `propensity` that it had."""
-        return self.assign_many([unit], arms=[arm], propensities=[propensity])[0]
+        return self.assign_many([unit], attributes=[attributes], arms=[arm], propensities=[propensity])[0]
 
     def assign_many(
         self,
         units: Iterable[Unit],
         *,
+        attributes: Attributes | Iterable[Attributes] = None,
         arms: Arm | Iterable[Arm] = None,
         propensities: Number | Iterable[Number] = None,
     ) -> list[Decision]:
-        """Give one arm or propensity for all, or one for each unit."""
-        exposures = encode_exposures(self.config.name, units, None, arms, propensities)
+        """Give `attributes`, `arms` or `propensities` once for all, or one for each unit."""
+        exposures = encode_exposures(self.config.name, units, None, arms, propensities, attributes)
         if not 0 <= self._now_ms() - self._advanced_at_ms < pacing.BUSY_WATERMARK_MS:
             self._advance()
         return _decode_decisions(b"\n".join(self._pipeline.assign(exposures, self._now_ms())))

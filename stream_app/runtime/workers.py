@@ -9,6 +9,7 @@ from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.worker import EmbeddedWorker
 from stream_app.runtime.notify.webhook import Webhook
 from stream_app.runtime.process import Worker
+from stream_app.runtime.start_file import warn_of_older_definitions
 from stream_app.runtime.warm_up import warm_up
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def worker_for(
     if isinstance(deployment, EmbeddedDeployment):
         pipeline = Pipeline(deployment.store)
         if command:
+            warn_of_older_definitions(command, pipeline.table)
             pipeline.execute(command)
         return EmbeddedWorker(pipeline, webhook)
     from stream_app.runtime.kafka.worker import KafkaWorker  # only now, since Faust is slow to import

@@ -42,7 +42,7 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
             "type": "verdict_changed",
             "ts": 1767225600000,
             "experiment": "checkout",
-            "run": 0,
+            "run": 1,
             "state": "running",
             "verdict": {
                 "kind": "racing",
@@ -51,7 +51,7 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
                 "text": "No winner yet. Keep it running.",
                 "next_step": "Keep it running.",
             },
-            "previous": {"kind": "waiting", "arm": None, "run": 0},
+            "previous": {"kind": "waiting", "arm": None, "run": 1},
             "guardrail": None,
             "text": "checkout: No winner yet. Keep it running.",
         }

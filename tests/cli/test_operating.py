@@ -103,6 +103,13 @@ def test_restart_and_delete(experiment):
     assert state(experiment) == []
 
 
+def test_a_notebooks_attributes_reach_exclude():
+    with Experiment("shop", ["control", "green"], ["purchase"], "1h", exclude={"bot": [True]}) as shop:
+        assert shop.assign("u", attributes={"bot": True}).reason == "excluded"
+        both = shop.assign_many(["u", "v"], attributes=[None, {"bot": True}])
+        assert [each.reason for each in both] == ["new", "excluded"]
+
+
 def test_a_notebook_ramps_appends_and_restarts():
     with Experiment("shop", ["control", "green"], ["purchase"], "1h", traffic=0) as shop:
         assert shop.assign("u").reason == "excluded"

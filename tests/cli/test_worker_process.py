@@ -36,6 +36,36 @@ def test_sigterm_while_joining_the_group_exits_0_with_a_clean_log(kafka):
     assert {json.loads(line)["level"] for line in worker.log().splitlines()} == {"info"}, worker.log()
 
 
+@pytest.mark.parametrize("runtime", ["embedded", "kafka"])
+def test_a_restart_with_an_older_file_undoes_nothing_and_says_so(runtime, tmp_path, request):
+    design = '[experiments.%s]\narms = ["a", "b"]\nmetrics = [{ name = "m" }]\nwindow = "1h"\n'
+    config = tmp_path / "experiments.toml"
+    config.write_text("".join(design % name for name in ("ramped", "deleted", "returned", "same")))
+    target = "--data-dir", tmp_path / "data"
+    if runtime == "kafka":
+        target = "--broker", request.getfixturevalue("kafka").address, "--topic-prefix", new_prefix()
+    options = *target, "--shards", 1, "--config", config, "--admin-token", "key"
+    keys = {"arms": ["a", "b"], "metrics": [{"name": "m"}], "window": "1h"}
+    with Worker(*options) as first:
+        for method, path, body in [
+            ("PUT", "ramped", keys | {"traffic": 0.5}),
+            ("PUT", "returned", keys | {"traffic": 0.5}),
+            ("PUT", "returned", keys),
+            ("POST", "deleted/stop", {}),
+            ("DELETE", "deleted", {}),
+        ]:
+            assert (
+                first.request(f"/v1/experiments/{path}", body, {"Authorization": "Bearer key"}, method)[0]
+                == 200
+            )
+    with Worker(*options) as second:
+        assert second.status("ramped")["traffic"] == 0.5
+        assert second.request("/v1/experiments/deleted")[0] == 404
+    assert "passes over" not in first.log()
+    (warning,) = (line for line in second.log().splitlines() if "passes over" in line)
+    assert "has replaced: 'ramped' and 'deleted'." in warning
+
+
 def test_a_json_log_holds_the_error_that_ends_the_worker(tmp_path):
     result = armstream("worker", "--config", tmp_path / "absent.toml", "--log-format", "json")
     entry = json.loads(result.stderr)

@@ -76,7 +76,7 @@ def test_a_restart_takes_the_verdict_back_and_a_deleted_name_starts_afresh(rig):
     (first,) = look(rig, entry)
     rig.pipeline.execute(Restart(T0 + 2 * WINDOW, "shop"))
     (restarted,) = look(rig, entry)
-    assert (restarted.run, restarted.verdict.kind) == (1, "waiting")
+    assert (restarted.run, restarted.verdict.kind) == (2, "waiting")
     assert restarted.previous == PreviousVerdict("ship", "green", 0)
     green_wins(rig, 3 * WINDOW)
     (second,) = look(rig, entry)

@@ -76,7 +76,7 @@ def test_news_outlasts_a_crash_and_is_not_repeated_by_a_restart(runtime, tmp_pat
     assert receiver.posts[0].record == guardrail
     assert (guardrail["type"], guardrail["guardrail"]["arm"]) == ("guardrail_fired", "green")
     assert (verdict["verdict"]["kind"], verdict["verdict"]["arm"]) == ("trade_off", "green")
-    assert (restart["run"], restart["previous"]) == (1, {"kind": "trade_off", "arm": "green", "run": 0})
+    assert (restart["run"], restart["previous"]) == (2, {"kind": "trade_off", "arm": "green", "run": 1})
     for post in receiver.posts:
         validate(Oracle(SECRET).verify(post.body, post.headers), SCHEMA)
     assert not any(hidden in seen for hidden in (PATH, SECRET.removeprefix("whsec_"), "Traceback"))

@@ -30,6 +30,7 @@ from stream_app.runtime.kafka.policies import Policies
 from stream_app.runtime.kafka.route_loop import RouteLoop
 from stream_app.runtime.kafka.wire import bulk
 from stream_app.runtime.notify.webhook import Webhook
+from stream_app.runtime.start_file import warn_of_older_definitions
 from stream_app.service.health import Health
 
 log = logging.getLogger(__name__)
@@ -178,6 +179,7 @@ class KafkaWorker:
         await self._policies.catch_up()
         taken = self.table.checkpoint.position
         if command:
+            warn_of_older_definitions(command, self.table)
             position = await asyncio.to_thread(deployment.submit, command, self.table)
         else:
             position = await asyncio.to_thread(deployment.append, pack(Tick(wall_ms())))

@@ -10,6 +10,7 @@ import msgspec
 from stream_app.engine.learn.results.checks import warnings_of
 from stream_app.engine.learn.results.facts import facts_of
 from stream_app.engine.learn.results.verdict import verdict_of
+from stream_app.engine.learn.runs import number_of
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
 from stream_app.model.notification import CurrentVerdict, FiredGuardrail, Notification, PreviousVerdict
@@ -64,12 +65,13 @@ def is_followed(row: ExperimentRow, entry: Entry | None, now_ms: int) -> bool:
 def take_news(entry: Entry, judgement: Judgement, now_ms: int) -> News:
     """The entry then has it as announced."""
     row, verdict = judgement.row, judgement.verdict
-    if entry.verdict and entry.verdict.run != row.config.run:
+    run = number_of(row.config)
+    if entry.verdict and entry.verdict.run != run:
         entry.breaches, entry.rested_ms = {}, 0
         if not row.earlier_runs:  # it was deleted, and this is another of the same name
             entry.verdict = None
     notifications = list(_of_guardrails(entry, judgement, now_ms))
-    previous, current = entry.verdict, PreviousVerdict(verdict.kind, verdict.arm, row.config.run)
+    previous, current = entry.verdict, PreviousVerdict(verdict.kind, verdict.arm, run)
     if current == previous:
         return News(notifications, None)
     # Each id comes from the last, so two workers that see one change agree, and a verdict's return is new.
@@ -123,7 +125,7 @@ def _notification(
         type="guardrail_fired" if guardrail else "verdict_changed",
         ts=now_ms,
         experiment=row.config.name,
-        run=row.config.run,
+        run=number_of(row.config),
         state=row.state,
         verdict=verdict,
         previous=previous,
