@@ -191,7 +191,7 @@ def ship(
             change.at_ms = wall_ms()
         execute(deployment, change)
         if row:
-            _tell_of_open_windows(row, after_windows)
+            _tell_of_open_windows(row, deployment.table().experiments.get(name, row), after_windows)
         _print_list(deployment, [name], as_json)
 
 
@@ -202,11 +202,12 @@ def _objection(row: "ExperimentRow", arm: str) -> str | None:
     return None if verdict.kind in ("ship", "good_enough") and verdict.arm == arm else verdict.text
 
 
-def _tell_of_open_windows(row: "ExperimentRow", are_kept: bool) -> None:
-    from stream_app.engine.learn.figures import figures_of, open_units
+def _tell_of_open_windows(before: "ExperimentRow", row: "ExperimentRow", are_kept: bool) -> None:
+    from stream_app.engine.learn.figures import figures_of
     from stream_app.model import wording
+    from stream_app.views.commands import open_at_command
 
-    if opened := open_units(row):
+    if opened := open_at_command(before, row):
         some = f"{opened:,} of {wording.count(sum(figures_of(row).units), 'unit')}"
         told = (
             f"{some} keep their arms until their windows close."

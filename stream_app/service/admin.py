@@ -10,7 +10,6 @@ import msgspec
 from aiohttp import web
 
 from stream_app.engine.learn import commands
-from stream_app.engine.learn.figures import figures_of
 from stream_app.engine.log.records import Apply, Change, Delete, Restart, Switch
 from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.model.config import MAX_NAME_CHARS, build_experiment, check_names, refuse_unknown_keys
@@ -19,6 +18,7 @@ from stream_app.model.reasons import FINAL_STATES, State
 from stream_app.service.backend import Backend, UnconfirmedError
 from stream_app.service.bodies import body_of
 from stream_app.service.replies import Refusal, RequestError, json_response
+from stream_app.views.commands import open_at_command
 
 PATH = "/v1/experiments/{name:[^/]+}"
 BY = "HTTP"
@@ -163,8 +163,8 @@ class Admin:
             raise ArmstreamError(refusal)
         row, dropped = backend.table.experiments.get(name), 0
         ends = isinstance(command, Change) and command.state in FINAL_STATES
-        if ends and row and before and before.state not in FINAL_STATES:
-            dropped = sum(figures_of(row).units) - sum(row.closed)
+        if ends and row and before:
+            dropped = open_at_command(before, row)
         state = row.state if row else None
         return CommandAnswer(name, commands.summary(command), dry_run, state, changes, cautions, dropped)
 

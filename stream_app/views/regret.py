@@ -9,9 +9,9 @@ def regret_sentence(metric: Metric, status: Status) -> str:
     """Of an experiment with closed units. `metric` is its first."""
     regret = status.regret
     if regret.estimate is None:
-        return (
-            "No cost of learning is given: the effects changed over time, so no one arm was best throughout."
-        )
+        has_grown = any(arm.joined_ms is not None for arm in status.arms)
+        cause = "not all arms were there from the start" if has_grown else "the effects changed over time"
+        return f"No cost of learning is given: {cause}, so no one arm was best throughout."
     is_conversion = metric.kind == "conversion"
     lost = round(regret.estimate) if is_conversion else regret.estimate
     if lost <= 0 or not regret.even_split:

@@ -5,6 +5,7 @@ import signal
 import sqlite3
 import uuid
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -121,6 +122,23 @@ def test_every_command_has_taken_effect_on_every_worker_when_it_is_answered(runt
     assert " ".join(each["command"].split()[0] for each in history) == verbs
     assert [bool(each["refusal"]) for each in history] == [n == 2 for n in range(12)]
     assert [(each["by"], each["who"]) for each in history[:2]] == [("HTTP", "127.0.0.1"), ("HTTP", "ann")]
+
+
+@pytest.mark.parametrize("runtime", ["embedded", "kafka"])
+def test_an_experiment_is_ramped_extended_and_pauses_itself(runtime, request):
+    worker = request.getfixturevalue("two")[0] if runtime == "kafka" else request.getfixturevalue("alone")
+    brief, lasting = {"name": "purchase", "window": "1s"}, {"name": "refund"}
+    keys = {"metrics": [brief], "grace": "1s", "overrides": {"qa": "green"}}
+    operator = Operator(worker, traffic=0, **keys)
+    assert operator.decisions(["qa", "u"]) == {("green", "override"), ("control", "excluded")}
+    keys |= {"arms": ["control", "green", "blue"], "metrics": [brief, lasting]}
+    operator.define(**keys)
+    assert operator.decisions(range(90)) == {(arm, "new") for arm in keys["arms"]}
+    operator.define(ends=(datetime.now(UTC) + timedelta(seconds=2)).isoformat(), **keys)
+    worker.wait_status(operator.name, state="paused", closed=90)
+    assert operator.decisions(["late"]) == {("control", "paused")}
+    assert operator.history()[-1]["by"] == "schedule"
+    assert operator.command("stop")["dropped_windows"] == 90, "those of the second metric are still open"
 
 
 def test_a_dry_run_gives_the_difference_or_the_refusal_and_logs_nothing(alone):

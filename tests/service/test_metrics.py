@@ -6,6 +6,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stream_app.engine.learn.status import status_of
+from stream_app.model.status import AppendedMetric
 from stream_app.service import statuses
 from stream_app.service.metrics import KEEP_FINISHED_S, ExperimentCollector
 from stream_app.service.statuses import MAX_ARMS_FOR_ALL_PAIRS
@@ -192,6 +193,7 @@ def test_promtool_finds_no_fault(shop):
 def test_the_reference_lists_every_metric_with_its_labels(shop):
     backend, status = shop.backend(), eventful(shop.table.experiments["shop"])
     status.effects[0].recent.upper = 1
+    status.appended_metrics = [AppendedMetric("refund", 1, {"green": 1})]
     backend.health.lag["topic", 0] = backend.health.watermarks_ms[0] = backend.health.cut_deadline_ms = 1
     backend.health.count({("source_records", "web", "skipped"): 1})
     backend.health.held["web", "unavailable"] = 1

@@ -102,16 +102,17 @@ def past():
     past.run("crowded", [np.linspace(0.3, 0.4, 12)] * 5, 90_000_000, rounds=4)
     past.add("one unit", "ab").run("one unit", [[0, 0]], 1, rounds=1)
     past.add("done", "ab").run("done", [[0.1, 0.3]], 5_000).change("done", "shipped", "b")
+    layer = {"name": MARKUP[0], "range": [0, 0.5]}
     settings = {
         "description": " ".join(MARKUP),
         "payloads": {"green": {"html": MARKUP, "long": "x" * 7_000}},
         "traffic": 0.25,
-        "layer": {"name": MARKUP[0], "range": [0, 0.5]},
+        "layer": layer,
         "overrides": {"qa-17": "green"},
         "exclude": {"plan": ["staff", MARKUP[1]]},
         "ends": "2999-03-01T00:00:00Z",
     }
-    past.add("operated", ["control", "green"]).run("operated", [[0.1, 0.11]], 10_000)
+    past.add("operated", ["control", "green"], layer=layer).run("operated", [[0.1, 0.11]], 10_000)
     past.add("operated", ["control", "green", "blue"], [{"name": "purchase"}, METRICS[1]], **settings)
     past.run("operated", [[0.1, 0.11, 0.2], [0.5] * 3], 10_000)
     past.command(Switch, "operated", "control", True, by="HTTP", who=MARKUP[1])
@@ -164,6 +165,7 @@ def test_it_shows_what_was_done_to_an_experiment(page, url):
         ("#audience", "1 override · ends 2999-03-01"),
         ("#commands", "disable operated control refused"),
         ("#commands", "arms: control, green -> control, green, blue"),
+        ("#regret", "not all arms were there from the start"),
         ("#traffic", "blue being shipped"),
         ("#arms .joined", "blue joined at"),
         ("#so-far .joined", "counts only the 10,000 units drawn since"),
