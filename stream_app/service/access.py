@@ -5,7 +5,6 @@ Only the holder of the admin token may change an experiment.
 
 import base64
 import hmac
-import ipaddress
 import re
 
 from aiohttp import web
@@ -15,14 +14,6 @@ from stream_app.service.replies import RequestError
 PROBES = ("/healthz", "/readyz")
 READING_METHODS = ("GET", "HEAD")
 EXPERIMENTS_PREFIX = "/v1/experiments/"
-
-
-def is_loopback(host: str) -> bool:
-    """Other names are not looked up, since their address can change after the check."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def admit(request: web.Request, token: str | None, admin_token: str | None = None) -> None:

@@ -10,8 +10,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from stream_app.errors import ArmstreamError
-from stream_app.service.access import is_loopback
 from stream_app.service.backend import Backend
+from stream_app.service.loopback import is_loopback
 from stream_app.service.routes import Api
 
 DRAIN_TIMEOUT_S = 5

@@ -3,6 +3,7 @@
 import getpass
 import io
 import json
+import subprocess
 import sys
 
 import pytest
@@ -92,6 +93,12 @@ def test_a_terminal_is_asked_before_going_against_the_verdict(experiment, monkey
     answer = experiment("ship", "shop", *words)
     assert ("green is the best arm" in answer.err) == (words == ["control"])
     assert state(experiment) == [(then, 2_300)]
+
+
+def test_a_command_does_not_wait_for_the_imports_of_a_worker():
+    modules = "stream_app.cli, stream_app.runtime.kafka.deployment, stream_app.runtime.embedded.deployment"
+    imported = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"])
+    assert not {b"numba", b"aiohttp", b"faust"} & set(imported.split())
 
 
 def test_restart_and_delete(experiment):

@@ -165,10 +165,8 @@ def test_panels_and_alerts_follow_two_workers_through_an_experiment(kafka, tmp_p
                 "next_step": status["verdict"]["next_step"],
             }
             # A worker's own counters come from both. Everything else must come from one.
-            own = (
-                "armstream_(events|dead_letters|expired|unlogged|notif|decision_latency|http|ready|learner).*"
-            )
-            series = prometheus.query(f'{{__name__=~"armstream_.+", __name__!~"{own}"}}')
+            own = "events|dead_letters|expired|unlogged|notifications|decision_latency|http|ready|learner"
+            series = prometheus.query(f'{{__name__=~"armstream_.+", __name__!~"armstream_({own}).*"}}')
             distinct = {frozenset((labels | {"instance": ""}).items()) for labels, _ in series}
             assert len(distinct) == len(series) > 50
             assert not prometheus.query("armstream_next_close_timestamp_seconds"), "no window is open"

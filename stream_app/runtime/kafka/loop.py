@@ -6,14 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stream_app.errors import FormatError, UnavailableError
 from stream_app.runtime.kafka.admin import Admin
-from stream_app.runtime.kafka.carrier import Carrier
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire.connection import MissingOffsetError
-from stream_app.service.health import Health
+
+if TYPE_CHECKING:  # they bring in numba and Prometheus's client, which a `disable` should not wait for
+    from stream_app.runtime.kafka.carrier import Carrier
+    from stream_app.service.health import Health
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +28,8 @@ class Context:
     settings: KafkaSettings
     admin: Admin
     shards: int
-    carrier: Carrier
-    health: Health
+    carrier: "Carrier"
+    health: "Health"
     fail: Callable[[BaseException], None]  # ends the worker
 
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 from stream_app.errors import ArmstreamError
 from stream_app.model.sources import TOPIC_NAME
 from stream_app.runtime.kafka.oauth import Tokens
-from stream_app.service.access import is_loopback
+from stream_app.service.loopback import is_loopback
 
 DEFAULT_SHARDS = 8
 PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
