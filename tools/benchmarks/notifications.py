@@ -17,6 +17,7 @@ from tools.support.workers import Worker, eventually, new_prefix
 
 REQUESTS_PER_S, WARM_UP_S, MEASURED_S = 100, 15, 20
 PROBES = 3
+ANSWERS = {"none": 204, "hangs": "hang", "dead": "close", "answers": 204}
 DESIGN = 'arms = ["control", "green"]\nmetrics = [{ name = "purchase" }]\nwindow = "2s"\ngrace = "1s"\n'
 
 
@@ -69,19 +70,19 @@ def probe(worker, receiver, name):
 
 def measure(target, experiments, webhook):
     probes = [f"probe{n}" for n in range(PROBES)]
-    with tempfile.TemporaryDirectory() as folder, Receiver("hang" if webhook == "hangs" else 204) as receiver:
+    with tempfile.TemporaryDirectory() as folder, Receiver(ANSWERS[webhook]) as receiver:
         config, names = Path(folder, "experiments.toml"), [*probes, *(f"busy{n}" for n in range(experiments))]
         config.write_text("".join(f"[experiments.{name}]\n{DESIGN}" for name in names))
         options = *(target or ("--data-dir", Path(folder, "data"))), "--config", config, "--shards", 1
         with Worker(*options, env={} if webhook == "none" else receiver.env) as worker:
             probing = [lambda name=name: probe(worker, receiver, name) for name in probes]
             delays, lags = asyncio.run(assign_delays(worker, experiments, probing * (webhook == "answers")))
-    return {"experiments": experiments, "webhook": webhook, "assign": percentiles_ms(delays), "lags": lags}
+    return {"webhook": webhook, "posts": len(receiver.posts), "assign": percentiles_ms(delays), "lags": lags}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("webhooks", nargs="+", choices=["none", "hangs", "answers"])
+    parser.add_argument("webhooks", nargs="+", choices=ANSWERS)
     parser.add_argument("--experiments", type=int, default=300)
     parser.add_argument("--kafka", action="store_true")
     options = parser.parse_args()
