@@ -94,7 +94,7 @@ def test_the_shop_shows_each_shopper_their_arm_and_tracks_orders(worker):
     before = outcomes_routed()
     with shop(worker.url, 60) as browser:
         assert re.match("shopper=[0-9a-f]{32};", browser.request("GET", "/").headers["Set-Cookie"])
-        for shopper in (uuid.UUID(int=number).hex for number in range(10)):
+        for shopper in (uuid.UUID(int=number).hex for number in range(1, 11)):
             colour = buy(browser, shopper)
             _, decision = worker.request("/v1/assign", {"experiment": "checkout", "unit": shopper})
             assert (decision["reason"], decision["arm"]) == ("sticky", colour.replace("grey", "control"))

@@ -46,7 +46,7 @@ def test_a_change_is_announced_once_in_the_words_of_the_status(rig):
     assert look(rig, entry) == []
     stored, verdict = pack_entry(entry), green_wins(rig).verdict
     (told,) = look(rig, entry)
-    assert (told.type, told.previous) == ("verdict_changed", PreviousVerdict("waiting", None, 0))
+    assert (told.type, told.previous) == ("verdict_changed", PreviousVerdict("waiting", None, 1))
     assert (told.verdict.kind, told.verdict.arm, told.verdict.text) == ("ship", "green", verdict.text)
     assert told.text == f"shop: {verdict.text}"
     assert look(rig, read_entry("shop", pack_entry(entry))) == []
@@ -77,7 +77,7 @@ def test_a_restart_takes_the_verdict_back_and_a_deleted_name_starts_afresh(rig):
     rig.pipeline.execute(Restart(T0 + 2 * WINDOW, "shop"))
     (restarted,) = look(rig, entry)
     assert (restarted.run, restarted.verdict.kind) == (2, "waiting")
-    assert restarted.previous == PreviousVerdict("ship", "green", 0)
+    assert restarted.previous == PreviousVerdict("ship", "green", 1)
     green_wins(rig, 3 * WINDOW)
     (second,) = look(rig, entry)
     assert (second.verdict.kind, second.id == first.id) == ("ship", False)
