@@ -3,6 +3,7 @@
 import getpass
 import io
 import json
+import subprocess
 import sys
 
 import pytest
@@ -94,6 +95,12 @@ def test_a_terminal_is_asked_before_going_against_the_verdict(experiment, monkey
     assert state(experiment) == [(then, 2_300)]
 
 
+def test_a_command_does_not_wait_for_the_imports_of_a_worker():
+    modules = "stream_app.cli, stream_app.runtime.kafka.deployment, stream_app.runtime.embedded.deployment"
+    imported = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"])
+    assert not {b"numba", b"aiohttp", b"faust"} & set(imported.split())
+
+
 def test_restart_and_delete(experiment):
     assert experiment("restart", "shop").code == 0
     assert state(experiment) == [("running", 0)]
@@ -101,6 +108,13 @@ def test_restart_and_delete(experiment):
     experiment("stop", "shop")
     assert experiment("delete", "shop").out == "Deleted shop.\n"
     assert state(experiment) == []
+
+
+def test_a_notebooks_attributes_reach_exclude():
+    with Experiment("shop", ["control", "green"], ["purchase"], "1h", exclude={"bot": [True]}) as shop:
+        assert shop.assign("u", attributes={"bot": True}).reason == "excluded"
+        both = shop.assign_many(["u", "v"], attributes=[None, {"bot": True}])
+        assert [each.reason for each in both] == ["new", "excluded"]
 
 
 def test_a_notebook_ramps_appends_and_restarts():
