@@ -22,7 +22,7 @@ from tests.upkeep.backups import DAY_MS, restore_folder, running
 from tests.upkeep.test_savepoints import Marked
 from tools.simulator import workers
 from tools.simulator.cluster import compacted
-from tools.simulator.oracle import expect
+from tools.simulator.oracle import expect, run_of
 from tools.support.shop import events
 
 STEPS_BETWEEN_MOMENTS = 60
@@ -53,22 +53,22 @@ def expected_of(cluster):
     return expect(cluster)
 
 
-def by_arm(cells):
-    """Without the epochs."""
+def by_arm(cells, runs):
+    """Of these runs, without the epochs."""
     totals = Counter()
-    for (name, _, *rest), number in cells.items():
-        totals[name, *rest] += number
+    for (run, _, *rest), number in cells.items():
+        totals[run, *rest] += number * (run in runs)
     return {cell: number for cell, number in totals.items() if number}
 
 
-def results_of(table):
+def results_of(rows):
     entered, sums = Counter(), Counter()
-    for name, row in table.experiments.items():
+    for run, row in rows.items():
         for arm, units in enumerate(row.units):
-            entered[name, 0, arm] = units
+            entered[run, 0, arm] = units
             for metric, steps in zip(row.config.metrics, row.sums, strict=True):
-                sums[name, 0, arm, metric.name] = steps[arm] / Fraction(metric.steps_per_unit)
-    return by_arm(entered), by_arm(sums)
+                sums[run, 0, arm, metric.name] = steps[arm] / Fraction(metric.steps_per_unit)
+    return by_arm(entered, rows), by_arm(sums, rows)
 
 
 def cut_if_possible(logs):
@@ -99,21 +99,27 @@ def check_moment(earlier, cluster, is_cut, parts, folder):
         for days in (1, 2):
             pipeline.advance(cluster.now_ms + days * DAY_MS)
         table = pipeline.table
-        assert results_of(table) == (by_arm(expected.entered), by_arm(expected.sums))
-        assert +Counter({name: row.late for name, row in table.experiments.items()}) == +expected.late
-        assert (
-            +Counter({name: row.crossed for name, row in table.experiments.items()}) == expected.in_two_arms
-        )
+        rows = {run_of(row.config): row for row in table.experiments.values()}
+        assert results_of(rows) == (by_arm(expected.entered, rows), by_arm(expected.sums, rows))
+        for run, row in rows.items():
+            assert (row.late, row.crossed) == (expected.late[run], expected.in_two_arms[run])
         assert table.checkpoint.unmatched == expected.unmatched
         live = {
-            name for name, row in table.experiments.items() if row.state == "running" and not row.disabled
+            run: row.config
+            for run, row in rows.items()
+            if row.state == "running" and not (row.disabled or row.config.overrides)
         }
-        drawn = [d for d in expected.decisions.values() if d["reason"] == "new" and d["experiment"] in live]
-        external = {name for name in live if table.experiments[name].config.is_external}
+        drawn = [
+            d
+            for d in expected.decisions.values()
+            if d["reason"] == "new" and run_of(expected.designs[d["experiment"], d["epoch"]]) in live
+        ]
+        external = {config.name for config in live.values() if config.is_external}
         again = events(*(exposure_of(each, each["experiment"] in external) for each in drawn))
         lines = pipeline.assign(again, cluster.now_ms + 2 * DAY_MS) if drawn else []
         for first, second in zip(drawn, map(json.loads, lines), strict=True):
-            assert second == first | {"reason": "sticky", "id": second["id"], "ts": second["ts"]}
+            kept = ("experiment", "unit", "arm", "propensity", "epoch")
+            assert [second[key] for key in (*kept, "reason")] == [*map(first.get, kept), "sticky"]
     return Counter(
         tallies=len(contents.tallies),
         unconfirmed=contents.unconfirmed_decisions,

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 from fractions import Fraction
 from math import isclose
 from struct import iter_unpack
@@ -11,12 +10,13 @@ from stream_app.engine.learn.figures import figures_of
 from stream_app.engine.learn.learning import Learn
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log import cells
-from stream_app.engine.log.records import Apply, Change, Command, Switch, Tallies, Upgrade, read_tally_record
+from stream_app.engine.log.records import Change, Command, Tallies, read_tally_record
 from stream_app.engine.log.rows import CHECKPOINT_KEY, FRESH_PREFIX, RESTART_KEY, pack_row, read_row
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.model.config import RULES, with_current_rules
+from stream_app.model.config import RULES
 from tools.simulator.cluster import compacted
-from tools.simulator.oracle import demand, expect
+from tools.simulator.commanded import Experiments, was_asked_for
+from tools.simulator.oracle import demand, expect, may_be_refused, run_of
 from tools.simulator.spellings import copies
 
 
@@ -28,16 +28,18 @@ def check(cluster):
     _check_tallies(records, expected)
     # A reader who starts after compaction sees only the last row of each key.
     table = PolicyTable(compacted(cluster.policies))
-    _check_inputs(cluster, expected, table)
+    commanded = _check_receipts(records, table, expected)
+    _check_inputs(cluster, expected, table, commanded.deleted)
     _check_copies(cluster, expected, table)
     _check_results(table, expected)
-    _check_commands(records, table, expected)
+    _check_experiments(commanded, table, expected, cluster.now_ms)
+    _check_earlier_runs(commanded, records, table, expected)
     _check_replay(records, cluster)
     return +expected.cases + Counter(unmatched=expected.unmatched)
 
 
-def _check_inputs(cluster, expected, table):
-    refused, start = set(), table.sources.starts.get("tracks")
+def _check_inputs(cluster, expected, table, deleted):
+    refused, letters, start = set(), set(cluster.dead_letters), table.sources.starts.get("tracks")
     for topic in cluster.topics.values():
         for number, entries in enumerate(topic.partitions):
             first = 0
@@ -47,6 +49,10 @@ def _check_inputs(cluster, expected, table):
             for offset, entry in enumerate(entries):
                 place, wanted = (topic.id, number, offset), entry.state == "committed" and offset >= first
                 due = wanted and not topic.deleted
+                if entry.events and may_be_refused(entry, deleted) and (*place, entry.value) in letters:
+                    expected.cases["refused for a deleted experiment"] += 1
+                    refused.add((*place, entry.value))
+                    continue
                 for kind, events in (entry.events or {}).items():
                     for name in ((*place, kind, index) for index in range(len(events))):
                         demand(not due or name in expected.rows, "a row was lost", name)
@@ -58,11 +64,13 @@ def _check_inputs(cluster, expected, table):
                 if entry.events is None:
                     refused.add((*place, entry.value))
                     demand(
-                        not due or (*place, entry.value) in cluster.dead_letters,
+                        not due or (*place, entry.value) in letters,
                         "a dead letter was lost",
                         place,
                     )
-    demand(refused.issuperset(cluster.dead_letters), "a valid event was refused", cluster.dead_letters)
+    demand(letters <= refused, "a valid event was refused", letters - refused)
+    for event in cluster.refused_requests:
+        demand(event["experiment"] in deleted, "a valid request was refused", event)
 
 
 def _check_copies(cluster, expected, table):
@@ -86,57 +94,87 @@ def _check_decisions(cluster, expected):
     _demand_equal("decisions", published, expected.decisions, None)
 
 
-def _check_tallies(records, expected):
-    firsts, got = {}, {name: Counter() for name in ("entered", "closed", "sums", "squares", "capped")}
-    for record in records:
+def _first_tallies(records):
+    """By position in the tally log."""
+    firsts = {}
+    for position, record in enumerate(records):
         if isinstance(record, Tallies):
-            first = firsts.setdefault((record.shard, record.position, record.part), record)
+            _, first = firsts.setdefault((record.shard, record.position, record.part), (position, record))
             demand(first == record, "tallies were repeated with other contents", first, record)
-    for tally in (tally for record in firsts.values() for tally in record.tallies):
+    return dict(firsts.values())
+
+
+def _add_up_tallies(records, expected):
+    got = {name: Counter() for name in ("entered", "closed", "sums", "squares", "capped")}
+    for record, tally in ((record, tally) for record in records for tally in record.tallies):
+        then, run = _design_of(tally, expected), _run_of(tally, expected)
+        demand(record.runs.get(tally.experiment, 0) == then.run, "a tally is of another run", record)
         drawn_with = expected.epochs[tally.experiment, tally.epoch].tickets
+        drawn_with = drawn_with + [0] * (len(tally.tickets) - len(drawn_with))  # for arms appended since
         demand(tally.tickets == drawn_with, "a tally has other propensities than its draws", tally)
         for arm, row in enumerate(cells.cells_of(tally).tolist()):
-            cell = tally.experiment, tally.epoch, arm
+            cell = run, tally.epoch, arm
             got["entered"][cell] += row[cells.ENTERED]
             for index, id_ in enumerate(tally.metrics):
-                metric = expected.configs[tally.experiment].metrics[id_]
-                got["closed"][*cell, metric.name] += row[cells.CLOSED]
+                metric = expected.configs[run].metrics[id_]
+                got["closed"][*cell, metric.name] += row[cells.CLOSED] * (id_ < len(then.metrics))
                 steps = Fraction(metric.steps_per_unit)
                 square = (row[cells.SQUARES_HIGH][index] << cells.LOW_BITS) + row[cells.SQUARES_LOW][index]
                 got["sums"][*cell, metric.name] += row[cells.SUMS][index] / steps
                 got["squares"][*cell, metric.name] += square / steps**2
                 got["capped"][*cell, metric.name] += row[cells.CAPPED][index]
+    return got
+
+
+def _design_of(tally, expected):
+    """When its units were drawn."""
+    return expected.designs[tally.experiment, tally.epoch]
+
+
+def _run_of(tally, expected):
+    return run_of(_design_of(tally, expected))
+
+
+def _check_tallies(records, expected):
+    firsts = _first_tallies(records).values()
+    got = _add_up_tallies(firsts, expected)
+    # A restart may come before the last units are reported.
+    for cell, most in expected.unreported.items():
+        got["entered"][cell] += min(max(expected.entered[cell] - got["entered"][cell], 0), most)
     for name, numbers in got.items():
         _demand_equal(f"tallies of {name}", numbers, getattr(expected, name))
-    _check_sightings(firsts.values(), expected)
-    _check_drawn_times(firsts.values(), expected)
-    _check_inverse_sums([tally for record in firsts.values() for tally in record.tallies], expected)
+    _check_sightings(firsts, expected)
+    _check_drawn_times(firsts, expected)
+    _check_inverse_sums([tally for record in firsts for tally in record.tallies], expected)
 
 
 def _check_inverse_sums(tallies, expected):
-    got, wanted = (
-        defaultdict(list),
-        defaultdict(list),
-    )  # by cell: lists of the six numbers of a tally or a unit
+    # By cell: lists of the six numbers of a tally or a unit.
+    got, wanted = defaultdict(list), defaultdict(list)
     for tally in tallies:
-        config, arms = expected.configs[tally.experiment], len(tally.tickets)
-        demand(bool(tally.packed_inverse) == config.is_external, "inverse sums are misplaced", tally)
+        then, arms = _design_of(tally, expected), len(tally.tickets)
+        demand(bool(tally.packed_inverse) == then.is_external, "inverse sums are misplaced", tally)
         has_closed = cells.cells_of(tally)[:, cells.CLOSED].any()
-        metrics = [config.metrics[id_].name for id_ in tally.metrics] if has_closed else [None]
+        names = [then.metrics[id_].name for id_ in tally.metrics if id_ < len(then.metrics)]
         for arm, numbers in enumerate(zip(*iter_unpack(f"<{arms}d", tally.packed_inverse), strict=True)):
-            for index, metric in enumerate(metrics):
+            for index, metric in enumerate(names if has_closed else [None]):
                 own = numbers[3 + 3 * index :][:3] if has_closed else (0, 0, 0)
-                got[tally.experiment, tally.epoch, arm, metric].append((*numbers[:3], *own))
-    for (name, epoch, arm, metric), units in expected.weighed.items():
+                got[run_of(then), tally.epoch, arm, metric].append((*numbers[:3], *own))
+    for (run, epoch, arm, metric), units in expected.weighed.items():
         for p, reward in units:
-            wanted[name, epoch, arm, metric].append(
+            wanted[run, epoch, arm, metric].append(
                 (p, 1 / p, p**-2, reward / p, reward / p**2, (reward / p) ** 2)
             )
-            if len(expected.configs[name].arms) == 2:  # it tells the other arm's propensity too
-                wanted[name, epoch, 1 - arm, metric].append((1 - p, 0, 0, 0, 0, 0))
+            if len(expected.designs[run[0], epoch].arms) == 2:  # it tells the other arm's propensity too
+                wanted[run, epoch, 1 - arm, metric].append((1 - p, 0, 0, 0, 0, 0))
+    unreported = {(run, epoch, None) for run, epoch, _ in +expected.unreported}
     for cell in dict.fromkeys([*wanted, *got]):
+        run, epoch, _, metric = cell
         pair = _added_up(got[cell]), _added_up(wanted[cell])
+        if len(expected.designs[run[0], epoch].arms) == 2 < len(expected.configs[run].arms):
+            pair = [each[1:] for each in pair]  # only the tallies made before the third arm tell that
         is_close = all(isclose(*each, rel_tol=1e-9, abs_tol=1e-8) for each in zip(*pair, strict=True))
+        is_close |= (run, epoch, metric) in unreported
         demand(is_close, "inverse sums differ (where, published, expected)", cell, *pair)
 
 
@@ -147,18 +185,18 @@ def _added_up(inverse_sums):
 
 def _check_sightings(records, expected):
     sums, squares, counters = Counter(), Counter(), Counter()
-    for sightings in (each for record in records for each in record.sightings):
-        name = sightings.experiment
+    for record, sightings in ((record, each) for record in records for each in record.sightings):
+        run = sightings.experiment, record.runs.get(sightings.experiment, 0)
         for row in sightings.rows:
-            metric, arm = expected.configs[name].metrics[row["metric"]], int(row["arm"])
+            metric, arm = expected.configs[run].metrics[row["metric"]], int(row["arm"])
             cell, parts = (
-                (name, int(row["epoch"]), arm, metric.name),
+                (run, int(row["epoch"]), arm, metric.name),
                 metric.steps_per_unit * cells.PARTS_OF_A_STEP,
             )
             sums[cell] += row["sum"] / parts
             squares[cell] += row["squares"] / parts**2
             for counter in ("counted", "late", "early", "just_after"):
-                counters[name, arm, metric.name, counter] += int(row[counter])
+                counters[run, arm, metric.name, counter] += int(row[counter])
     _demand_close("sighted sums", sums, expected.sighted_sums)
     _demand_close("sighted squares", squares, expected.sighted_squares)
     _demand_equal("sighted outcomes", counters, expected.counters)
@@ -167,133 +205,106 @@ def _check_sightings(records, expected):
 def _check_drawn_times(records, expected):
     for record in records:
         for tally in record.tallies:
-            arrivals = expected.arrivals[record.shard, tally.experiment, tally.epoch]
-            may_lack_it = expected.first_rules[tally.experiment, tally.epoch]
+            arrivals = expected.arrivals[record.shard, _run_of(tally, expected), tally.epoch]
+            may_lack_it = _design_of(tally, expected).rules == 1
             demand(
                 tally.drawn_ms in arrivals or (may_lack_it and not tally.drawn_ms), "a wrong drawn_ms", tally
             )
 
 
+def _by_arm(cells_, run, metric=None):
+    totals = Counter()
+    for (own, _, arm, *rest), number in cells_.items():
+        totals[arm] += number * (own == run and rest == [metric] * bool(metric))
+    return totals
+
+
+def _check_figures(status, config, wanted):
+    """`wanted` has cells, as the oracle's."""
+    run, arms = run_of(config), dict(enumerate(status.arms))
+    entered, closed = _by_arm(wanted["entered"], run), _by_arm(wanted["closed"], run, config.metrics[0].name)
+    _demand_equal("results for entered", {n: arm.units for n, arm in arms.items()}, entered)
+    _demand_equal("results for closed", {n: arm.closed for n, arm in arms.items()}, closed)
+    for name in (metric.name for metric in config.metrics):
+        sums = {arm: float(total) for arm, total in _by_arm(wanted["sums"], run, name).items()}
+        _demand_equal("results for sums", {n: arm.totals[name] for n, arm in arms.items()}, sums)
+
+
 def _check_results(table, expected):
-    got = {name: Counter() for name in ("entered", "closed", "sums", "capped", "late", "outside")}
-    so_far = Counter()
     for name, row in table.experiments.items():
-        for arm in status_of(row).arms:
-            so_far.update(
-                {(name, row.config.arms.index(arm.arm), m): total for m, total in arm.so_far.items()}
-            )
-        got["late"][name], got["outside"][name] = row.late, row.outside_window
-        for arm in range(len(row.config.arms)):
-            got["entered"][name, arm], got["closed"][name, arm] = row.units[arm], row.closed[arm]
-            for metric, sums, capped in zip(row.config.metrics, row.sums, row.capped, strict=True):
-                got["sums"][name, arm, metric.name] = sums[arm] / Fraction(metric.steps_per_unit)
-                got["capped"][name, metric.name] = capped
-    for name, kept in {"entered": (0, 2), "closed": (0, 2), "sums": (0, 2, 3), "capped": (0, 3)}.items():
-        wanted = Counter()
-        for cell, number in getattr(expected, name).items():
-            if name == "closed" and cell[3] != expected.configs[cell[0]].metrics[0].name:
-                continue
-            wanted[tuple(cell[index] for index in kept)] += number
-        _demand_equal(f"results for {name}", got[name], wanted)
-    _check_so_far(so_far, table, expected)
-    in_two_arms = {name: status_of(row).units_in_two_arms for name, row in table.experiments.items()}
-    _demand_equal("units in two arms", in_two_arms, expected.in_two_arms)
-    _demand_equal("results for late", got["late"], expected.late)
-    _demand_equal("results outside the window", got["outside"], expected.outside_window)
+        run, status = run_of(row.config), status_of(row)
+        _check_figures(status, row.config, vars(expected))
+        for id_, metric in enumerate(row.config.metrics):
+            capped = _by_arm(expected.capped, run, metric.name).total()
+            demand(row.capped[id_] == capped, "results for capped differ", run, row.capped, capped)
+            counted = {
+                cell: units
+                for cell, units in expected.entered.items()
+                if cell[0] == run and id_ < len(expected.designs[name, cell[1]].metrics)
+            }
+            units = dict(enumerate(row.units_by_metric()[id_]))
+            _demand_equal("results for a metric's units", units, _by_arm(counted, run))
+            # Once every window has closed, it is the total. What an ended one dropped may still be in it.
+            if row.state in ("running", "paused"):
+                so_far = {n: arm.so_far.get(metric.name, 0) for n, arm in enumerate(status.arms)}
+                _demand_close("results so far", so_far, _by_arm(expected.sums, run, metric.name))
+        got = {"late": row.late, "outside_window": row.outside_window, "in_two_arms": status.units_in_two_arms}
+        _demand_equal(f"results for {run}", got, {each: getattr(expected, each)[run] for each in got})
     unmatched = table.checkpoint.unmatched
     demand(unmatched == expected.unmatched, "results for unmatched differ", unmatched, expected.unmatched)
 
 
-def _check_so_far(so_far, table, expected):
-    """Once every window has closed, it is the total. What an ended experiment dropped may still be in it."""
-    wanted = Counter()
-    for (name, _, arm, metric), total in expected.sums.items():
-        wanted[name, arm, metric] += total
-    live = {name for name, row in table.experiments.items() if row.state in ("running", "paused")}
-    _demand_close(
-        "results so far", *({k: v for k, v in each.items() if k[0] in live} for each in (so_far, wanted))
-    )
+def _check_earlier_runs(commanded, records, table, expected):
+    """Each has what the tally log held at its restart."""
+    firsts = _first_tallies(records)
+    for name, own in commanded.by_name.items():
+        kept = {each.config.run: each for each in table.experiments[name].earlier_runs}
+        demand(kept.keys() == own.set_aside_at.keys(), "an earlier run was lost", name, list(kept))
+        for number, restart in own.set_aside_at.items():
+            wanted = _add_up_tallies([each for at, each in firsts.items() if at < restart], expected)
+            _check_figures(kept[number].status(), kept[number].config, wanted)
 
 
-@dataclass
-class _Commanded:
-    """What the accepted commands make of an experiment."""
-
-    config: object
-    state: tuple = ("running", None)
-    disabled: set = field(default_factory=set)
-
-    @property
-    def is_live(self):
-        return self.state[0] in ("running", "paused")
-
-
-def _is_allowed(command, experiments):
-    match command:
-        case Apply():
-            known = [each for each in command.experiments if each.name in experiments]
-            return all(experiments[each.name].config.window_ms == each.window_ms for each in known)
-        case Change():
-            own = experiments[command.experiment]
-            return command.arm not in own.disabled and (
-                own.is_live or own.state == (command.state, command.arm)
-            )
-        case Switch():
-            own = experiments[command.experiment]
-            return own.is_live and not own.config.is_external
-    return True
-
-
-def _obey(command, experiments):
-    match command:
-        case Apply():
-            for config in command.experiments:
-                if experiments.setdefault(config.name, _Commanded(config)).is_live:
-                    experiments[config.name].config = config
-        case Change():
-            experiments[command.experiment].state = command.state, command.arm
-        case Switch() if command.disabled:
-            own = experiments[command.experiment]
-            own.config, own.disabled = with_current_rules(own.config), own.disabled | {command.arm}
-        case Switch():
-            experiments[command.experiment].disabled.discard(command.arm)
-        case Upgrade():
-            for own in (own for own in experiments.values() if own.is_live):
-                own.config = with_current_rules(own.config)
-
-
-def _check_commands(records, table, expected):
-    experiments = {}
+def _check_receipts(records, table, expected):
+    commanded = Experiments()
     for position, record in enumerate(records):
         if not isinstance(record, Command):
             continue
-        accepted = _is_allowed(record, experiments) and not record.refusal
-        demand(table.receipt(position).accepted == accepted, "a command has the wrong receipt", position)
+        allowed, accepted = commanded.allow(record) and not record.refusal, table.receipt(position).accepted
+        if allowed and isinstance(record, Change) and record.by == "schedule":
+            # Only learn knows whether it is still due.
+            allowed = accepted and was_asked_for(commanded.by_name[record.experiment], record)
+        demand(accepted == allowed, "a command has the wrong receipt", table.receipt(position))
         expected.cases["refused by its sender" if record.refusal else "refused by learn"] += not accepted
-        expected.cases["upgrade"] += isinstance(record, Upgrade)
         if accepted:
-            _obey(record, experiments)
-    demand(
-        experiments.keys() == table.experiments.keys(), "a refused command made an experiment", experiments
-    )
-    for name, own in experiments.items():
-        row, state = table.experiments[name], own.state
+            expected.cases.update(commanded.obey(position, record))
+    return commanded
+
+
+def _check_experiments(commanded, table, expected, now_ms):
+    names = commanded.by_name.keys()
+    demand(names == table.experiments.keys(), "other experiments than were commanded", names)
+    for name, own in commanded.by_name.items():
+        row = table.experiments[name]
         epoch = expected.epochs[name, row.epoch]
         shipped = row.config.arms[epoch.shipped_arm] if epoch.state == "shipped" else None
-        demand((epoch.state, shipped) == state and row.config == own.config, "a command was lost", name)
+        demand(own.state != "shipping", "an experiment was never shipped", name)
+        demand(own.state != "running" or not own.is_over(now_ms), "an experiment ran past its end", name)
+        found = epoch.state, shipped, row.config.run, row.config.as_written()
+        demand(found == (own.state, own.arm, own.run, own.config), "a command was lost", found, own)
+        demand(row.config == expected.designs[name, row.epoch], "the shards have another design", name)
         without = {arm for arm, tickets in zip(row.config.arms, epoch.tickets, strict=True) if not tickets}
         demand(without == own.disabled, "the arms without tickets are not the disabled ones", epoch, own)
         demand(not own.is_live or row.config.rules == RULES, "an experiment was never upgraded", name)
         demand((name, row.epoch + 1) not in expected.epochs, "the table is behind the shards", name)
         live = table.rows[f"policy/{name}"]
         shares = [
-            arm == epoch.shipped_arm if state[0] in ("stopped", "shipped") else tickets / 10**9
+            tickets / 10**9 if own.is_live else arm == epoch.shipped_arm
             for arm, tickets in enumerate(epoch.tickets)
         ]
-        # With no weights, another system's split is given as it was when the row was written.
-        is_unknown = own.is_live and row.config.is_external and not row.config.weights
-        is_current = is_unknown or list(live.propensities.values()) == shares
-        demand(live.epoch == row.epoch and is_current, "a live policy is stale", live)
+        shares = [] if row.config.is_external and not row.config.weights else shares
+        is_current = (live.epoch, list(live.propensities.values())) == (row.epoch, shares)
+        demand(is_current, "a live policy is stale", live)
 
 
 def _check_replay(records, cluster):

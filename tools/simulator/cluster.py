@@ -9,6 +9,7 @@ from stream_app.engine.log.rows import SOURCES_KEY
 START_MS = 1_767_225_600_000
 # Every time is a multiple of this, so that events often fall exactly on a boundary.
 GRAIN_MS = 50
+DAY_MS = 86_400_000
 RETRY_CHANCE = 0.05
 STRAGGLER_CHANCE = 0.02
 
@@ -22,6 +23,7 @@ class Entry:
     visible_ms: int = 0
     state: str = "committed"  # or "open" or "aborted"
     by_http: bool = False
+    runs: dict[str, int] = field(default_factory=dict)  # of the experiments that it names, when it was sent
 
 
 @dataclass(eq=False)
@@ -67,6 +69,7 @@ class Cluster:
     decisions: list[bytes] = field(default_factory=list)
     dead_letters: list[tuple[str, int, int, bytes]] = field(default_factory=list)
     requests: dict[bytes, Asked] = field(default_factory=dict)
+    refused_requests: list[dict] = field(default_factory=list)  # their exposures
     committed: dict = field(default_factory=dict)  # positions, by input partition or by shard
     stragglers: list = field(default_factory=list)  # timed-out writes that may still land
     healthy: bool = False

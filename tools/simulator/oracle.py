@@ -2,18 +2,23 @@
 
 It shares no logic with the engine. From the shard log it takes only what the documents leave to chance:
 the order of records; the arrival of a row that no broker stamped, which it holds within bounds; and whether
-route, whose table may lag, still copied a UUID's outcomes.
+route, whose table may lag, still copied a UUID's outcomes, refused a deleted experiment's exposure, or went by
+an earlier `exclude`.
+
+Results are by *run*: an experiment's name and how often it has begun afresh.
 """
 
+import json
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate, groupby
 
-from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
+from xxhash import xxh3_128_intdigest
 
 from stream_app.engine.log.records import (
+    EXCLUDED,
     RESPELT,
     Delayed,
     Epochs,
@@ -24,6 +29,7 @@ from stream_app.engine.log.records import (
 )
 from tools.simulator.spellings import copies, folded
 from tools.simulator.window import Window
+from tools.support.points import left_out_by, ticket
 
 FOREVER = float("inf")
 
@@ -41,9 +47,21 @@ def shard_of(unit, shards):
     return (xxh3_128_intdigest(unit.encode()) >> 64) % shards
 
 
-def draw(experiment, unit, tickets):
-    ticket = xxh3_64_intdigest(unit.encode(), seed=xxh3_64_intdigest(experiment.encode())) % 10**9
-    return next(arm for arm, bound in enumerate(accumulate(tickets)) if ticket < bound)
+def draw(experiment, unit, tickets, run=0):
+    own = ticket(experiment, unit, run)
+    return next(arm for arm, bound in enumerate(accumulate(tickets)) if own < bound)
+
+
+def run_of(config):
+    return config.name, config.run
+
+
+def has_excluded_attribute(exposure, config):
+    return any(
+        str(item).lower() in config.exclude.get(name, ())
+        for name, value in exposure.get("attributes", {}).items()
+        for item in (value if isinstance(value, list) else [value])
+    )
 
 
 @dataclass
@@ -58,6 +76,19 @@ class Enrolment:
     decision: str
     changes: list = field(default_factory=list)  # to its windows: each one's position, kind and times
     is_in_two_arms: bool = False
+    gained: list = field(default_factory=list)  # the lengths of each window in which nothing will count
+
+    def windows(self):
+        own = [Window(self, metric) for metric in self.config.metrics]
+        return own + [Window(self, None, lengths=lengths) for lengths in self.gained]
+
+    def gain(self, position, config, watermark):
+        """An appended metric's length of window is one more for each unit that is still open."""
+        windows = self.windows()
+        longest = max(windows, key=lambda window: window.length)
+        for length in config.windows().keys() - {window.length for window in windows}:
+            if longest.closes > watermark:
+                self.gained.append(longest.lengths | {position: length})
 
 
 @dataclass
@@ -81,22 +112,23 @@ class Sent:
 class Expected:
     decisions: dict = field(default_factory=dict)  # by id
     epochs: dict = field(default_factory=dict)  # by experiment and number
-    configs: dict = field(default_factory=dict)
-    first_rules: dict = field(default_factory=dict)  # by experiment and epoch: whether it was under them
-    # By experiment, epoch and arm; all but the first also by metric.
+    designs: dict = field(default_factory=dict)  # the same: the config that held in each
+    configs: dict = field(default_factory=dict)  # by run: the last one
+    # By run, epoch and arm; all but the first two also by metric.
     entered: Counter = field(default_factory=Counter)
+    unreported: Counter = field(default_factory=Counter)  # of those, since a shard's last report of a run
     closed: Counter = field(default_factory=Counter)
     sums: Counter = field(default_factory=Counter)
     squares: Counter = field(default_factory=Counter)
     capped: Counter = field(default_factory=Counter)
     sighted_sums: Counter = field(default_factory=Counter)
     sighted_squares: Counter = field(default_factory=Counter)
-    counters: Counter = field(default_factory=Counter)  # by experiment, arm, metric and the counter's name
-    arrivals: dict = field(default_factory=lambda: defaultdict(list))  # by shard, experiment and epoch
+    counters: Counter = field(default_factory=Counter)  # by run, arm, metric and the counter's name
+    arrivals: dict = field(default_factory=lambda: defaultdict(list))  # by shard, run and epoch
     late: Counter = field(default_factory=Counter)
     outside_window: Counter = field(default_factory=Counter)
     in_two_arms: Counter = field(default_factory=Counter)
-    # Of external units, by experiment, epoch, arm and metric: each one's propensity and reward.
+    # Of external units, by run, epoch, arm and metric: each one's propensity and reward.
     # With no metric, of all that entered.
     weighed: dict = field(default_factory=lambda: defaultdict(list))
     unmatched: int = 0
@@ -105,6 +137,11 @@ class Expected:
     # The experiments that began under the first rules, and whether each was there before route started.
     unfolded: dict = field(default_factory=dict)
     cases: Counter = field(default_factory=Counter)  # which rules the run exercised
+
+
+def may_be_refused(entry, deleted):
+    """Whether its experiment was deleted when it was sent, or has been since."""
+    return any(deleted.get(name, -1) >= run for name, run in entry.runs.items())
 
 
 def expect(cluster):
@@ -123,15 +160,16 @@ class _ShardReading:
         self.watermark, self.declared_at, self.declared, self.marks = 0, 0, {}, defaultdict(int)
         self.exposed = 0  # the least mark of the inputs that have exposures
         self.current, self.configs = {}, {}  # by experiment
-        self.ended = {}  # the position and the watermark at which an experiment became final
-        self.upgraded = {}  # the position at which an experiment left the first rules
+        self.ended = {}  # the position and the watermark at which a run ended or was set aside
+        self.deleted = {}  # by experiment: the run that its last deletion took
+        self.upgraded = {}  # the position at which a run left the first rules
         self.reports = []  # at each report: its position, the configs and the time
-        self.enrolled = {}  # by experiment and unit
+        self.enrolled = {}  # by run and unit
         self.outcomes = defaultdict(list)  # by unit
         self.unconfirmed = []  # enrolments
         self.heard, self.excused_until = 0, 0
         self.records = set()  # of the inputs, with the kind of event that was taken from each
-        self.last_offsets = {}  # of outcomes, by input
+        self.last_offsets = {}  # by input and kind of event
         self.outages = []  # the start and end of each, but for the time before the very first start
         self.adopted = []  # each config, after its position
 
@@ -164,7 +202,9 @@ class _ShardReading:
                 ts = event.get("ts", max(int(row["arrival"]), own_mark))
                 demand(shard_of(unit, len(self.cluster.shard_logs)) == self.shard, "wrong shard", unit)
                 if isinstance(record, Exposures):
-                    self._decide(position, index, event, unit, ts, arrival)
+                    is_marked = bool(record.packed_flags and record.flags[index] & EXCLUDED)
+                    self._check_mark(event, is_marked)
+                    self._decide(position, index, event, unit, (ts, arrival), is_marked)
                 else:
                     id_ = str(event["id"]) if "id" in event else None
                     value = Fraction(str(event.get("value", 1)))
@@ -203,19 +243,45 @@ class _ShardReading:
         demand(tickets[0] > 0 and min(tickets) >= 0 and sum(tickets) == 10**9, "bad propensities", epoch)
         last = self.current[name].number if name in self.current else -1
         demand(epoch.number <= last + 1, "a shard missed an epoch", epoch)
-        if epoch.number > last:
-            demand(name not in self.ended, "a final state was left", epoch)
-            self.current[name] = epoch
-            self.expected.configs[name] = self.configs[name] = epoch.config or self.configs[name]
-            self.adopted.append((position, self.configs[name]))
-            if epoch.number == 0 and self.configs[name].rules == 1:
-                self.expected.unfolded[name] = is_first_command
-            self._check_weights(epoch, self.configs[name])
-            self.expected.first_rules[name, epoch.number] = self.configs[name].rules == 1
-            if self.configs[name].rules > 1:
-                self.upgraded.setdefault(name, position)
-            if epoch.state in ("stopped", "shipped"):
-                self.ended[name] = position, self.watermark
+        if epoch.number <= last:
+            return
+        old, config = self.configs.get(name), epoch.config or self.configs[name]
+        run = run_of(config)
+        if old and old.run != config.run:
+            self._set_aside(position, old)
+            if epoch.state == "stopped":
+                self.deleted[name] = config.run
+        elif old and old.windows().keys() != config.windows().keys():
+            for enrolment in self._enrolments_of(run):
+                enrolment.gain(position, config, self.watermark)
+        is_final = epoch.state in ("stopped", "shipped")
+        demand(is_final or run not in self.ended, "a final state was left", epoch)
+        self.current[name] = epoch
+        self.expected.designs[name, epoch.number] = self.configs[name] = config
+        self.expected.configs[run] = config
+        self.adopted.append((position, config))
+        if epoch.number == 0 and config.rules == 1:
+            self.expected.unfolded[name] = is_first_command
+        self._check_weights(epoch, config)
+        if config.rules > 1:
+            self.upgraded.setdefault(run, position)
+        if is_final:
+            self.ended.setdefault(run, (position, self.watermark))
+
+    def _enrolments_of(self, run):
+        return [enrolment for (own, _), enrolment in self.enrolled.items() if own == run]
+
+    def _set_aside(self, position, config):
+        run, reported = run_of(config), self.reports[-1][0] if self.reports else -1
+        for each in self._enrolments_of(run) if run not in self.ended else ():
+            self.expected.unreported[run, each.epoch, each.arm] += each.position > reported
+        self.ended.setdefault(run, (position, self.watermark))
+
+    def _check_mark(self, exposure, is_marked):
+        """By the latest `exclude` that route knew."""
+        configs = [config for _, config in self.adopted if config.name == exposure["experiment"]]
+        marks = {has_excluded_attribute(exposure, config) for config in configs}
+        demand(is_marked in marks, "an exposure is excluded by no definition", exposure, is_marked)
 
     def _check_weights(self, epoch, config):
         if config.weights and epoch.state in ("running", "paused"):
@@ -256,7 +322,7 @@ class _ShardReading:
     def _are_spare(self, units):
         """Copies that no experiment needs. A zombie may send them at any time, if its table is another."""
         is_needed = any(
-            is_first and name not in self.ended for name, is_first in self.expected.unfolded.items()
+            is_first and (name, 0) not in self.ended for name, is_first in self.expected.unfolded.items()
         )
         return not is_needed and all(unit != folded(unit) for unit in units)
 
@@ -285,13 +351,14 @@ class _ShardReading:
                 demand(entry.events and entry.state == "committed", "a bad event was logged", entry)
                 events = self._events_of(block, indices, place, entry)
                 is_spare = kind == "outcomes" and self._are_spare([unit for _, unit, _ in events])
-                if is_spare and offset < self.last_offsets.get(input_id, 0):
+                # Another route may have passed over the record, and gone on.
+                is_optional = is_spare or may_be_refused(entry, self.deleted)
+                if is_optional and offset < self.last_offsets.get((input_id, kind), 0):
                     continue
-                if kind == "outcomes":
-                    self.last_offsets[input_id] = offset
+                self.last_offsets[input_id, kind] = offset
                 # Only a deleted topic stops holding the watermark. Otherwise a stamp that is not from the
                 # future is never moved back, nor on past the moment when the record really came.
-                if not (topic.deleted or is_spare) and entry.stamp_ms <= entry.appended_ms:
+                if not (topic.deleted or is_optional) and entry.stamp_ms <= entry.appended_ms:
                     came_ms = entry.appended_ms if topic.stamped_by_broker else entry.visible_ms
                     if topic.name == "tracks":  # it holds the watermark from the moment that it is a source
                         came_ms = max(came_ms, self.cluster.source_published_ms)
@@ -306,35 +373,22 @@ class _ShardReading:
                 for index, event in zip(indices, events, strict=True):
                     yield index, event, entry, arrival
 
-    def _decide(self, position, index, event, unit, ts, arrival):
+    def _decide(self, position, index, event, unit, times, is_marked):
         id_, name = f"{self.shard}-{position}-{index}", event["experiment"]
         demand(name in self.current, "an exposure came before its experiment's first epoch", name)
-        epoch, config, known = self.current[name], self.configs[name], self.enrolled.get((name, unit))
-        shown = config.arms.index(event["arm"]) if config.is_external else None
-        if name in self.ended or (epoch.state == "paused" and not known):
-            reason, number, propensity = epoch.state, epoch.number, None
-            arm = shown if config.is_external else epoch.shipped_arm if epoch.state == "shipped" else 0
-            self.expected.cases["external and not counted"] += config.is_external
-        elif known and not epoch.tickets[known.arm]:
-            reason, number, propensity, arm = "disabled", epoch.number, None, 0
-        else:
-            reason = "sticky" if known else "new"
-            if not known:
-                arm = shown if config.is_external else draw(name, unit, epoch.tickets)
-                propensity = event.get("propensity", epoch.tickets[arm] / 10**9)
-                known = Enrolment(epoch.number, arm, propensity, ts, arrival, position, config, id_)
-                self.enrolled[name, unit] = known
-                if config.is_external:  # nobody waits for its decision
-                    self._recall_outages(position, known)
-                    self.expected.weighed[name, epoch.number, arm, None].append((propensity, 0))
-                else:
-                    self.unconfirmed.append(known)
-                self.expected.entered[name, epoch.number, arm] += 1
-                self.expected.arrivals[self.shard, name, epoch.number].append(arrival)
-            elif config.is_external:
-                self._return(position, known, shown, ts, arrival)
-            arm, number, propensity = known.arm, known.epoch, known.propensity
+        epoch, config = self.current[name], self.configs[name]
+        known, number, propensity = self.enrolled.get((run_of(config), unit)), epoch.number, None
+        reason, arm = self._answer(event, unit, known, is_marked)
+        if reason == "new":
+            propensity = event.get("propensity", epoch.tickets[arm] / 10**9)
+            known = Enrolment(number, arm, propensity, *times, position, config, id_)
+            self._enrol(unit, known)
+        elif reason == "sticky":
+            if config.is_external:
+                self._return(position, known, config.arms.index(event["arm"]), *times)
+            number, propensity = known.epoch, known.propensity
         self.expected.cases[reason] += 1
+        self.expected.cases["external and not counted"] += config.is_external and propensity is None
         self.expected.decisions[id_] = {
             "id": id_,
             "experiment": name,
@@ -343,8 +397,56 @@ class _ShardReading:
             "propensity": propensity,
             "epoch": number,
             "reason": reason,
-            "ts": ts,
+            "ts": times[0],
         }
+        if config.arms[arm] in config.payloads:
+            self.expected.decisions[id_]["payload"] = json.loads(config.payloads[config.arms[arm]])
+            self.expected.cases["payload"] += 1
+
+    def _answer(self, event, unit, known, is_marked):
+        """Its reason and its arm."""
+        name, cases = event["experiment"], self.expected.cases
+        epoch, config = self.current[name], self.configs[name]
+        if event.get("arm") not in (config.arms if config.is_external else [None]):
+            demand(name in self.deleted, "an exposure does not fit its experiment", event)
+            cases["routed for a deleted experiment"] += 1
+            return "stopped", 0
+        shown = config.arms.index(event["arm"]) if config.is_external else None
+        uncounted = epoch.shipped_arm if shown is None else shown
+        if epoch.state in ("stopped", "shipped"):
+            return epoch.state, uncounted
+        if epoch.state == "shipping":
+            is_open = bool(known) and any(window.closes > self.watermark for window in known.windows())
+            cases["kept its arm while shipping" if is_open else "shipped once it had closed"] += bool(known)
+            if not is_open:
+                return "shipped", uncounted
+        else:
+            for arm in (config.arms.index(a) for own, a in config.overrides.items() if unit in copies(own)):
+                cases["override of a disabled arm"] += not epoch.tickets[arm]
+                return ("override", arm) if epoch.tickets[arm] else ("disabled", 0)
+        if known:
+            return ("sticky", known.arm) if epoch.tickets[known.arm] else ("disabled", 0)
+        if epoch.state == "paused":
+            return "paused", uncounted
+        layer = (config.layer.name, config.layer.range) if config.layer else ()
+        if setting := "attribute" if is_marked else left_out_by(name, unit, config.traffic, *layer):
+            cases[f"excluded by {setting}"] += 1
+            return "excluded", uncounted
+        return "new", draw(name, unit, epoch.tickets, config.run) if shown is None else shown
+
+    def _enrol(self, unit, enrolment):
+        expected, config = self.expected, enrolment.config
+        run, cell = run_of(config), (run_of(config), enrolment.epoch, enrolment.arm)
+        self.enrolled[run, unit] = enrolment
+        if config.is_external:  # nobody waits for its decision
+            self._recall_outages(enrolment.position, enrolment)
+            expected.weighed[*cell, None].append((enrolment.propensity, 0))
+        else:
+            self.unconfirmed.append(enrolment)
+        expected.entered[cell] += 1
+        expected.arrivals[self.shard, run, enrolment.epoch].append(enrolment.arrival)
+        expected.cases["drawn in a later run"] += config.run > 0
+        expected.cases["drawn into an appended arm"] += 0 < config.first_arms <= enrolment.arm
 
     def _recall_outages(self, position, enrolment):
         """They count for an external unit whether they were logged before its exposure or after."""
@@ -354,29 +456,30 @@ class _ShardReading:
 
     def _return(self, position, enrolment, shown, ts, arrival):
         """Another system has shown a unit an arm once more."""
-        expected, name = self.expected, enrolment.config.name
+        expected, run = self.expected, run_of(enrolment.config)
         if shown != enrolment.arm and not enrolment.is_in_two_arms:
             enrolment.is_in_two_arms = True
-            expected.in_two_arms[name] += 1
+            expected.in_two_arms[run] += 1
             expected.cases["in two arms"] += 1
-        windows = [Window(enrolment, metric) for metric in enrolment.config.metrics]
+        windows = enrolment.windows()
         earlier = {"ts": ts < windows[0].ts, "arrival": arrival < windows[0].arrival}
         if any(earlier.values()) and arrival < min(window.closes for window in windows):
             enrolment.changes.append((position, "exposure", ts, arrival))
             if earlier["arrival"]:
                 self._recall_outages(position, enrolment)
-            expected.arrivals[self.shard, name, enrolment.epoch].append(arrival)
+            expected.arrivals[self.shard, run, enrolment.epoch].append(arrival)
             expected.cases.update(f"moved to an earlier {what}" for what, is_so in earlier.items() if is_so)
             expected.cases["several windows moved"] += len({window.length for window in windows}) > 1
         elif any(earlier.values()):
             expected.cases["too late to move a window"] += 1
 
     def close_windows(self):
-        for (name, unit), enrolment in self.enrolled.items():
-            end_position, end_watermark = self.ended.get(name, (FOREVER, FOREVER))
+        for (run, unit), enrolment in self.enrolled.items():
+            name, (end_position, end_watermark) = run[0], self.ended.get(run, (FOREVER, FOREVER))
+            self.expected.cases["open when a length of window was appended"] += bool(enrolment.gained)
             for metric in enrolment.config.metrics:
                 window = Window(enrolment, metric)
-                cell = name, enrolment.epoch, enrolment.arm, metric.name
+                cell = run, enrolment.epoch, enrolment.arm, metric.name
                 sent = [
                     o for o in self.outcomes[unit] if o.metric == metric.name and o.position < end_position
                 ]
@@ -401,11 +504,11 @@ class _ShardReading:
         demand(unexcused_ms < 2_000, "a late decision cost a unit some of its window", enrolment, out_ms)
 
     def _close(self, cell, window, outcomes):
-        expected, name = self.expected, cell[0]
+        expected, run = self.expected, cell[0]
         for sent, fate in zip(outcomes, window.fates(outcomes), strict=True):
             sent.matched |= fate != "waited too long"
-            expected.late[name] += fate == "late"
-            expected.outside_window[name] += fate in ("early", "after the window")
+            expected.late[run] += fate == "late"
+            expected.outside_window[run] += fate in ("early", "after the window")
             expected.cases[fate] += 1
             expected.cases.update(filter(None, [window.excuse(sent, fate)]))
             expected.cases["skew allowed"] += fate == "counted" and sent.ts < window.ts
@@ -425,9 +528,9 @@ class _ShardReading:
     def _sight(self, cell, window, outcomes, end_position):
         """An outcome is seen at the first report after it, its exposure and the upgrade, and is judged by the
         window as it stands then, or after the last exposure that moved it."""
-        expected, (name, _, arm, metric), enrolment = self.expected, cell, window.enrolment
-        since, seen, total = max(enrolment.position, self.upgraded.get(name, FOREVER)), [], 0
-        if self.upgraded.get(name, 0) > enrolment.position and window.closes <= self.watermark_at(since):
+        expected, (run, _, arm, metric), enrolment = self.expected, cell, window.enrolment
+        since, seen, total = max(enrolment.position, self.upgraded.get(run, FOREVER)), [], 0
+        if self.upgraded.get(run, 0) > enrolment.position and window.closes <= self.watermark_at(since):
             return
         moved = max((at for at, kind, *_ in enrolment.changes if kind == "exposure"), default=0)
         for sent in outcomes:
@@ -448,14 +551,14 @@ class _ShardReading:
             ]
             seen.append(sent)
             fate = then.fates(seen)[-1]
-            counter = then.counter(sent, fate, configs[name])
+            counter = then.counter(sent, fate, configs[run[0]])
             total += then.worth(sent) * (fate == "counted")
             # A copy that takes another's place is counted only if its fate is another.
             for rival, its_fate in rivals if fate in ("counted", "early", "after the window") else ():
                 total -= then.worth(rival) * (its_fate == "counted")
                 counter = None if its_fate == fate else counter
             if counter:
-                expected.counters[name, arm, metric, counter] += 1
+                expected.counters[run, arm, metric, counter] += 1
                 expected.cases[f"sighted as {counter}"] += 1
         reward = window.capped(total)
         expected.sighted_sums[cell] += reward

@@ -61,7 +61,7 @@ class Simulation:
             self._pass_time: 8,
             self._request: 1,
             self._end_transaction: 1,
-            self.traffic.command: 0.4,
+            self.traffic.operator.command: rng.choice([0.4, 1.5, 3, 5]),
         }
         faults = {
             self._crash: 1.2,
@@ -97,7 +97,7 @@ class Simulation:
         self.cluster.now_ms += GRAIN_MS * self.rng.choice([1, 1, 1, 2, 2, 4, 10])
 
     def _request(self):
-        if self.traffic.configs.keys() <= dict(self.cluster.policies).keys():
+        if self.traffic.operator.first <= dict(self.cluster.policies).keys():
             events = [self.traffic.exposure() for _ in range(self.rng.randint(1, 4))]
             values = [encode(event, self.rng) for event in events]
             self._strays.append(workers.gateway(self.cluster, self._table, events, values))

@@ -4,6 +4,7 @@ from fractions import Fraction
 from math import ceil
 
 MINUTE_MS = 60_000
+LONGEST_EXTERNAL_WAIT_MS = 120 * MINUTE_MS
 ESTIMATE_SLACK_MS = 2_000
 
 
@@ -14,16 +15,19 @@ def whole_seconds(ms):
 class Window:
     """As it stands after `position` of its shard's log."""
 
-    def __init__(self, enrolment, metric, position=float("inf")):
+    def __init__(self, enrolment, metric, position=float("inf"), lengths=None):
+        """One with no metric has `lengths` instead: each of them, by the position from which it held."""
         self.enrolment, self.metric = enrolment, metric
-        self.length = metric.window_ms or enrolment.config.window_ms
+        self.lengths = lengths = lengths or {0: metric.window_ms or enrolment.config.window_ms}
         self.ts, self.arrival = enrolment.ts, enrolment.arrival
         self.decided_from, self.delay, self.retried, self.undated = float("inf"), 0, 0, 0
         rules = {"delay": self._decide_late, "outage": self._suffer_outage, "exposure": self._start_earlier}
         rules["outages"] = self._suffer_afresh
         for at, kind, *times in enrolment.changes:
             if at <= position:
+                self.length = lengths[max(since for since in lengths if since <= at)]
                 rules[kind](*times)
+        self.length = lengths[max(lengths)]
 
     @property
     def on_time_until(self):
@@ -92,7 +96,9 @@ class Window:
         rules = self.enrolment.config
         lead = self.arrival - sent.arrival
         longer, later = self._allowances(sent)
-        if lead > rules.grace_ms and (sent.exact or lead > rules.skew_ms):
+        longest = max(metric.window_ms or rules.window_ms for metric in rules.metrics)
+        patience = max(rules.grace_ms, min(longest, LONGEST_EXTERNAL_WAIT_MS) * rules.is_external)
+        if lead > patience and (sent.exact or lead > rules.skew_ms):
             return "waited too long"
         if sent.arrival >= self.on_time_until + later:
             return "late"

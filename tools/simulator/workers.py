@@ -145,7 +145,11 @@ def _describe(cluster, stage):
 def gateway(cluster, table, events, values):
     """One HTTP request. Its blocks are never sent twice, but may land late or not at all."""
     origins, shards = Origins.direct(len(values), cluster.now_ms), len(cluster.shard_logs)
-    columns = exposure_columns(decode_exposures(values, cluster.follow(table).experiments), origins, shards)
+    decoded = decode_exposures(values, cluster.follow(table).experiments)
+    cluster.refused_requests += [events[problem.index] for problem in decoded.problems]
+    if decoded.problems:
+        return
+    columns = exposure_columns(decoded, origins, shards)
     request = Request(columns, b"%d" % len(cluster.requests), cluster.pacers.get(0), may_lag=True)
     asked = {
         key: Asked([events[place] for place in places], cluster.now_ms)
@@ -209,7 +213,7 @@ def learn(cluster, rng):
             enumerate(cluster.tally_log[stage.position :][: rng.choice(FETCH_SIZES)], stage.position)
         )
         may_tick = stage.position + len(records) == len(cluster.tally_log) or not cluster.healthy
-        writes = stage.step(records, cluster.now_ms if may_tick and rng.random() < 0.5 else None)
+        writes = stage.step(records, cluster.now_ms if may_tick and (cluster.healthy or rng.random() < 0.5) else None)
         wrote = cluster.writes
         yield from carry_out(cluster, rng, writes)
         if cluster.healthy and not (records or stage.needs_tick):
