@@ -103,7 +103,7 @@ class Story(msgspec.Struct):
     experiment: str
     unit: str
     shard: int
-    run: int = 0
+    run: int = 1
     runs: list[int] = []  # all that the name has had
     is_set_aside: bool = False  # by a restart or a deletion
     is_external: bool = False

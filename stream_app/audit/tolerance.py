@@ -8,6 +8,7 @@ import numpy as np
 
 from stream_app.audit.findings import quoted
 from stream_app.engine.hashing import TICKETS
+from stream_app.engine.learn.runs import number_of
 from stream_app.engine.log.codec import encode
 from stream_app.engine.log.rows import MAX_EARLIER_BYTES, EarlierRun, HistoryPoint, PackedArray
 from stream_app.model.config import MAX_ARMS
@@ -66,7 +67,7 @@ def _in_earlier_runs(
         yield f"{path} of length", len(found), len(wanted)
         return
     for own, made in zip(reversed(found), reversed(wanted), strict=False):
-        where = f"run {made.config.run}'s"
+        where = f"run {number_of(made.config)}'s"
         for field in ("config", "created_ms", "ended_ms"):
             yield from _mismatches(f"{where} {field}", getattr(own, field), getattr(made, field))
         try:

@@ -18,7 +18,7 @@ def explain(
     unit: Annotated[str, typer.Argument(help="The unit's id.")],
     run: Annotated[
         int | None,
-        typer.Option(help="An earlier run, from before a restart. The first is 0.", metavar="N", min=0),
+        typer.Option(help="An earlier run, from before a restart. The first is 1.", metavar="N", min=1),
     ] = None,
     archive: FromArchive = None,
     as_json: AsJson = False,

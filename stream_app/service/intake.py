@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from stream_app.engine.route.admission import may_be_outdated
 from stream_app.engine.route.decoding import Decoded, decode_exposures, decode_outcomes
 from stream_app.engine.route.mapping import Mapped, Mappers
 from stream_app.engine.route.unlogged import have_all_ended, unlogged_decisions
@@ -88,9 +89,9 @@ class Intake:
         return mapped
 
     async def _checked(self, decode: Callable[[], D]) -> D:
-        """An experiment is unknown only once it is sure not to have just been created."""
+        """An experiment or an arm is unknown only once it is sure not to have just been created."""
         decoded = decode()
-        if any(problem.reason == "unknown_experiment" for problem in decoded.problems):
+        if any(may_be_outdated(problem, of_a_source=False) for problem in decoded.problems):
             await self._backend.refresh()
             decoded = decode()
         refuse_any(decoded.problems)

@@ -120,7 +120,7 @@ def test_any_past_is_exported_with_the_decisions_that_were_given(shards, past):
                 stopped = value == "stopped"
         report = export(FolderLogs(store), archive)
         assert replay_archive(archive) == report
-        decisions = {decision["id"]: decision for decision in map(json.loads, given_out)}
+        decisions = {decision["id"]: decision | {"run": 1} for decision in map(json.loads, given_out)}
         assert {row["id"]: row for row in rows_of(archive, "decisions")} == decisions
         shared = ("experiment", "unit", "arm", "propensity", "epoch", "ts")
         assert sorted([row[key] for key in shared] for row in rows_of(archive, "units")) == sorted(

@@ -12,7 +12,7 @@ from stream_app.audit.export import export
 from stream_app.audit.folder import FolderLogs
 from stream_app.cli import forget as command
 from stream_app.engine.learn.status import status_of
-from stream_app.engine.log.records import Apply, Forget, Upgrade, read_tally_record
+from stream_app.engine.log.records import Apply, Change, Delete, Forget, Restart, Upgrade, read_tally_record
 from stream_app.model.config import RULES
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.embedded.pipeline import Pipeline
@@ -78,6 +78,24 @@ def test_no_spelling_is_left_whichever_is_named(run, tmp_path, is_upgraded, name
             "later": 18,
             "shadow": 18,
         }
+
+
+@pytest.mark.parametrize("commands", [[Restart(T0, "shop")], [Change(T0, "shop", "stopped"), Delete(T0, "shop")]])
+def test_no_spelling_is_left_in_a_run_that_was_set_aside(run, tmp_path, commands):
+    folder, archive = tmp_path / "data", tmp_path / "archive"
+    deploy(folder, is_upgraded=True)
+    with running(folder) as pipeline:
+        for unit in (*SPELLINGS, BOB.upper()):
+            send(pipeline, unit)
+        for each in commands:
+            pipeline.execute(each)
+    assert run("forget", ANN, "--data-dir", folder).code == 0
+    with running(folder) as pipeline:
+        pipeline.advance(wall_ms() + 1)
+        logs = FolderLogs(pipeline.store)
+        assert (export(logs, archive).difference, leaks(archive)) == (None, [])
+        assert not any(explain(logs, "shop", unit, run=1).decisions for unit in SPELLINGS)
+        assert explain(logs, "shop", BOB, run=1).draw
 
 
 def test_an_external_unit_keeps_its_arm_propensity_and_second_arm_in_the_totals(run, tmp_path):

@@ -204,7 +204,10 @@ def config_refusal(row: ExperimentRow, config: ExperimentConfig) -> str | None:
 def change_refusal(row: ExperimentRow, change: Change) -> str | None:
     name, arms = row.config.name, row.config.arms
     ships = change.state in ("shipped", "shipping")
-    if change.by == SCHEDULE and change.state not in (row.due, row.state):  # a zombie's repeat
+    # Another command may have come first, or it may be a zombie's repeat.
+    if change.by == SCHEDULE and (
+        change.state not in (row.due, row.state) or change.arm not in (None, arms[row.shipped_arm])
+    ):
         return f"experiment {name!r} is no longer due to be {change.state}"
     if ships and change.arm not in arms:
         return _no_such_arm(row, change.arm)

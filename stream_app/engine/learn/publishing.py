@@ -195,9 +195,9 @@ def _cost_together(rows: dict[str, bytes]) -> int:
 
 
 def _scores_first(before: Figures, now: Figures) -> bool:
-    """Whether some arm has its first outcome of some metric."""
+    """Whether some arm has its first outcome of some metric. Either may have arms or metrics that the other lacks."""
     return any(
         new and not old
-        for by_arm in zip(before.so_far, now.so_far, strict=True)
-        for old, new in zip(*by_arm, strict=True)
+        for by_arm in zip(before.so_far, now.so_far, strict=False)
+        for old, new in zip(*by_arm, strict=False)
     )

@@ -6,7 +6,7 @@ from operator import attrgetter
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, suggestion
-from stream_app.model.events import Exposure, Outcome
+from stream_app.model.events import Exposure, Outcome, Problem
 from stream_app.model.placeholders import is_placeholder
 from stream_app.model.reasons import FINAL_STATES, Fault
 
@@ -32,6 +32,12 @@ def outcome_refusals(events: Sequence[Outcome], experiments: Experiments) -> dic
     unknown = {name for name in set(map(_experiment_of, events)) if name and name not in experiments}
     rows = enumerate(map(_experiment_of, events)) if unknown else ()
     return {row: _unknown(name) for row, name in rows if name in unknown}
+
+
+def may_be_outdated(problem: Problem, *, of_a_source: bool) -> bool:
+    """Whether a newer table might admit the event. A source has its own names for the fields."""
+    is_of_its_arm = problem.reason == "invalid" and (of_a_source or problem.field in ("arm", "propensity"))
+    return is_of_its_arm or problem.reason == "unknown_experiment"
 
 
 def is_summed(experiments: Experiments, metric: str, only: str | None) -> bool:

@@ -13,6 +13,7 @@ from stream_app.engine import pacing
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import InputTopic, Watermark
 from stream_app.engine.policy_table import PolicyTable
+from stream_app.engine.route.admission import may_be_outdated
 from stream_app.engine.route.blocks import (
     Columns,
     Origins,
@@ -222,7 +223,7 @@ class RouteStage:
         return {n: Watermark(self._changelog.mark_ms, topics, self._published(n) or 0) for n in due}
 
     def _route(self, fetch: Fetch, now_ms: int, table_is_complete: bool, routed: _Routed) -> bool:
-        """False if an experiment is unknown, and may only just have been created."""
+        """False if an experiment or an arm is unknown, and may only just have been created."""
         topic, counts = fetch.topic, routed.counts
         source = None if topic in self._own_topics else self._table.sources.by_topic()[topic]
         inputs = [(self._facts[topic].id, read.number) for read in fetch.reads]
@@ -240,7 +241,7 @@ class RouteStage:
                 counts.update(mapped.counts(source.name))
             else:
                 by_kind, problems = self._decode(topic, chunk.values)
-            if not table_is_complete and any(problem.reason == "unknown_experiment" for problem in problems):
+            if not table_is_complete and any(may_be_outdated(p, of_a_source=bool(source)) for p in problems):
                 return False
             origins = _origins(chunk, earliest_ms, now_ms)
             if not origins.exact:
