@@ -137,6 +137,8 @@ def _gaps(evidence: Evidence, effect: Interval) -> Interval:
 def summarise(evidence: Evidence, confidence: float, paper: tuple[Floats, Floats] | None) -> Summary:
     effect = effects(evidence, confidence)
     gaps = _gaps(evidence, effect)
+    # An arm with no units cost nothing, even if nothing bounds its gap.
+    regrets = (evidence.counts * np.where(evidence.counts > 0, gap, 0) for gap in gaps)
     counts = evidence.counts[..., None, :]
     p_value = sample_ratio_p(evidence.counts, evidence.expected, evidence.count_variance)
     return Summary(
@@ -144,7 +146,7 @@ def summarise(evidence: Evidence, confidence: float, paper: tuple[Floats, Floats
         *lifts(evidence, confidence, effect),
         means=np.where(counts > 0, evidence.means() * evidence.spans, np.nan),
         variances=np.where(counts > 1, evidence.variances() * evidence.spans**2, np.nan),
-        regret=Interval(*((evidence.counts * gap).sum(axis=-1) for gap in gaps)),
+        regret=Interval(*(each.sum(axis=-1) for each in regrets)),
         even_split_regret=(evidence.units * gaps.estimate).mean(axis=-1),
         sample_ratio_p=p_value[()],
         sample_ratio_mismatch=p_value < MISMATCH_LEVEL,

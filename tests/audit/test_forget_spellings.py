@@ -80,7 +80,9 @@ def test_no_spelling_is_left_whichever_is_named(run, tmp_path, is_upgraded, name
         }
 
 
-@pytest.mark.parametrize("commands", [[Restart(T0, "shop")], [Change(T0, "shop", "stopped"), Delete(T0, "shop")]])
+@pytest.mark.parametrize(
+    "commands", [[Restart(T0, "shop")], [Change(T0, "shop", "stopped"), Delete(T0, "shop")]]
+)
 def test_no_spelling_is_left_in_a_run_that_was_set_aside(run, tmp_path, commands):
     folder, archive = tmp_path / "data", tmp_path / "archive"
     deploy(folder, is_upgraded=True)

@@ -95,7 +95,9 @@ def test_appended_arms_and_metrics_count_only_later_units(tmp_path):
     story, _ = told(rig, blue)
     assert (story.draw.arm, story.rewards[1].value) == ("blue", 7)
     exported(rig, tmp_path)
-    revenue = {row["unit"]: row["value"] for row in rows_of(tmp_path, "rewards") if row["metric"] == "revenue"}
+    revenue = {
+        row["unit"]: row["value"] for row in rows_of(tmp_path, "rewards") if row["metric"] == "revenue"
+    }
     assert (revenue.keys(), revenue[blue], revenue[silent]) == (set(UNITS[:30]), 7, 0)
     assert [row["fate"] for row in rows_of(tmp_path, "outcomes") if row["unit"] == "early"] == [
         "metric_added_later"

@@ -15,6 +15,7 @@ from stream_app.audit.folder import FolderLogs
 from stream_app.engine import hashing
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Forget, Save
+from stream_app.engine.policy_table import PolicyTable
 from tests.audit.archived import rows_of
 from tests.audit.test_faulty_runs import logs_of
 from tools.simulator.simulation import Simulation
@@ -45,13 +46,18 @@ def told(outcome):
     return tuple(outcome[name] for name in ("metric", "value", "id", "ts", "arrival", "fate"))
 
 
+def stories_of(logs, experiment, unit):
+    latest = explain(logs, experiment, unit)
+    return [*(explain(logs, experiment, unit, run=run) for run in latest.runs[:-1]), latest]
+
+
 def assert_agrees_with_explain(logs, archive, experiments, units):
     """Returns the fates that it saw."""
     rows, seen = rows_of(archive, "outcomes"), Counter()
     for unit in units:
         own, met, alone = [row for row in rows if row["unit"] == unit], set(), {}
-        for experiment in experiments:
-            story = explain(logs, experiment, unit)
+        for story in (story for name in experiments for story in stories_of(logs, name, unit)):
+            experiment = f"{story.experiment}/{story.run}" if story.is_set_aside else story.experiment
             logged = {o.place: told(asdict(o)) for o in story.outcomes if o.place}
             mine = {place: each for place, each in logged.items() if each[-1] != "other_experiment"}
             paired = {place: each for place, each in mine.items() if story.window_of(each[0])}
@@ -82,7 +88,9 @@ def test_each_row_has_the_fate_that_explain_gives(seed, is_cut, tmp_path, monkey
     assert any(row["unit"] is None for row in rows)
     # Under the first rules a UUID's story may be that of another spelling than its rows have.
     units = sorted({row["unit"] for row in rows if row["unit"] and not uuid_in(row["unit"])})[:25]
-    names = [status.experiment for status in report.experiments]
+    names = sorted(
+        PolicyTable({each.label: each.data for each in logs.read("policies")}).stored_experiments()
+    )
     assert len(assert_agrees_with_explain(logs, tmp_path, names, units)) >= 4
 
 

@@ -5,7 +5,7 @@ import pytest
 from stream_app.audit.folder import FolderLogs
 from stream_app.audit.replay import replay
 from stream_app.engine.learn import commands
-from stream_app.engine.log.records import Apply, Delete, Restart
+from stream_app.engine.log.records import Apply, Change, Delete, Restart
 from stream_app.errors import ArmstreamError
 from stream_app.model.events import BadEventError
 from stream_app.runtime.embedded.pipeline import Pipeline
@@ -35,6 +35,15 @@ def test_ship_and_stop_follow_each_other():
     with pytest.raises(ArmstreamError, match="can be stopped, shipped or restarted"):
         rig.change("running")
     assert_replays(rig)
+
+
+def test_the_end_of_shipping_does_not_undo_a_rollback_that_came_first():
+    rig = Rig()
+    rig.change("shipping", "green")
+    rig.change("shipped", "control")
+    with pytest.raises(ArmstreamError, match="no longer due"):
+        rig.pipeline.execute(Change(T0, "shop", "shipped", "green", by=commands.SCHEDULE))
+    assert answers(rig, range(5)) == {("control", "shipped")}
 
 
 def test_shipping_lets_open_units_keep_their_arms_and_count_first():

@@ -166,6 +166,16 @@ def test_an_experiment_is_unknown_only_to_a_table_that_is_complete():
     assert not routing.stage.step(fetches, routing.survey(T0), T0).rounds[0].dead_letters
 
 
+def test_an_external_arm_is_unknown_only_to_a_table_that_is_complete():
+    routing = Routing()
+    routing.command([design("theirs", policy="external")])
+    fetches = fetch("exposures", [{"experiment": "theirs", "unit": 1, "arm": "blue", "propensity": 0.2}])
+    assert routing.stage.step(fetches, routing.survey(T0, rows_behind=1), T0) is None
+    assert routing.stage.step(fetches, routing.survey(T0), T0).rounds[0].dead_letters
+    routing.command([design("theirs", policy="external", arms=["control", "green", "blue"])])
+    assert not routing.stage.step(fetches, None, T0).rounds[0].dead_letters
+
+
 def test_time_does_not_pass_a_row_of_the_table_that_may_add_a_source():
     routing = Routing()
     routing.stage.step([], routing.survey(T0), T0)

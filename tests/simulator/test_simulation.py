@@ -5,8 +5,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from stream_app.engine.assign import inputs, snapshots
+from stream_app.engine.assign import designs, inputs, snapshots
 from stream_app.engine.assign import stage as assign_stage
 from stream_app.engine.assign.decisions import REPEAT
 from stream_app.engine.assign.tables import SEGMENT_ROWS
@@ -52,6 +53,14 @@ EXERCISED = {
     *("too late to move a window", "sighted again", "an outage was logged before its exposure"),
     *("counted for the experiment that it named", "for another experiment"),
     *("UUID folded", "UUID drawn as spelt", "outcome copied"),
+    *(f"changed {field}" for field in ("arms", "metrics", "traffic", "layer", "ends_ms")),
+    *(f"changed {field}" for field in ("overrides", "exclude", "payloads")),
+    *("disable", "enable", "rollback", "restart", "delete", "created again"),
+    *("paused by itself", "shipped by itself", "kept its arm while shipping", "shipped once it had closed"),
+    *("override", "override of a disabled arm", "payload", "excluded"),
+    *(f"excluded by {setting}" for setting in ("attribute", "traffic", "layer")),
+    *("drawn in a later run", "drawn into an appended arm", "open when a length of window was appended"),
+    *("refused for a deleted experiment", "routed for a deleted experiment"),
 }
 
 
@@ -159,6 +168,25 @@ def trust_a_table_that_is_behind(patch):
     patch.setattr(RouteStage, "step", credulous)
 
 
+def count_an_earlier_runs_tallies(patch):
+    count = learn.Learn._count
+
+    def as_the_current_runs(self, position, record):
+        count(
+            self, position, replace(record, runs={name: row.config.run for name, row in self._rows.items()})
+        )
+
+    patch.setattr(learn.Learn, "_count", as_the_current_runs)
+
+
+def have_shards_overlook(**setting):
+    def plant(patch):
+        describe = designs.describe
+        patch.setattr(designs, "describe", lambda row, config: describe(row, replace(config, **setting)))
+
+    return plant
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
@@ -177,6 +205,10 @@ def trust_a_table_that_is_behind(patch):
         ),
         (keep_one_event_of_a_record, "decisions differ|tallies of|results for"),
         (trust_a_table_that_is_behind, "a valid event was refused|a row was lost|wrong arrival"),
+        (count_an_earlier_runs_tallies, "results for|results so far|other arms or metrics"),
+        (have_shards_overlook(traffic=1), "decisions differ"),
+        (have_shards_overlook(run=0), "decisions differ"),
+        (have_shards_overlook(first_epochs=()), "tallies of|sighted|results for"),
     ],
 )
 def test_the_checker_catches_a_planted_fault(plant, complaint, monkeypatch):

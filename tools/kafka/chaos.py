@@ -11,7 +11,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 
 import msgspec
@@ -30,7 +30,7 @@ from tools.kafka.verifier import Recount, Rules
 from tools.support.workers import armstream, eventually
 
 FIRST_RESULTS_S, LONGEST_WINDOW_S = 180, 8
-EXPLAINED_RUNS = 5
+EXPLAINED_RUNS, EXPLAINED_UNITS = 5, [OVERRIDDEN, *(f"regular-{number}" for number in (1, 2, 3, 4))]
 BROKER_PROPERTIES = {"log.cleaner.backoff.ms": 500, "leader.imbalance.check.interval.seconds": 1}
 FOLLOWED = [*TOPICS, "decisions", "dead-letters"]
 CUT = ["shards", "tallies", "exposures", "outcomes", "decisions", "dead-letters"]
@@ -75,6 +75,7 @@ class Chaos:
         assert replay.returncode == 0, replay.stdout + replay.stderr
         return figures | {
             "epochs": sum(status["epoch"] for status in statuses),
+            "replayed": replay.stdout.splitlines()[:2],
             "commands": len(periods) - 1,
             "commands_retried": self._operator.retries,
             "operated_decisions": dict(books.check(periods, operated)),
@@ -96,10 +97,13 @@ def target_of(fleet):
 
 
 def check_stories(target, decisions):
-    """Over its runs, `explain` must give those of a unit's decisions that retention has left in the logs."""
-    explained = 0
+    """Over its runs, `explain` must give those of a unit's decisions that retention has left in the logs.
+
+    Returns their number by reason.
+    """
+    explained = Counter()
     with live_logs(target) as logs:
-        for unit in (OVERRIDDEN, "regular-1"):
+        for unit in EXPLAINED_UNITS:
             latest = explain(logs, NAME, unit)
             stories = [
                 *(explain(logs, NAME, unit, run=run) for run in latest.runs[-EXPLAINED_RUNS:-1]),
@@ -112,8 +116,8 @@ def check_stories(target, decisions):
             if len(latest.runs) > EXPLAINED_RUNS:
                 published = published[len(published) - len(told) :]
             assert told == published, unit
-            explained += len(told)
-    return explained
+            explained.update(each["reason"] for each in told)
+    return dict(explained)
 
 
 def check_replication(fleet):

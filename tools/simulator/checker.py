@@ -248,7 +248,11 @@ def _check_results(table, expected):
             if row.state in ("running", "paused"):
                 so_far = {n: arm.so_far.get(metric.name, 0) for n, arm in enumerate(status.arms)}
                 _demand_close("results so far", so_far, _by_arm(expected.sums, run, metric.name))
-        got = {"late": row.late, "outside_window": row.outside_window, "in_two_arms": status.units_in_two_arms}
+        got = {
+            "late": row.late,
+            "outside_window": row.outside_window,
+            "in_two_arms": status.units_in_two_arms,
+        }
         _demand_equal(f"results for {run}", got, {each: getattr(expected, each)[run] for each in got})
     unmatched = table.checkpoint.unmatched
     demand(unmatched == expected.unmatched, "results for unmatched differ", unmatched, expected.unmatched)

@@ -38,7 +38,9 @@ class Experiments:
             known = {c.name: self.by_name[c.name] for c in command.experiments if c.name in self.by_name}
             return all(
                 _may_follow(known[c.name].config, c) for c in command.experiments if c.name in known
-            ) and self._have_room([c for c in command.experiments if c.name not in known or known[c.name].is_live])
+            ) and self._have_room(
+                [c for c in command.experiments if c.name not in known or known[c.name].is_live]
+            )
         if isinstance(command, Upgrade):
             return True
         if not (own := self.by_name.get(command.experiment)):
@@ -48,7 +50,12 @@ class Experiments:
                 return _may_change(own, command)
             case Switch():
                 is_kept = command.disabled and command.arm in (own.config.arms[0], own.arm)
-                return own.is_live and not own.config.is_external and command.arm in own.config.arms and not is_kept
+                return (
+                    own.is_live
+                    and not own.config.is_external
+                    and command.arm in own.config.arms
+                    and not is_kept
+                )
             case Restart():
                 return not own.is_over(command.at_ms) and self._have_room([own.config])
             case Delete():
@@ -65,7 +72,9 @@ class Experiments:
                 if command.state == "shipping":
                     own.config = with_current_rules(own.config)
                 is_rollback = was[0] in ("shipped", "shipping") and was[1] != command.arm
-                return ["rollback"] * is_rollback + [f"{command.state} by itself"] * (command.by == "schedule")
+                return ["rollback"] * is_rollback + [f"{command.state} by itself"] * (
+                    command.by == "schedule"
+                )
             case Switch() if command.disabled:
                 own.config, own.disabled = with_current_rules(own.config), own.disabled | {command.arm}
                 return ["disable"]
@@ -94,7 +103,9 @@ class Experiments:
         if own.is_live:
             own.config = config
         elif old.rules == RULES:
-            own.config = replace(old, payloads={a: text for a, text in config.payloads.items() if a in old.arms})
+            own.config = replace(
+                old, payloads={a: text for a, text in config.payloads.items() if a in old.arms}
+            )
         fields = "arms", "metrics", "traffic", "layer", "overrides", "exclude", "payloads", "ends_ms"
         return [f"changed {each}" for each in fields if getattr(old, each) != getattr(own.config, each)]
 
@@ -129,7 +140,9 @@ def _may_change(own, change):
         return True
     if change.state == "shipping":
         return own.is_live
-    return own.state in ("running", "paused") and not (change.state == "running" and own.is_over(change.at_ms))
+    return own.state in ("running", "paused") and not (
+        change.state == "running" and own.is_over(change.at_ms)
+    )
 
 
 def was_asked_for(own, change):

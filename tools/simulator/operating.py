@@ -163,7 +163,9 @@ class Operator:
             return config
         lengths = [ms for ms in WINDOWS_MS if not config.is_external or ms <= max(config.windows())]
         window_ms = self.rng.choice(lengths)
-        added = replace(self.rng.choice(others), window_ms=None if window_ms == config.window_ms else window_ms)
+        added = replace(
+            self.rng.choice(others), window_ms=None if window_ms == config.window_ms else window_ms
+        )
         return replace(config, metrics=(*config.metrics, added))
 
     def _ramp(self, config):
@@ -182,7 +184,9 @@ class Operator:
         return replace(config, payloads={arm: json.dumps(self.rng.choice(PAYLOADS)) for arm in arms})
 
     def _schedule(self, config):
-        return replace(config, ends_ms=0 if config.ends_ms else self.cluster.now_ms + self.rng.choice([0, 2_000]))
+        return replace(
+            config, ends_ms=0 if config.ends_ms else self.cluster.now_ms + self.rng.choice([0, 2_000])
+        )
 
     def _widen_layer(self, config):
         if not config.layer:

@@ -18,7 +18,13 @@ INVALID += [
 ]
 SPELLINGS = [str.lower, str.lower, str.upper, str.upper, str.title]
 WRAPPINGS = ["%s"] * 6 + ["{%s}", "urn:uuid:%s"]
-ATTRIBUTES = [{"bot": True}, {"bot": "True"}, {"bot": False}, {"roles": ["buyer", "Staff"]}, {"plan": "staff"}]
+ATTRIBUTES = [
+    {"bot": True},
+    {"bot": "True"},
+    {"bot": False},
+    {"roles": ["buyer", "Staff"]},
+    {"plan": "staff"},
+]
 
 
 class Traffic:
@@ -147,7 +153,9 @@ class Traffic:
         return [name for name in operator.written if name in operator.first or operator.row_of(name)]
 
     def _scope(self):
-        return {"experiment": self.rng.choice([name for name in self._names() if name in self.operator.nameable])}
+        return {
+            "experiment": self.rng.choice([name for name in self._names() if name in self.operator.nameable])
+        }
 
     def _with_its_arm(self, exposure):
         """The other system mostly repeats itself."""
@@ -156,6 +164,8 @@ class Traffic:
             return exposure
         arm = self._shown.setdefault((config.name, folded(str(exposure["unit"]))), rng.choice(config.arms))
         exposure["arm"] = rng.choice(config.arms) if rng.random() < 0.2 or arm not in config.arms else arm
+        if config.first_arms and rng.random() < 0.5:  # as soon as it is there
+            exposure["arm"] = config.arms[-1]
         if not config.weights or rng.random() < 0.5:
             exposure["propensity"] = self._propensity()
         return exposure
