@@ -39,9 +39,8 @@ def forget(
     with target.open() as deployment:
         spellings, at_ms = {unit: {unit} for unit in sorted(ids)}, wall_ms()
         # A row does not say whether its earlier runs, or a deleted experiment, drew UUIDs as they were spelt.
-        if any(
-            row.config.run or not row.folds_uuids for row in deployment.table().stored_experiments().values()
-        ):
+        rows = deployment.table().stored_experiments().values()
+        if any(row.config.run or not row.folds_uuids for row in rows):
             for unit in given:
                 spellings[uuids.folded(unit)].update(uuids.usual_spellings(unit))
         for spelt, count in _in_commands(spellings.values()):

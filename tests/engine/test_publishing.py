@@ -1,6 +1,7 @@
 """learn holds rows back under a budget, and nobody who reads the table or starts from it is misled."""
 
 import pytest
+from msgspec.structs import replace
 
 from stream_app.engine.learn import experiment
 from stream_app.engine.learn.learning import Learn
@@ -134,6 +135,20 @@ def test_no_warning_of_no_outcomes_stands_beside_outcomes():
     engine.record([(0, "purchase", 1)])
     engine.run(2, 0)
     assert "no_outcomes" not in [each.code for each in status_of(engine.table.find(NAME)).warnings]
+
+
+def test_an_arm_is_appended_while_learns_own_table_is_behind():
+    engine = LiveLearn(1)
+    engine.run(1, 400)
+    engine.carry_out(engine.learn.flush())
+    stage = LearnStage(SHARDS, PolicyTable(compacted(engine)), budget=NOTHING)
+    config = engine.table.find(NAME).config
+    engine.command(Apply(engine.now_ms, [replace(config, arms=(*config.arms, "red"))]))
+    engine.run(3, 400)
+    for record in list(enumerate(engine.tally_log))[stage.position :]:
+        stage.step([record])
+    (round_,) = stage.flush().rounds
+    assert read_row(NAME, dict(round_.policy_rows)[NAME]).units == from_the_log(engine).find(NAME).units
 
 
 def test_a_small_deployment_is_at_most_a_few_seconds_behind():

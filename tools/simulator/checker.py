@@ -106,7 +106,7 @@ def _first_tallies(records):
 
 def _add_up_tallies(records, expected):
     got = {name: Counter() for name in ("entered", "closed", "sums", "squares", "capped")}
-    for record, tally in ((record, tally) for record in records for tally in record.tallies):
+    for record, tally in ((each, tally) for each in records for tally in each.tallies):
         then, run = _design_of(tally, expected), _run_of(tally, expected)
         demand(record.runs.get(tally.experiment, 0) == then.run, "a tally is of another run", record)
         drawn_with = expected.epochs[tally.experiment, tally.epoch].tickets
@@ -185,7 +185,7 @@ def _added_up(inverse_sums):
 
 def _check_sightings(records, expected):
     sums, squares, counters = Counter(), Counter(), Counter()
-    for record, sightings in ((record, each) for record in records for each in record.sightings):
+    for record, sightings in ((each, seen) for each in records for seen in each.sightings):
         run = sightings.experiment, record.runs.get(sightings.experiment, 0)
         for row in sightings.rows:
             metric, arm = expected.configs[run].metrics[row["metric"]], int(row["arm"])

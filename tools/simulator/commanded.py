@@ -35,12 +35,9 @@ class Experiments:
 
     def allow(self, command):
         if isinstance(command, Apply):
-            known = {c.name: self.by_name[c.name] for c in command.experiments if c.name in self.by_name}
-            return all(
-                _may_follow(known[c.name].config, c) for c in command.experiments if c.name in known
-            ) and self._have_room(
-                [c for c in command.experiments if c.name not in known or known[c.name].is_live]
-            )
+            pairs = [(self.by_name.get(config.name), config) for config in command.experiments]
+            fits = all(_may_follow(own.config, config) for own, config in pairs if own)
+            return fits and self._have_room([config for own, config in pairs if not own or own.is_live])
         if isinstance(command, Upgrade):
             return True
         if not (own := self.by_name.get(command.experiment)):

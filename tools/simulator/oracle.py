@@ -2,8 +2,8 @@
 
 It shares no logic with the engine. From the shard log it takes only what the documents leave to chance:
 the order of records; the arrival of a row that no broker stamped, which it holds within bounds; and whether
-route, whose table may lag, still copied a UUID's outcomes, refused a deleted experiment's exposure, or went by
-an earlier `exclude`.
+route, whose table may lag, still copied a UUID's outcomes, refused a deleted experiment's exposure, or went
+by an earlier `exclude`.
 
 Results are by *run*: an experiment's name and how often it has begun afresh.
 """

@@ -213,9 +213,8 @@ def learn(cluster, rng):
             enumerate(cluster.tally_log[stage.position :][: rng.choice(FETCH_SIZES)], stage.position)
         )
         may_tick = stage.position + len(records) == len(cluster.tally_log) or not cluster.healthy
-        writes = stage.step(
-            records, cluster.now_ms if may_tick and (cluster.healthy or rng.random() < 0.5) else None
-        )
+        ticks = may_tick and (cluster.healthy or rng.random() < 0.5)
+        writes = stage.step(records, cluster.now_ms if ticks else None)
         wrote = cluster.writes
         yield from carry_out(cluster, rng, writes)
         if cluster.healthy and not (records or stage.needs_tick):

@@ -195,7 +195,7 @@ def _cost_together(rows: dict[str, bytes]) -> int:
 
 
 def _scores_first(before: Figures, now: Figures) -> bool:
-    """Whether some arm has its first outcome of some metric. Either may have arms or metrics that the other lacks."""
+    """Whether some arm has its first outcome of some metric. `before` may lack those appended since."""
     return any(
         new and not old
         for by_arm in zip(before.so_far, now.so_far, strict=False)
