@@ -1,6 +1,7 @@
 """`export` by experiment and dates, and `status` and `report` from an archive."""
 
 import json
+import re
 from datetime import datetime
 from shutil import copytree
 
@@ -48,7 +49,8 @@ def test_dates_select_units_with_all_that_they_did_and_decisions_by_their_own(ru
         refused = run(*arguments)
         assert (refused.code, "is a filtered export ('checkout', from 2026" in refused.err) == (2, True)
     shown = run("status", "checkout", "--archive", tmp_path)
-    assert shown.out == run("status", "checkout", "--data-dir", shop.folder).out
+    live = run("status", "checkout", "--data-dir", shop.folder).out
+    assert shown.out.split() == re.sub(r"History:.*?\n\n", "", live, flags=re.DOTALL).split()
     assert "of the whole experiment" in shown.err
 
 

@@ -45,7 +45,7 @@ def story_of(shard, unit="u"):
 def tables_of(shard):
     tables = defaultdict(list)
     out = Tables(SCHEMAS, lambda table, rows: tables[table].extend(rows.to_pylist()), None)
-    results = Results((ShardHeader(0), {}), out)
+    results = Results((ShardHeader(0), {}), out, {})
     for position, data in enumerate(shard.log):
         results.apply(position, read_shard_record(data, 0, position))
     results.finish()

@@ -5,23 +5,23 @@ A newcomer is exposed once, and has its outcomes at once. A regular comes again 
 
 from collections import Counter, defaultdict
 
-from tools.kafka.operating import LAYER, NAME, OVERRIDDEN
+from tools.kafka.operating import GRACE_MS, LAYER, NAME, OVERRIDDEN, SHORTEST_WINDOW_MS
 from tools.support.points import TICKETS, left_out_by, ticket
 
 
 class OperatedBooks:
     def __init__(self):
         self.decisions = {}  # by id
-        self._exposures, self._refused, self._outcomes = {}, set(), set()
+        self._exposures, self._refused, self._outcomes = {}, set(), {}
 
-    def expose(self, event):
-        self._exposures[event["unit"], event["ts"]] = event
+    def expose(self, event, arrival):
+        self._exposures[event["unit"], event["ts"]] = event | {"arrival": arrival}
 
     def refuse(self, event):
         self._refused.add((event["unit"], event["ts"]))
 
-    def record(self, event):
-        self._outcomes.add((event["unit"], event["metric"]))
+    def record(self, event, arrival):
+        self._outcomes[event["unit"], event["metric"]] = arrival
 
     def decide(self, decision):
         assert self.decisions.setdefault(decision["id"], decision) == decision, (
@@ -37,7 +37,7 @@ class OperatedBooks:
         return sum(d["reason"] == "new" and d["epoch"] >= first.first_epoch for d in self.decisions.values())
 
     def check(self, periods, status):
-        """Returns the number of decisions by reason."""
+        """Returns the number of decisions by reason, and of the last run's outcomes that may go either way."""
         answered = Counter((each["unit"], each["ts"]) for each in self.decisions.values())
         assert set(answered.values()) == {1}, "an exposure has two decisions"
         assert answered.keys() | self._refused == self._exposures.keys(), "an exposure has no answer"
@@ -59,18 +59,31 @@ class OperatedBooks:
             reached[shard], setting = fitting[0], periods[fitting[0]].setting
             if decision["reason"] == "new":
                 draws[setting.run, unit] = decision
-                scored = [metric for metric in setting.metrics if (unit, metric) in self._outcomes]
+                scored = self._scores(decision, setting, periods)
                 books[setting.run, decision["arm"]].update(["units", *scored])
-        last = periods[-1].setting
+        last, figures = periods[-1].setting, Counter(each["reason"] for each in self.decisions.values())
+        figures["refused"] = len(self._refused)
         assert (status["state"], *(arm["arm"] for arm in status["arms"])) == (last.state, *last.arms), status
         for arm in status["arms"]:
             book = books[last.run, arm["arm"]]
-            found = arm["units"], arm["closed"], arm["totals"]
-            wanted = book["units"], book["units"], {metric: book[metric] for metric in last.metrics}
-            assert found == wanted, f"{arm} should have {dict(book)}"
-        return Counter(each["reason"] for each in self.decisions.values()) + Counter(
-            refused=len(self._refused)
-        )
+            complaint = f"{arm} should have {dict(book)}"
+            assert arm["units"] == arm["closed"] == book["units"], complaint
+            for metric in last.metrics:
+                assert 0 <= arm["totals"][metric] - book[metric] <= book[metric, "in doubt"], complaint
+                figures["outcomes"] += book[metric]
+                figures["outcomes_in_doubt"] += book[metric, "in doubt"]
+        return figures
+
+    def _scores(self, decision, setting, periods):
+        exposure = self._exposures[decision["unit"], decision["ts"]]
+        for metric in setting.metrics:
+            arrival = self._outcomes.get((decision["unit"], metric))
+            if arrival is None or arrival < exposure["arrival"] - GRACE_MS:
+                continue
+            # Until an experiment has its metric an outcome need not wait. And a late one may be excused.
+            first = next(p for p in periods if p.setting.run == setting.run and metric in p.setting.metrics)
+            is_sure = first.seen_ms < arrival < exposure["arrival"] + SHORTEST_WINDOW_MS + GRACE_MS
+            yield metric if is_sure else (metric, "in doubt")
 
     def _follows(self, decision, setting, drawn):
         arm, reason = decision["arm"], decision["reason"]

@@ -11,6 +11,7 @@ from stream_app.model.config import build_experiment
 
 NAME, LAYER = "operated", "page"
 OVERRIDDEN = "regular-0"
+SHORTEST_WINDOW_MS, GRACE_MS = 4_000, 2_000
 PAUSE_S, POLL_S, PATIENCE_S = 2, 0.5, 300
 # The workers' file. Each one that starts applies it again, which must undo nothing.
 FIRST_DEFINITION = f"""
@@ -71,6 +72,7 @@ class Period:
 
     setting: Setting
     first_epoch: int
+    seen_ms: int = 0  # by when it had begun
     last_epoch: float = float("inf")
 
 
@@ -140,7 +142,7 @@ class Operator(threading.Thread):
         first_epoch = (self._epoch if command_at else last.first_epoch) + 1
         self._epoch = self._insist(command_at, wanted).epoch
         last.last_epoch = self._epoch - 1
-        self.periods.append(Period(wanted, first_epoch))
+        self.periods.append(Period(wanted, first_epoch, int(time.time() * 1000)))
         if self._abandoned.wait(PAUSE_S):
             raise RuntimeError("the run has ended")
 

@@ -101,7 +101,7 @@ class Recount:
 
     def _exposure(self, event, arrival):
         if event["experiment"] == NAME:
-            self.operated.expose(event)
+            self.operated.expose(event, arrival)
             return
         key = event["experiment"], event["unit"], event.get("ts", arrival)
         self.units[event["experiment"]].add(event["unit"])
@@ -110,7 +110,7 @@ class Recount:
 
     def _outcome(self, event, arrival):
         if event["metric"] not in ("purchase", "revenue"):
-            self.operated.record(event)
+            self.operated.record(event, arrival)
             return
         ts, cents = event.get("ts", arrival), round(event["value"] * 100)
         self._outcomes[event["unit"]].append(Outcome(arrival, ts, cents, event["metric"], event.get("id")))
