@@ -8,6 +8,7 @@ from scipy.stats import chi2_contingency
 
 from stream_app.engine import hashing
 from stream_app.engine.assign.shard import Shard
+from stream_app.engine.assign.targeting import point_of
 from stream_app.engine.log.records import DIRECT_INPUT, Epoch, Epochs, Watermark
 from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.route.blocks import Origins, exposure_columns, split_into_blocks
@@ -86,3 +87,17 @@ def test_tickets_are_whole_positive_and_close_to_the_propensities(weights):
     tickets = hashing.to_tickets(propensities)
     assert (sum(tickets), min(tickets) >= 1) == (10**9, True)
     assert np.abs(np.array(tickets) / 1e9 - propensities).max() <= len(weights) * 1e-9
+
+
+@pytest.mark.parametrize(
+    ("text", "points"),
+    [
+        ("traffic/checkout", [276945016, 911731480]),
+        ("layer/checkout-page", [585220448, 758528748]),
+        ("run/1/checkout", [97628076, 179171699]),
+    ],
+)
+def test_the_points_in_the_documents(text, points):
+    """These come from tools/support/points.py."""
+    _, keys = hashing.locate([b"u42", "Zoë".encode()], 1)
+    assert [point_of(key, np.uint64(hashing.name_hash(text))) for key in keys] == points

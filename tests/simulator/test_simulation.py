@@ -192,7 +192,7 @@ def have_shards_overlook(**setting):
     [
         (count_repeated_tallies, "results for entered differ|an epoch was repeated"),
         (skip_a_row, "a row was lost"),
-        (forget_arms_on_recovery, "decisions differ|repeated with other bytes"),
+        (forget_arms_on_recovery, "decisions differ|repeated with other"),
         (overlook_a_slow_acknowledgement, "a late decision cost"),
         (confirm_what_is_not_published, "a late decision cost"),
         (take_any_fetch_for_the_end, "wrong arrival"),

@@ -37,7 +37,7 @@ class OperatedBooks:
         return sum(d["reason"] == "new" and d["epoch"] >= first.first_epoch for d in self.decisions.values())
 
     def check(self, periods, status):
-        """Returns the number of decisions by reason, and of the last run's outcomes that may go either way."""
+        """Returns the number of decisions by reason, and of the last run's outcomes."""
         answered = Counter((each["unit"], each["ts"]) for each in self.decisions.values())
         assert set(answered.values()) == {1}, "an exposure has two decisions"
         assert answered.keys() | self._refused == self._exposures.keys(), "an exposure has no answer"
