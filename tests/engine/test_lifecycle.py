@@ -39,6 +39,15 @@ def test_ship_and_stop_follow_each_other():
     assert_replays(rig)
 
 
+def test_the_end_of_shipping_does_not_undo_a_rollback_that_came_first():
+    rig = Rig()
+    rig.change("shipping", "green")
+    rig.change("shipped", "control")
+    with pytest.raises(ArmstreamError, match="no longer due"):
+        rig.pipeline.execute(Change(T0, "shop", "shipped", "green", by=commands.SCHEDULE))
+    assert answers(rig, range(5)) == {("control", "shipped")}
+
+
 def test_shipping_lets_open_units_keep_their_arms_and_count_first():
     rig, start = Rig(), WINDOW + GRACE
     rig.expose_all(range(100))
