@@ -531,9 +531,11 @@ class CalendarLearner(Learner, Remembered):
         return by_arm
 
     def _steering_contest(self) -> Contest:
-        sums = self.recent.since_each() + self._open_pairs(level=False)
         in_race = self.recent.from_on(self.race.start_units)
-        return steering.steering_contest(sums, in_race, self._level, self._sign, self.enabled)
+        return steering.steering_contest(self._since_each(), in_race, self._level, self._sign, self.enabled)
+
+    def _since_each(self) -> Floats:
+        return self._steered.recent.since_each() + self._open_pairs(level=False)
 
     def _unbeaten(self) -> Bools:
         return self.race.contest(self.enabled, self._open_pairs(level=True)).active

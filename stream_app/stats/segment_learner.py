@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.model.config import ExperimentConfig
-from stream_app.stats import borrowing, pairs, steering
+from stream_app.stats import pairs, steering
 from stream_app.stats.arrays import Bools, Floats, normalised
+from stream_app.stats.borrowing import Borrowing
 from stream_app.stats.calendar_learner import CalendarLearner, Course
 from stream_app.stats.capacity import capacity_of
 from stream_app.stats.contest import Contest, contest_of
@@ -94,12 +95,11 @@ class PersonalLearner(SegmentLearner):
 
     def _steering_contest(self) -> Contest:
         race, recent = self._steered
-        sums = borrowing.borrowed(recent.since_each() + self._open_pairs(level=False), self._sign)
-        return steering.steering_contest(
-            sums, recent.from_on(race.start_units), self._level, self._sign, self._enabled_in(race)
-        )
+        sums, in_race = self._since_each(), recent.from_on(race.start_units)
+        lent = Borrowing(sums).lend(sums)
+        return steering.steering_contest(lent, in_race, self._level, self._sign, self._enabled_in(race))
 
     def _unbeaten(self) -> Bools:
         race = self.segment_race
-        sums = borrowing.borrowed(race.sums + self._open_pairs(level=True), self._sign)
-        return contest_of(pairs.leads(sums, self._level, self._sign), self._enabled_in(race)).active
+        [lent] = Borrowing(self._since_each()).lend((race.sums + self._open_pairs(level=True))[None])
+        return contest_of(pairs.leads(lent, self._level, self._sign), self._enabled_in(race)).active
