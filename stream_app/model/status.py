@@ -20,6 +20,7 @@ WarningCode = Literal[
     "two_arms",
     "late_exposures",
     "past_guardrail",
+    "missing_attribute",
     "dead_letters",
 ]
 

@@ -43,7 +43,7 @@ class Borrowing:
         self._still_twins = ratio(scatter, lately)[..., None, None]
 
     def lend(self, sums: Floats) -> Floats:
-        """Each segment's own pair sums, with its part of the others'. The first axis has the first moments."""
+        """Each segment's own pair sums, with its part of the others'. They are of the first few moments."""
         from_all = np.zeros((len(sums), *sums.shape[1:-3], 1, self._arms, self._arms))
         from_all[(..., 0, *np.triu_indices(self._arms, 1))] = self._from_all[: len(sums)]
         from_all += from_all.mT

@@ -235,3 +235,15 @@ def test_the_most_segments_all_count_and_cannot_change():
     assert msgspec.json.decode(msgspec.json.encode(status), type=type(status)) == status
     with pytest.raises(ArmstreamError, match="its segments cannot change"):
         rig.apply(design(segments={"shop": list(range(254))}, personalise=True))
+
+
+def test_an_attribute_that_never_comes_is_warned_of_by_name():
+    rig = Rig(design(segments=PLATFORMS | {"plan": ["pro"]}, covariates={"revenue": "spent"}))
+    expose(
+        rig, [f"u{n}" for n in range(1_000)], [{"Platform": "ios", "plan": "pro", "spent": "a lot"}] * 1_000
+    )
+    first, second = (each.text for each in rig.advance().warnings if each.code == "missing_attribute")
+    assert first.startswith("No unit has had one of the listed values of 'platform'")
+    assert second.startswith("No closed unit has had a number as its covariate 'spent'")
+    expose(rig, ["last"], [{"platform": "ios", "spent": 0}], 1_001 * WINDOW)
+    assert "missing_attribute" not in [each.code for each in rig.advance(2_000 * WINDOW).warnings]

@@ -15,8 +15,10 @@ from tools.studies import (
     operating,
     promises,
     scenarios,
+    segments,
     ucb_inf_claims,
     upworthy,
+    vowpal,
 )
 from tools.studies.page import PAGE
 
@@ -29,6 +31,10 @@ SECTIONS = {
     "coverage": coverage.section,
     "operating": operating.section,
     "external": external.section,
+    "segment-coverage": segments.coverage_section,
+    "personalise": segments.regret_section,
+    "covariates": segments.covariates_section,
+    "vowpal": vowpal.section,
     "comparison": comparison.section,
     "upworthy": upworthy.section,
     "held-out": held_out.section,

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stream_app.engine.assign.tallying import FIRST_PIECE_UNITS
 from stream_app.model.config import UNIT_MS, build_experiment
 from stream_app.stats import extras
 from stream_app.stats.segment_learner import learner_for
-
-SUM = {"kind": "sum"}
 
 
 @dataclass
@@ -57,19 +56,25 @@ class Trial:
         if self.learner.cycle:
             self.learner.cycle.begin(0)
         for step in range(self.steps):
-            self._draw(step)
-            while len(self._open) > self.lag:
-                self._close(*self._open.popleft())
+            allocation = self.learner.allocate()
+            self.learner.start_epoch(step)
+            self._open.append([self._draw(step, allocation, units) for units in self._pieces(step)])
+            for piece in self._open.popleft() if len(self._open) > self.lag else ():
+                self._close(*piece)
             self.learner.advance((step + 1) * self.step_ms)
             yield (step + 1) * self.units_a_step
 
-    def _draw(self, step):
+    def _pieces(self, step):
+        """Shards cut the first units into tallies that double."""
+        ends = FIRST_PIECE_UNITS * 2 ** np.arange(0 if step else 30)
+        return np.diff([0, *ends[ends < self.units_a_step], self.units_a_step])
+
+    def _draw(self, step, allocation, units):
         learner, population, at = self.learner, self.population, (step + 0.5) / self.steps
-        allocation, chances = learner.allocate(), population.chances(at)
-        learner.start_epoch(step)
+        chances = population.chances(at)
         own = allocation.propensities[:, None] if allocation.by_segment is None else allocation.by_segment
         propensities = np.broadcast_to(own, (self.runs, *chances.shape[:2]))
-        by_segment = self.rng.multinomial(self.units_a_step, population.mix(at), self.runs)
+        by_segment = self.rng.multinomial(units, population.mix(at), self.runs)
         counts = self.rng.multinomial(by_segment, propensities)
         kinds, means = self.rng.multinomial(counts, chances).astype(float), (chances @ population.values.T).mT
         self.regret += (counts * (means[:, 0].max(axis=-1, keepdims=True) - means[:, 0])).sum(axis=(1, 2))
@@ -78,7 +83,7 @@ class Trial:
         drawn = step, step * self.step_ms, propensities, kinds.sum(axis=-1)
         learner.enter(step, *drawn[2:], drawn[1])
         learner.sight(step, *self._sums(kinds))
-        self._open.append((drawn, kinds, by_segment, means))
+        return drawn, kinds, by_segment, means
 
     def _close(self, drawn, kinds, by_segment, means):
         self.closed += by_segment

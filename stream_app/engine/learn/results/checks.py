@@ -8,11 +8,14 @@ import numpy as np
 
 from stream_app.engine.learn.results.facts import Facts
 from stream_app.engine.learn.silences import OPEN_UNITS_FACTOR, QUIET_MS
+from stream_app.engine.log import cells
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
 from stream_app.model.config import UNIT_MS
 from stream_app.model.status import DataWarning, WarningCode
+from stream_app.stats import covariates
 from stream_app.stats.arrays import Bools, ratio
+from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.race import NOBODY
 from stream_app.stats.silence import scoring_units, silent_arms
 
@@ -30,6 +33,7 @@ WINDOWS_TO_CATCH_UP = 4
 CAPPED_SHARE, CAPPED_SHARE_TO_HOLD = 0.25, 0.5
 WIDE_RANGE = 28  # times a typical large value; a cap at the 99th percentile of order values is about 3
 UNITS_FOR_A_RANGE = 100
+UNITS_FOR_AN_ATTRIBUTE = 1_000
 TWO_ARMS_SHARE = 0.1
 OVERDUE_SHARE = 0.01
 FITTING_SCORE = 4.0  # standard errors; a sample-ratio mismatch takes more
@@ -40,7 +44,13 @@ def warnings_of(facts: Facts) -> list[DataWarning]:
     found = [
         each for index in range(len(facts.row.config.metrics)) for each in _MetricCheck(facts, index).run()
     ]
-    found = [*_of_the_split(facts), *_late_exposures(facts.row), *found, *_past_guardrails(facts)]
+    found = [
+        *_of_the_split(facts),
+        *_late_exposures(facts.row),
+        *found,
+        *_past_guardrails(facts),
+        *_missing_attributes(facts),
+    ]
     return sorted(found, key=lambda warning: not warning.holds_back)
 
 
@@ -91,6 +101,23 @@ def _past_guardrails(facts: Facts) -> Iterator[DataWarning]:
             f"{wording.setting_percent(metric.guardrail or 0)}. Take it out in the system that assigns it."
         )
         yield DataWarning("past_guardrail", text, metric.name, holds_back=False)
+
+
+def _missing_attributes(facts: Facts) -> Iterator[DataWarning]:
+    config, check = facts.row.config, "Check that exposures send it under that name, in the same letter case."
+    if config.segments and sum(facts.row.units) >= UNITS_FOR_AN_ATTRIBUTE:
+        units = facts.row.by_segment()[..., cells.ENTERED].sum(axis=1)
+        by_value = units.reshape([len(values) + 1 for values in config.segments.values()])
+        for axis, name in enumerate(config.segments):
+            if not np.delete(by_value, -1, axis).any():
+                text = f"No unit has had one of the listed values of {name!r}, so all count as other. {check}"
+                yield DataWarning("missing_attribute", text, None, holds_back=False)
+    windows = facts.learner.windows if isinstance(facts.learner, CalendarLearner) else []
+    for name, covariate in (each for window in windows for each in window.covariates.items()):
+        units, known = (covariate.sums[column].sum() for column in (covariates.UNITS, covariates.KNOWN))
+        if units >= UNITS_FOR_AN_ATTRIBUTE and not known:
+            text = f"No closed unit has had a number as its covariate {name.partition(':')[2]!r}. {check}"
+            yield DataWarning("missing_attribute", text, None, holds_back=False)
 
 
 class _MetricCheck:
