@@ -4,14 +4,15 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from tools.studies.page import table, units_text
-from tools.studies.segments import PERSONAL, ROWS, SHARES, STEPS, UNITS, regret
+from tools.studies.page import table
+from tools.studies.segments import ROWS, SHARES, STEPS, UNITS
 
 # Each arm has a weight of its own and one with each segment, so it can borrow too.
 _MODEL = "--cb_explore_adf -q SA --quiet"
 SETTINGS = {
-    "its defaults (5% at random)": "",
+    "Its defaults (5% at random)": "",
     "SquareCB, tuned": "--squarecb --gamma_scale 10 -l 0.005",
+    "The same, at a fifth of the learning rate": "--squarecb --gamma_scale 10 -l 0.001",
 }
 
 
@@ -43,12 +44,12 @@ def play(settings, rates, seed, units=UNITS):
     return lost
 
 
-def section(runs=8):
+def section(runs=10):
     if not find_spec("vowpalwabbit"):
         raise SystemExit(__doc__)
     rows = []
     for name, rates in ROWS.items():
         each = ([play(settings, rates, seed) for seed in range(runs)] for settings in SETTINGS.values())
         cells = (f"{np.mean(own):,.0f} ± {np.std(own, ddof=1) / runs**0.5:,.0f}" for own in each)
-        rows.append([name, units_text(regret(rates, SHARES, 100, **PERSONAL)), *cells])
-    return table(["Regret", "`personalise`", *(f"Vowpal Wabbit, {name}" for name in SETTINGS)], rows)
+        rows.append([name, *cells])
+    return table(["Regret", *SETTINGS], rows)
