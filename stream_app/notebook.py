@@ -20,6 +20,7 @@ from stream_app.model.status import Status
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
+from stream_app.views.shipping import with_best_arms
 
 _decode_decisions = msgspec.json.Decoder(Decision).decode_lines
 
@@ -112,9 +113,29 @@ class Experiment:
     def stop(self) -> None:
         self._change("stopped")
 
-    def ship(self, arm: str, *, after_windows: bool = False) -> None:
-        """With `after_windows`, units whose windows are open keep their arms, and count first."""
-        self._change("shipping" if after_windows else "shipped", arm)
+    def ship(
+        self,
+        arm: str,
+        *,
+        after_windows: bool = False,
+        segments: Mapping[str, str] | None = None,
+        by_segment: bool = False,
+    ) -> None:
+        """With `after_windows`, units whose windows are open keep their arms, and count first.
+
+        `segments` gives some their own arms, as {"platform=ios": "green"} does. With `by_segment`, each of
+        the others that has a closed unit gets its `best_arm`.
+        """
+        try:
+            own = msgspec.convert(segments or {}, dict[str, str])
+        except msgspec.ValidationError:
+            example = {"platform=ios": "green"}
+            raise ArmstreamError(f"segments is {segments!r}; give arms by label, such as {example}") from None
+        if by_segment:
+            self._advance()
+            own = with_best_arms(self._pipeline.table.experiments[self.config.name], arm, own)
+        state: State = "shipping" if after_windows else "shipped"
+        self._execute(Change(self._now_ms(), self.config.name, state, arm, own, by="Python"))
 
     def apply(self, **settings: Any) -> None:
         """Changes these keys, such as `traffic`, or `arms` with more at its end."""
@@ -135,8 +156,8 @@ class Experiment:
     def enable(self, arm: str) -> None:
         self._execute(Switch(self._now_ms(), self.config.name, arm, disabled=False, by="Python"))
 
-    def _change(self, state: State, arm: str | None = None) -> None:
-        self._execute(Change(self._now_ms(), self.config.name, state, arm, by="Python"))
+    def _change(self, state: State) -> None:
+        self._execute(Change(self._now_ms(), self.config.name, state, by="Python"))
 
     def _execute(self, command: Command) -> None:
         self._advance()

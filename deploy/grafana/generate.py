@@ -16,6 +16,7 @@ SOURCE = options.DataSourceRef("prometheus", "${datasource}")
 JOB = "job=${job:doublequote}"
 EXPERIMENT = JOB + ", experiment=${experiment:doublequote}"
 METRIC = EXPERIMENT + ", metric=${metric:doublequote}"
+SEGMENT = EXPERIMENT + ", segment=${segment:doublequote}"
 PAIR = EXPERIMENT + ", pair=${pair:doublequote}"
 
 Queries = dict[str, str]  # expressions by legend
@@ -265,6 +266,70 @@ def effect_panel() -> timeseries.Panel:
     )
 
 
+def segment_panels() -> list[stat.Panel | timeseries.Panel]:
+    parts, of_metric = ("estimate", "lower", "upper"), SEGMENT + ", metric=${metric:doublequote}"
+    optimised = f'and on (metric) armstream_metric_info{{{EXPERIMENT}, role="optimised"}}'
+    estimates = f"{result('segment_effect_estimate', 'segment, metric, arm')} {optimised}"
+    return [
+        words(
+            "Segments that disagree",
+            "For each, this arm is proven to be better than the overall leader.",
+            "{{segment}}: {{arm}}",
+            result("segment_dissent", "segment, arm"),
+            "none",
+            "orange",
+        ).span(10),
+        words(
+            "Verdict for $segment",
+            "",
+            "{{kind}}; best arm: {{best_arm}}",
+            result("segment_verdict", "kind, best_arm", SEGMENT),
+            "no data",
+        ).span(8),
+        figure(
+            "Segments left out",
+            "Past the bound on series, the smallest lack those of watched metrics, or all. The status has them.",
+            {"{{series}}": result("segments_left_out", "series")},
+        )
+        .thresholds(colours((None, "text"), (1, "orange")))
+        .span(6),
+        graph(
+            "Effects by segment",
+            "Estimates over the control, on the optimised metric. Pick a segment at the top for its intervals.",
+            {"{{segment}}: {{arm}}": estimates},
+            "none",
+        ).span(12),
+        banded(
+            graph(
+                "Gain over the best single arm",
+                "Of giving each segment its best arm. There is none while one arm looks the best for all.",
+                {part: result(f"segment_gain_{part}") for part in parts},
+                "none",
+            )
+        ).span(12),
+        graph("Units of $segment", "", {"{{arm}}": result("segment_units_total", "arm", SEGMENT)}).span(12),
+        graph(
+            "Allocation in $segment",
+            "Each arm's chance of getting a new unit of the segment.",
+            {"{{arm}}": result("segment_propensity", "arm", SEGMENT)},
+            "percentunit",
+        )
+        .stacking(common.StackingConfig().mode(options.StackingMode.NORMAL))
+        .fill_opacity(70)
+        .span(12),
+        graph(
+            "$metric in $segment",
+            "Each arm minus the control. The intervals of all segments hold together.",
+            {f"{{{{arm}}}}: {part}": result(f"segment_effect_{part}", "arm", of_metric) for part in parts},
+            "none",
+        )
+        .repeat("metric")
+        .repeat_direction("h")
+        .max_per_row(3)
+        .span(24),
+    ]
+
+
 def pipeline_panels() -> list[timeseries.Panel]:
     def quantile(share: float, name: str, by: str = "le") -> str:
         return f"histogram_quantile({share}, {rate(f'{name}_seconds_bucket', by)})"
@@ -327,18 +392,24 @@ def dashboard_json() -> str:
         .with_variable(picker("experiment", f"armstream_epoch{{{JOB}}}"))
         .with_variable(picker("metric", f"armstream_metric_info{{{EXPERIMENT}}}", repeats=True))
         .with_variable(picker("pair", f"armstream_pair_info{{{EXPERIMENT}}}", repeats=True))
+        .with_variable(picker("segment", f"armstream_segment_verdict{{{EXPERIMENT}}}"))
     )
+    segments = dashboard.Row("Segments").collapsed(True)  # most experiments have none
+    for each in segment_panels():
+        segments.with_panel(each)
     for row, panels in (
         (dashboard.Row("Experiment"), [*tiles(), *experiment_panels()]),
         (dashboard.Row("Metric: $metric").repeat("metric"), [*so_far_panels(), effect_panel()]),
+        (segments, []),
         (dashboard.Row("Pipeline"), pipeline_panels()),
     ):
         board.with_row(row)
         for panel in panels:
             board.with_panel(panel)
     built = board.build()
-    for number, each in enumerate(built.panels or [], 1):
-        each.id_val = number
+    nested = [inner for outer in built.panels or [] for inner in getattr(outer, "panels", [])]
+    for number, numbered in enumerate([*(built.panels or []), *nested], 1):
+        numbered.id_val = number
     return JSONEncoder(sort_keys=True, indent=2).encode(built) + "\n"
 
 

@@ -135,6 +135,23 @@ groups:
           summary: In {{ $labels.experiment }}, {{ $labels.arm }} is disabled, and its units get the control.
           next_step: Read why in `armstream status`. Once the arm is mended, `armstream experiment enable` gives it back.
 
+      - alert: ArmstreamSegmentsDisagree
+        expr: |
+          max by (job, experiment) (armstream_dissenting_segments) > 0
+          and on (job, experiment) armstream_experiment_state{state="running"} == 1
+        labels: { severity: info }
+        annotations:
+          summary: In {{ $labels.experiment }}, another arm than the overall leader is proven to be better for some segments.
+          next_step: Read which in `armstream status`, before you ship one arm to all.
+
+      - alert: ArmstreamSegmentsLeftOut
+        expr: |
+          sum by (job, experiment) (max by (job, experiment, series) (armstream_segments_left_out)) > 0
+          and on (job, experiment) armstream_experiment_state{state="running"} == 1
+        labels: { severity: info }
+        annotations:
+          summary: Past the bound on series, {{ $value }} of the segments of {{ $labels.experiment }} lack some or all of theirs.
+
   # One alert for each verdict that needs a decision, in the verdict's own words.
   # Those are looked up and not kept as labels, so that a change of wording does not fire it again.
   - name: armstream-verdicts

@@ -289,3 +289,28 @@ tests:
             exp_annotations: { summary: 'Ann''s "e": y is good enough.', next_step: Ship y. }
       - { alertname: ArmstreamGoodEnough, eval_time: 6m }
       - { alertname: ArmstreamWinnerFound, eval_time: 4m }
+
+  - name: segments that disagree, and segments past the bound on series, until a pause
+    interval: 1m
+    input_series:
+      - { series: 'armstream_experiment_state{job="armstream", instance="a", experiment="e", state="running"}', values: 1 1 0 }
+      - { series: 'armstream_dissenting_segments{job="armstream", instance="a", experiment="e"}', values: 0 2 2 }
+      - { series: 'armstream_segments_left_out{job="armstream", instance="a", experiment="e", series="all"}', values: 0 3 3 }
+      - { series: 'armstream_segments_left_out{job="armstream", instance="a", experiment="e", series="watched"}', values: 0 4 4 }
+    alert_rule_test:
+      - { alertname: ArmstreamSegmentsDisagree, eval_time: 0m }
+      - alertname: ArmstreamSegmentsDisagree
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: { severity: info, job: armstream, experiment: e }
+            exp_annotations:
+              summary: In e, another arm than the overall leader is proven to be better for some segments.
+              next_step: Read which in `armstream status`, before you ship one arm to all.
+      - { alertname: ArmstreamSegmentsDisagree, eval_time: 2m }
+      - { alertname: ArmstreamSegmentsLeftOut, eval_time: 0m }
+      - alertname: ArmstreamSegmentsLeftOut
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: { severity: info, job: armstream, experiment: e }
+            exp_annotations: { summary: "Past the bound on series, 7 of the segments of e lack some or all of theirs." }
+      - { alertname: ArmstreamSegmentsLeftOut, eval_time: 2m }

@@ -174,20 +174,39 @@ def ship(
         bool,
         typer.Option("--after-windows", help="Let units with open windows keep their arms, and count first."),
     ] = False,
+    segment: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Give these another arm, as in platform=ios:green. Repeatable.", metavar="LABEL:ARM"
+        ),
+    ] = None,
+    by_segment: Annotated[
+        bool,
+        typer.Option(
+            "--by-segment", help="Give each segment its best arm, and ARM to those with no results."
+        ),
+    ] = False,
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """Give everyone this arm. Open windows are dropped."""
+    """Give everyone this arm, or each segment its own. Open windows are dropped."""
     from stream_app.engine.learn import commands
     from stream_app.engine.log.records import Change
     from stream_app.runtime.clock import wall_ms
+    from stream_app.views import shipping
 
     with target.open(uses_topics=False) as deployment:
         table = deployment.table()
         change = Change(wall_ms(), name, "shipping" if after_windows else "shipped", arm)
-        row = None if commands.refusal(change, table) else table.experiments[name]
-        if row and not yes and sys.stdin.isatty() and (objection := _objection(row, arm)):
-            _confirm(f"{objection} Ship {arm} all the same?")
+        if row := table.experiments.get(name):
+            change.segments = shipping.read_choices(row.config, segment or [])
+            if by_segment:
+                change.segments = shipping.with_best_arms(row, arm, change.segments)
+        row = None if commands.refusal(change, table) else row
+        if row:
+            for line in shipping.who_gets_what(row.config, change) if segment or by_segment else ():
+                typer.echo(line, err=True)
+            _object(row, change, may_ask=not yes and sys.stdin.isatty())
             change.at_ms = wall_ms()
         execute(deployment, change)
         if row:
@@ -195,11 +214,17 @@ def ship(
         _print_list(deployment, [name], as_json)
 
 
-def _objection(row: "ExperimentRow", arm: str) -> str | None:
-    from stream_app.engine.learn.status import status_of
+def _object(row: "ExperimentRow", ship: "Change", *, may_ask: bool) -> None:
+    from stream_app.views.shipping import objections
 
-    verdict = status_of(row, all_pairs=False).verdict
-    return None if verdict.kind in ("ship", "good_enough") and verdict.arm == arm else verdict.text
+    if not (may_ask or row.config.segments):
+        return
+    of_segments, verdict = objections(row, ship)
+    for objection in of_segments:
+        typer.echo(f"Warning: {objection}", err=True)
+    if may_ask and (of_segments or verdict):
+        question = f"Ship {'these' if ship.segments else ship.arm} all the same?"
+        _confirm(f"{verdict} {question}" if verdict else question)
 
 
 def _tell_of_open_windows(before: "ExperimentRow", row: "ExperimentRow", are_kept: bool) -> None:
@@ -309,6 +334,7 @@ def _print_list(deployment: "Deployment", names: list[str] | None, as_json: bool
     from stream_app.engine.learn.status import status_of
 
     experiments = sorted(deployment.table().experiments.items())
+    chosen = [row for name, row in experiments if names is None or name in names]
     rows = [
         {
             "experiment": status.experiment,
@@ -319,6 +345,6 @@ def _print_list(deployment: "Deployment", names: list[str] | None, as_json: bool
             "winner": status.winner,
             "verdict": status.verdict.kind,
         }
-        for status in (status_of(row) for name, row in experiments if names is None or name in names)
+        for status in (status_of(row, all_pairs=False) for row in chosen)
     ]
     print_rows(rows, as_json, "There are no experiments." if names is None else "")

@@ -4,12 +4,14 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import msgspec
 
 from stream_app.client.events import Decision
 from stream_app.errors import ArmstreamError
+from stream_app.model.audience import Attribute, attribute_text
 from stream_app.model.reasons import FINAL_STATES
 
 # What Python's objects take beside an entry's text.
@@ -18,7 +20,12 @@ EVERYONE = None
 # Those of a unit that keeps its open window while its experiment is being shipped.
 RETURNING = ("sticky", "disabled")
 
-Key = tuple[str, str | None]  # an experiment, and a unit or EVERYONE
+Values = tuple[str, ...]  # of the attributes that make an experiment's segments
+Key = tuple[str, str | Values | None]  # an experiment; and a unit, some values or EVERYONE
+
+
+class _Sent(msgspec.Struct):
+    attributes: dict[str, Any] = {}
 
 
 class _Answer(NamedTuple):
@@ -27,6 +34,7 @@ class _Answer(NamedTuple):
     epoch: int
     expires_s: float
     size: int
+    segmented_by: tuple[str, ...]  # an end with any serves nobody itself: each segment has its own answer
 
 
 class AnswerCache:
@@ -41,25 +49,44 @@ class AnswerCache:
         self._units: OrderedDict[Key, _Answer] = OrderedDict()
         # Apart, so that a busy experiment's units cannot push out a shipped feature.
         self._ends: OrderedDict[Key, _Answer] = OrderedDict()
+        self._segments: OrderedDict[Key, _Answer] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def keep(self, experiment: str, units: Sequence[str], decisions: Sequence[Decision]) -> None:
+    def keep(
+        self,
+        experiment: str,
+        units: Sequence[str],
+        decisions: Sequence[Decision],
+        exposures: Sequence[bytes] = (),
+        segmented_by: tuple[str, ...] = (),
+    ) -> None:
         if not self._max_entries:
             return
         with self._lock:
-            for unit, decision in zip(units, decisions, strict=False):
-                if decision.reason in FINAL_STATES:
+            for place, (unit, decision) in enumerate(zip(units, decisions, strict=False)):
+                if decision.reason == "shipped" and segmented_by:
+                    self._keep_end(experiment, decision, segmented_by)
+                    self._put((experiment, _values(exposures[place], segmented_by)), decision)
+                elif decision.reason in FINAL_STATES:
                     self._keep_end(experiment, decision)
                 else:
                     self._keep_unit(experiment, unit, decision)
 
-    def recall(self, experiment: str, units: Sequence[str]) -> list[Decision | None]:
+    def recall(
+        self, experiment: str, units: Sequence[str], exposures: Sequence[bytes] = ()
+    ) -> list[Decision | None]:
         now_s = time.monotonic()
         with self._lock:
             end = self._ends.get((experiment, EVERYONE))
             own = [self._units.get((experiment, unit)) for unit in units]
-        answers = (answer if answer and now_s < answer.expires_s else end for answer in own)
+            ends = [end] * len(units)
+            if end and (names := end.segmented_by):
+                ends = [self._segments.get((experiment, _values(each, names))) for each in exposures]
+        answers = (
+            answer if answer and now_s < answer.expires_s else shared
+            for answer, shared in zip(own, ends, strict=True)
+        )
         return [
             Decision(experiment, unit, answer.arm, msgspec.json.decode(answer.payload), reason="cached")
             if answer
@@ -72,11 +99,15 @@ class AnswerCache:
             self._drop((experiment, EVERYONE))
             self._drop_units(experiment)
 
-    def _keep_end(self, experiment: str, decision: Decision) -> None:
+    def _keep_end(self, experiment: str, decision: Decision, segmented_by: tuple[str, ...] = ()) -> None:
         known = self._ends.get((experiment, EVERYONE))
-        if known is None or (known.arm, known.epoch) != (decision.arm, decision.epoch):
+        if (
+            known is None
+            or (known.epoch, known.segmented_by) != (decision.epoch, segmented_by)
+            or (known.arm != decision.arm and not segmented_by)
+        ):
             self._drop_units(experiment)
-        self._put((experiment, EVERYONE), decision)
+        self._put((experiment, EVERYONE), decision, segmented_by)
 
     def _keep_unit(self, experiment: str, unit: str, decision: Decision) -> None:
         end, earlier = self._ends.get((experiment, EVERYONE)), self._units.get((experiment, unit))
@@ -86,18 +117,22 @@ class AnswerCache:
             self._drop_units(experiment, earlier.arm)
         self._put((experiment, unit), decision)
 
-    def _put(self, key: Key, decision: Decision) -> None:
+    def _put(self, key: Key, decision: Decision, segmented_by: tuple[str, ...] = ()) -> None:
         payload = msgspec.json.encode(decision.payload)
         size = ENTRY_BYTES + len(payload) + len(f"{key[0]}{key[1]}{decision.arm}".encode())
         expires_s = time.monotonic() + self._max_age_s
         self._drop(key)
-        self._shelf(key)[key] = _Answer(decision.arm, payload, decision.epoch or 0, expires_s, size)
+        self._shelf(key)[key] = _Answer(
+            decision.arm, payload, decision.epoch or 0, expires_s, size, segmented_by
+        )
         self._bytes += size
-        while len(self._units) + len(self._ends) > self._max_entries or self._bytes > self._max_bytes:
-            self._drop(next(iter(self._units or self._ends)))
+        shelves = self._units, self._segments, self._ends
+        while sum(map(len, shelves)) > self._max_entries or self._bytes > self._max_bytes:
+            # An attribute may have endless values, so neither they nor units can push out all of the other.
+            self._drop(next(iter(max(self._units, self._segments, key=len) or self._ends)))
 
     def _drop_units(self, experiment: str, arm: str | None = None) -> None:
-        units = self._units.items()
+        units = chain(self._units.items(), self._segments.items())
         for key in [key for key, answer in units if key[0] == experiment and arm in (None, answer.arm)]:
             self._drop(key)
 
@@ -106,4 +141,12 @@ class AnswerCache:
             self._bytes -= answer.size
 
     def _shelf(self, key: Key) -> OrderedDict[Key, _Answer]:
+        if isinstance(key[1], tuple):
+            return self._segments
         return self._ends if key[1] is EVERYONE else self._units
+
+
+def _values(exposure: bytes, names: tuple[str, ...]) -> Values:
+    """As a worker compares them. No declared value is empty."""
+    given = map(msgspec.json.decode(exposure, type=_Sent).attributes.get, names)
+    return tuple(attribute_text(value) if isinstance(value, Attribute) else "" for value in given)

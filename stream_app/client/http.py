@@ -5,7 +5,7 @@ import random
 import re
 import time
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -26,6 +26,7 @@ from stream_app.model.encoding import (
     listed,
     plain_id,
 )
+from stream_app.model.segments import SEGMENTS_HEADER
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,11 @@ class _Refusal(msgspec.Struct):
 
 class _Accepted(msgspec.Struct):
     accepted: int
+
+
+class _Reply(NamedTuple, Generic[T]):
+    body: T
+    segmented_by: tuple[str, ...]
 
 
 class Client(Tracker):
@@ -134,14 +140,14 @@ class Client(Tracker):
             ids = list(map(plain_id, ids))
             exposures = encode_exposures(experiment, ids, ts, arms, propensities, attributes)
             names = list(map(str, ids))
-            if uses_cache and (recalled := self._recalled_in_respite(experiment, names)):
+            if uses_cache and (recalled := self._recalled_in_respite(experiment, names, exposures)):
                 return recalled
-            decisions = self._ask(experiment, exposures)
+            decisions, segmented_by = self._ask(experiment, exposures)
         except ArmstreamError as error:
             names = list(map(str, ids))
             cached: list[Decision | None] = [None] * len(names)
             if uses_cache and isinstance(error, UnavailableError):
-                cached = self._cache.recall(experiment, names)
+                cached = self._cache.recall(experiment, names, exposures)
             if cached and all(cached):
                 self._warn("cached", experiment, error)
                 return list(filter(None, cached))
@@ -153,7 +159,7 @@ class Client(Tracker):
                 for name, decision in zip(names, cached, strict=True)
             ]
         if uses_cache:
-            self._cache.keep(experiment, names, decisions)
+            self._cache.keep(experiment, names, decisions, exposures, segmented_by)
         return decisions
 
     def track_many(self, outcomes: Iterable[Outcome]) -> None:
@@ -161,20 +167,22 @@ class Client(Tracker):
         self._call("/v1/outcomes", list(map(encode_outcome, outcomes)), _Accepted)
 
     def status(self, experiment: str) -> dict[str, Any]:
-        return self._call(f"/v1/experiments/{quote(experiment, safe='')}", None, dict[str, Any])
+        return self._call(f"/v1/experiments/{quote(experiment, safe='')}", None, dict[str, Any]).body
 
-    def _recalled_in_respite(self, experiment: str, units: list[str]) -> list[Decision] | None:
+    def _recalled_in_respite(
+        self, experiment: str, units: list[str], exposures: list[bytes]
+    ) -> list[Decision] | None:
         if not self._respite_until_s:
             return None
         if (now_s := time.monotonic()) >= self._respite_until_s:
             self._respite_until_s = now_s + self._timeout  # this call finds out for the other threads
             return None
-        cached = list(filter(None, self._cache.recall(experiment, units)))
+        cached = list(filter(None, self._cache.recall(experiment, units, exposures)))
         return cached if len(cached) == len(units) else None
 
-    def _ask(self, experiment: str, exposures: list[bytes]) -> list[Decision]:
+    def _ask(self, experiment: str, exposures: list[bytes]) -> _Reply[list[Decision]]:
         try:
-            decisions = self._call("/v1/assign", exposures, list[Decision])
+            reply = self._call("/v1/assign", exposures, list[Decision])
         except UnavailableError:
             self._respite_until_s = time.monotonic() + RESPITE_S
             raise
@@ -184,14 +192,14 @@ class Client(Tracker):
                 self._cache.forget(experiment)
             raise
         self._respite_until_s = 0.0
-        return decisions
+        return reply
 
     def _warn(self, instead: str, experiment: str, error: ArmstreamError) -> None:
         if time.monotonic() >= self._quiet_until_s:
             self._quiet_until_s = time.monotonic() + WARNING_INTERVAL_S
             log.warning("using the %s arm of %r: %s", instead, experiment, error)
 
-    def _call(self, path: str, events: list[bytes] | None, reply_type: type[T]) -> T:
+    def _call(self, path: str, events: list[bytes] | None, reply_type: type[T]) -> _Reply[T]:
         body = None if events is None else b"[%s]" % b",".join(events)
         deadline_s, pause_s = time.monotonic() + self._timeout, FIRST_PAUSE_S
         left_s = self._timeout
@@ -208,11 +216,12 @@ class Client(Tracker):
             time.sleep(wait_s)
             pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
 
-    def _attempt(self, path: str, body: bytes | None, reply_type: type[T], timeout_s: float) -> T:
+    def _attempt(self, path: str, body: bytes | None, reply_type: type[T], timeout_s: float) -> _Reply[T]:
         method, timeout = "GET" if body is None else "POST", urllib3.Timeout(total=timeout_s)
         response = self._pool.request(method, self._url + path, body=body, timeout=timeout, redirect=False)
         if response.status < 300:
-            return msgspec.json.decode(response.data, type=reply_type)
+            names = msgspec.json.decode(response.headers.get(SEGMENTS_HEADER, "[]"), type=tuple[str, ...])
+            return _Reply(msgspec.json.decode(response.data, type=reply_type), names)
         try:
             message = msgspec.json.decode(response.data, type=_Refusal).error
         except msgspec.DecodeError:  # a proxy's own page

@@ -26,7 +26,7 @@ class Definitions:
     def cautions(self) -> Iterator[str]:
         """What is allowed, and probably not meant."""
         for config in self.experiments:
-            for metric in config.metrics:
+            for metric in config.reported:
                 # What is never negative cannot fall by more than all of itself.
                 unlikely = 1 if metric.better == "higher" and metric.range[0] == 0 else 5
                 if (guardrail := metric.guardrail or 0) >= unlikely:
@@ -51,6 +51,13 @@ class Definitions:
                         if rule.arm
                         else "exposures of an external experiment are refused unless their rule has arm"
                     )
+                for config in (
+                    each for each in named if each.name == rule.experiment_name or len(named) == 1
+                ):
+                    for name in sorted(
+                        {*config.segments, *config.covariates.values()} - rule.attributes.keys()
+                    ):
+                        yield f"{what}: a rule lacks the attribute {name!r}, which {config.name!r} reads"
             for name in sorted({rule.metric for rule in source.outcomes} - known) if known else ():
                 hint = suggestion(name, known)
                 yield f"{what}: no experiment of this file has the metric {name!r}{hint}"

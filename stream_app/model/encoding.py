@@ -32,6 +32,8 @@ def encode_exposures(
 ) -> list[bytes]:
     """`arms`, `propensities` and `attributes` are each one value, or one for each unit."""
     ids, time = list(map(plain_id, listed(units))), _plain(ts)
+    if hasattr(attributes, "columns") and hasattr(attributes, "to_dict"):  # pandas' DataFrame
+        attributes = attributes.to_dict("records")  # type: ignore[union-attr]
     given = zip(
         ids,
         _each("arms", arms, len(ids)),
@@ -77,7 +79,7 @@ def _encoded(event: Exposure | Outcome) -> bytes:
 def _plain_attributes(given: Any) -> dict[str, Any] | None:
     if given is None:
         return None
-    if not isinstance(given, Mapping):
+    if not hasattr(given, "items"):  # a row of pandas is no Mapping
         raise ArmstreamError(
             f'attributes is a {type(given).__name__}; give a dict, such as {{"plan": "pro"}}'
         )

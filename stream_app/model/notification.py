@@ -5,9 +5,9 @@ from typing import Literal
 import msgspec
 
 from stream_app.model.reasons import State
-from stream_app.model.status import VerdictKind
+from stream_app.model.status import Dissent, VerdictKind
 
-NotificationType = Literal["verdict_changed", "guardrail_fired"]
+NotificationType = Literal["verdict_changed", "guardrail_fired", "segment_disagrees"]
 
 
 class CurrentVerdict(msgspec.Struct):
@@ -31,7 +31,7 @@ class FiredGuardrail(msgspec.Struct):
 
 
 class Notification(msgspec.Struct):
-    """A change of verdict, or a guardrail that fired. A repeat has the same `id`."""
+    """A change of verdict, a guardrail that fired, or segments that disagree. A repeat has the same `id`."""
 
     version: Literal[1]
     id: str
@@ -44,3 +44,4 @@ class Notification(msgspec.Struct):
     previous: PreviousVerdict | None
     guardrail: FiredGuardrail | None
     text: str  # for a chat, escaped as Slack wants it
+    dissent: list[Dissent] = []  # the segments that have come to disagree

@@ -15,6 +15,8 @@ from stream_app.model.audience import Attribute, attribute_text
 MAX_SEGMENTS = 256
 MAX_VALUE_CHARS = 200
 OTHER = "other"
+# Tells a client that a shipped arm may be for some attributes only.
+SEGMENTS_HEADER = "X-Armstream-Segments"
 
 Segments = Mapping[str, Sequence[str]]  # by attribute, its declared values
 Segment = dict[str, str]

@@ -1,5 +1,6 @@
 """The admin API: definitions and commands over HTTP, by the same path as those of the command line."""
 
+import asyncio
 import re
 import time
 from collections.abc import Callable
@@ -11,21 +12,27 @@ from aiohttp import web
 
 from stream_app.engine.learn import commands
 from stream_app.engine.log.records import Apply, Change, Delete, Restart, Switch
+from stream_app.engine.log.rows import ExperimentRow
 from stream_app.errors import ArmstreamError, UnavailableError
-from stream_app.model.config import MAX_NAME_CHARS, build_experiment, check_names, refuse_unknown_keys
+from stream_app.model.config import MAX_NAME_CHARS, build_experiment, check_names, naming, refuse_unknown_keys
 from stream_app.model.definitions import Definitions
 from stream_app.model.reasons import FINAL_STATES, State
+from stream_app.model.segments import MAX_SEGMENTS, arms_by_segment
 from stream_app.service.backend import Backend, UnconfirmedError
 from stream_app.service.bodies import body_of
 from stream_app.service.replies import Refusal, RequestError, json_response
+from stream_app.views import shipping
 from stream_app.views.commands import open_at_command
 
 PATH = "/v1/experiments/{name:[^/]+}"
 BY = "HTTP"
 USER_HEADER = "X-Armstream-User"
 MAX_USER_CHARS = 200
+MAX_LABEL_CHARS = 3_300  # of 8 attributes, with the longest names and values
 
 Order = Apply | Change | Switch | Restart | Delete
+Arm = Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
+Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_CHARS)]
 
 
 class NoArguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -33,7 +40,7 @@ class NoArguments(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class EnableArguments(NoArguments):
-    arm: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
+    arm: Arm
 
 
 class DisableArguments(EnableArguments):
@@ -41,9 +48,15 @@ class DisableArguments(EnableArguments):
 
 
 class ShipArguments(EnableArguments):
-    """With `after_windows`, units whose windows are open keep their arms, and count first."""
+    """With `after_windows`, units whose windows are open keep their arms, and count first.
+
+    `segments` gives some their own arms, by labels such as "platform=ios". With `by_segment`, each of the
+    others that has a closed unit gets its `best_arm`.
+    """
 
     after_windows: bool = False
+    segments: Annotated[dict[Label, Arm], msgspec.Meta(max_length=MAX_SEGMENTS)] = {}
+    by_segment: bool = False
 
 
 class CommandAnswer(msgspec.Struct):
@@ -56,6 +69,7 @@ class CommandAnswer(msgspec.Struct):
     changes: list[str]  # of a definition
     cautions: list[str]  # what it allows, and probably does not mean
     dropped_windows: int  # by `ship` or `stop`
+    segments: dict[str, str]  # those that a `ship` gives their own arms, by label
 
 
 class Verb(NamedTuple):
@@ -79,10 +93,10 @@ VERBS = {
         lambda at_ms, name, _: Change(at_ms, name, "stopped"),
     ),
     "ship": Verb(
-        "Gives everyone this arm, whatever the verdict.",
+        "Gives everyone this arm, or each segment its own, whatever the verdict.",
         ShipArguments,
         lambda at_ms, name, given: Change(
-            at_ms, name, "shipping" if given.after_windows else "shipped", given.arm
+            at_ms, name, "shipping" if given.after_windows else "shipped", given.arm, given.segments
         ),
     ),
     "disable": Verb(
@@ -134,12 +148,15 @@ class Admin:
             arguments = msgspec.convert(given, verb.arguments)
         except (ArmstreamError, msgspec.ValidationError) as error:
             raise RequestError(400, f"the body: {str(error).replace('`$.', '`')}") from None
-        return await self._answer(request, name, verb.command(_now_ms(), name, arguments))
+        by_segment = isinstance(arguments, ShipArguments) and arguments.by_segment
+        return await self._answer(request, name, verb.command(_now_ms(), name, arguments), by_segment)
 
-    async def _answer(self, request: web.Request, name: str, command: Order) -> web.Response:
+    async def _answer(
+        self, request: web.Request, name: str, command: Order, by_segment: bool = False
+    ) -> web.Response:
         command.by, command.who, dry_run = BY, _who(request), _is_dry_run(request)
         try:
-            return json_response(await self._carry_out(name, command, dry_run))
+            return json_response(await self._carry_out(name, command, dry_run, by_segment))
         except UnconfirmedError as error:
             # With no Retry-After, since a second `restart` is not the same as one.
             cause = f"{error}; the command may still apply, so read the history before you send it again"
@@ -147,16 +164,22 @@ class Admin:
         except UnavailableError as error:
             cause = f"the command was not logged, and will not apply: {error}"
             return json_response(Refusal(cause, may_apply=False), 503, {"Retry-After": "1"})
+        except RequestError:
+            raise
         except ArmstreamError as error:
             raise RequestError(self._status_of_refusal(command), str(error)) from None
 
-    async def _carry_out(self, name: str, command: Order, dry_run: bool) -> CommandAnswer:
+    async def _carry_out(self, name: str, command: Order, dry_run: bool, by_segment: bool) -> CommandAnswer:
         backend = self._backend
         await backend.refresh()
         before, changes, cautions = backend.table.experiments.get(name), [], []
         if isinstance(command, Apply):
             changes = commands.changes_of(command, backend.table)[name]
             cautions = list(Definitions(command.experiments, []).cautions())
+        elif isinstance(command, Change) and command.arm is not None and before:
+            command.segments = await asyncio.to_thread(_segments_of, before, command, by_segment)
+            if before.config.segments and not commands.refusal(command, backend.table):
+                cautions = (await asyncio.to_thread(shipping.objections, before, command)).of_segments
         if not dry_run:
             await backend.execute(command)
         elif refusal := commands.refusal(command, backend.table):
@@ -165,8 +188,9 @@ class Admin:
         ends = isinstance(command, Change) and command.state in FINAL_STATES
         if ends and row and before:
             dropped = open_at_command(before, row)
-        state = row.state if row else None
-        return CommandAnswer(name, commands.summary(command), dry_run, state, changes, cautions, dropped)
+        state, summary = row.state if row else None, commands.summary(command)
+        segments = command.segments if isinstance(command, Change) else {}
+        return CommandAnswer(name, summary, dry_run, state, changes, cautions, dropped, segments)
 
     def _status_of_refusal(self, command: Order) -> int:
         if isinstance(command, Apply):
@@ -174,7 +198,19 @@ class Admin:
         row = self._backend.table.experiments.get(command.experiment)
         if row is None:
             return 404
-        return 409 if getattr(command, "arm", None) in (None, *row.config.arms) else 400
+        arms = {getattr(command, "arm", None), *getattr(command, "segments", {}).values()}
+        return 409 if arms <= {None, *row.config.arms} else 400
+
+
+def _segments_of(row: ExperimentRow, ship: Change, by_segment: bool) -> dict[str, str]:
+    try:
+        if by_segment:
+            return shipping.with_best_arms(row, ship.arm or "", ship.segments)
+        with naming(f"experiment {row.config.name!r}"):
+            arms_by_segment(row.config.segments, "", ship.segments)
+    except ArmstreamError as error:
+        raise RequestError(400, str(error)) from None
+    return ship.segments
 
 
 def _now_ms() -> int:

@@ -13,7 +13,7 @@ Json = dict[str, Any]
 PATH = "/v1/experiments/{name}"
 TYPES: list[type] = [CommandAnswer, *dict.fromkeys(verb.arguments for verb in VERBS.values())]
 ERRORS = {
-    400: "The body, the query or the name is wrong, or the experiment has no such arm.",
+    400: "The body, the query or the name is wrong, or the experiment has no such arm or segment.",
     401: "The admin token is missing or wrong.",
     403: "The worker has no admin token, or this is the application's.",
     404: "There is no such experiment.",

@@ -14,7 +14,9 @@ from stream_app.engine.log.rows import Checkpoint, ExperimentRow
 from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import FINAL_STATES, State
 from stream_app.model.status import Status, WarningCode
+from stream_app.service import segment_series
 from stream_app.service.backend import Backend
+from stream_app.service.segment_series import Reading
 from stream_app.service.statuses import StatusCache
 from stream_app.views.effects import against_control, finding
 from stream_app.views.piles import Pile, with_piles
@@ -69,11 +71,11 @@ FAMILIES = {
     "outside_window_outcomes_total": "Outcomes that came on time, with a ts outside their unit's window.",
     "unmatched_outcomes_total": "Outcomes whose unit was in no experiment that has their metric.",
     "next_close_timestamp_seconds": "When the next window is due to close, as far as learn knows.",
+    **segment_series.FAMILIES,
 }
 
 _NAMES = {name: f"armstream_{name}" for name in FAMILIES}
 
-Reading = tuple[str, dict[str, str], float | None]
 Samples = dict[str, list[Sample]]  # by family
 
 
@@ -96,8 +98,13 @@ class ExperimentCollector(Collector):
         samples: Samples = defaultdict(list)
         piles = backend.health.piles
         _add(samples, _deployment_readings(table.checkpoint, piles))
-        for name, status in self._statuses.overview(rows.values()).items():
+        statuses = self._statuses.overview(rows.values())
+        for name, status in statuses.items():
             _add(samples, _readings(rows[name], with_piles(status, piles)), experiment=name)
+        configs = {name: row.config for name, row in rows.items()}
+        for name, allowance in segment_series.allowances(configs, statuses).items():
+            readings = segment_series.segment_readings(configs[name], statuses[name], allowance)
+            _add(samples, readings, experiment=name)
         for name, text in FAMILIES.items():
             kind = "counter" if name.endswith("_total") else "gauge"
             family = Metric(_NAMES[name].removesuffix("_total"), text, kind)
@@ -115,8 +122,8 @@ def _add(samples: Samples, readings: Iterable[Reading], **shared_labels: str) ->
 
 
 def _metrics_by_arm(config: ExperimentConfig) -> set[str]:
-    is_wide = len(config.arms) * len(config.metrics) > MAX_ARM_METRICS
-    return {metric.name for metric in config.metrics[: 1 if is_wide else None]}
+    is_wide = len(config.arms) * len(config.reported) > MAX_ARM_METRICS
+    return {metric.name for metric in config.reported[: 1 if is_wide else None]}
 
 
 def _deployment_readings(checkpoint: Checkpoint, piles: list[Pile]) -> Iterator[Reading]:
@@ -151,7 +158,7 @@ def _readings(row: ExperimentRow, status: Status) -> Iterator[Reading]:
         yield "arm_active", labels, arm.active
         yield "arm_disabled", labels, arm.disabled
         yield "winner", labels, arm.arm == status.winner
-        for metric in by_arm:
+        for metric in by_arm & arm.so_far.keys():  # a ratio has no total
             yield "so_far", labels | {"metric": metric}, arm.so_far[metric]
     for appended in status.appended_metrics:
         for name, units in appended.units.items() if appended.metric in by_arm else ():
@@ -179,7 +186,7 @@ def _metric_readings(row: ExperimentRow, status: Status, by_arm: set[str]) -> It
         yield "metric_info", labels | {"role": role, "better": metric.better}, 1
         if metric.kind == "conversion":
             yield "conversions_total", labels, sum(arm.totals[metric.name] for arm in status.arms)
-        else:
+        elif metric.kind == "sum":
             yield "capped_units_total", labels, status.capped_units[metric.name]
         for effect in effects:
             is_harmed = bool(watched) and finding(effect, metric) == "worse"

@@ -1,5 +1,8 @@
 """OpenFeature's remote evaluation protocol: a flag is an experiment, and its variant is an arm."""
 
+import hashlib
+from contextlib import suppress
+from http import HTTPStatus
 from typing import Any, Literal
 
 import msgspec
@@ -94,13 +97,22 @@ class Ofrep:
         row = self._backend.table.experiments.get(name)
         value = _value_of(decision.arm, decision.payload, row.config if row else None)
         reason = FLAG_REASONS.get(decision.reason, "STATIC")
+        if row and decision.reason == "shipped":
+            reason = _reason_of_the_end(row)
         return json_response(FlagValue(name, decision.arm, reason, facts, value))
 
     async def evaluate_all(self, request: web.Request) -> web.Response:
-        await _context_of(request)
+        _, context = await _context_of(request)
         if not self._backend.knows_experiments:
             raise UnavailableError(NOT_READY)
-        return json_response({"flags": list(map(_prefetched, self._backend.table.experiments.values()))})
+        flags = [_prefetched(row, context) for row in self._backend.table.experiments.values()]
+        body = msgspec.json.encode({"flags": flags})
+        # Of the answer, since a provider keeps its tag when its context changes.
+        tag = hashlib.sha256(body).hexdigest()[:32]
+        headers = {"ETag": f'"{tag}"'}
+        if any(each.value == tag for each in request.if_none_match or ()):
+            return web.Response(status=HTTPStatus.NOT_MODIFIED, headers=headers)
+        return web.Response(body=body, content_type="application/json", headers=headers)
 
 
 def failure(request: web.Request, error: RequestError) -> FlagFailure:
@@ -115,17 +127,26 @@ def failure(request: web.Request, error: RequestError) -> FlagFailure:
     return FlagFailure(code, details, request.match_info.get("key"))
 
 
-def _prefetched(row: ExperimentRow) -> FlagValue | FlagFailure:
-    """Only an ended experiment has one arm for everyone. A rollback shows in the next prefetch."""
+def _prefetched(row: ExperimentRow, context: dict[str, msgspec.Raw]) -> FlagValue | FlagFailure:
+    """Only an ended experiment's arm needs no draw. A rollback shows in the next prefetch."""
     name = row.config.name
     if row.config.is_external:
         return FlagFailure("GENERAL", _chosen_elsewhere(name), name)
     if row.state not in FINAL_STATES:
         details = f"the experiment is {row.state}; evaluate this flag alone when the unit sees it"
         return FlagFailure("GENERAL", details, name)
-    arm = row.config.arms[row.shipped_arm]
+    attributes = {}
+    for key in row.config.segments.keys() & context.keys():
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):  # such as 1e999, which is no declared value
+            attributes[key] = msgspec.json.decode(context[key])
+    arm = row.config.arms[row.shipped_arm_for(attributes)]
     value = _value_of(arm, msgspec.json.decode(row.config.payloads.get(arm, "null")), row.config)
-    return FlagValue(name, arm, "STATIC", {"reason": row.state, "epoch": row.epoch}, value)
+    return FlagValue(name, arm, _reason_of_the_end(row), {"reason": row.state, "epoch": row.epoch}, value)
+
+
+def _reason_of_the_end(row: ExperimentRow) -> FlagReason:
+    """A provider may keep a STATIC value for every context."""
+    return "TARGETING_MATCH" if row.shipped_segments else "STATIC"
 
 
 def _value_of(arm: str, payload: Any, config: ExperimentConfig | None) -> Any:

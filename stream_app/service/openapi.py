@@ -10,6 +10,7 @@ from typing import Any
 
 from stream_app.model.events import MAX_EVENT_BYTES, Decision, Exposure, Outcome
 from stream_app.model.published import Receipt
+from stream_app.model.segments import SEGMENTS_HEADER
 from stream_app.model.status import Status
 from stream_app.service import admin_description, ofrep
 from stream_app.service.bodies import BODY_TIMEOUT_S, MAX_BODY_BYTES, MAX_EVENTS_A_REQUEST, MAX_NESTING
@@ -117,7 +118,7 @@ def _paths() -> Json:
         ),
         ofrep.PATH: _operation(
             "evaluateFlags",
-            "OFREP: the arms of stopped and shipped experiments. It enrols nobody.",
+            "OFREP: the arms of stopped and shipped experiments, for this context. It enrols nobody.",
             _json(_object_with("flags", {"type": "array", "items": flag_or_failure})),
             **flag_request,
         ),
@@ -135,6 +136,14 @@ def _paths() -> Json:
     }
     run = {"name": "run", "in": "query", "description": "An earlier run.", "schema": {"type": "integer"}}
     operations["/v1/experiments/{name}"]["get"]["parameters"] = [run]
+    unchanged = {"description": "The answer has the ETag that If-None-Match gave."}
+    operations[ofrep.PATH]["post"]["responses"]["304"] = unchanged
+    segmented = {
+        "description": "If the first decision's experiment has segments, and any decision is `shipped`: "
+        "the attributes that the arm may depend on, as a JSON array.",
+        "schema": {"type": "string"},
+    }
+    operations["/v1/assign"]["post"]["responses"]["200"]["headers"] = {SEGMENTS_HEADER: segmented}
     for path, methods in admin_description.paths(REFERENCE).items():
         operations[path] = operations.get(path, {}) | methods
     for path, operation in operations.items():

@@ -1,6 +1,7 @@
 """The HTTP API, the same on both runtimes."""
 
 import asyncio
+import json
 import time
 
 from aiohttp import web
@@ -9,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from stream_app.engine.learn.runs import earlier_status, is_earlier
 from stream_app.errors import ArmstreamError
+from stream_app.model.segments import SEGMENTS_HEADER
 from stream_app.service import ofrep, openapi, report
 from stream_app.service.access import READING_METHODS, admit
 from stream_app.service.admin import Admin
@@ -62,10 +64,17 @@ class Api:
 
     async def assign(self, request: web.Request) -> web.Response:
         events, is_array = await events_of(request)
-        decisions = b",".join(await self.intake.assign(events))
-        return web.Response(
-            body=b"[%s]" % decisions if is_array else decisions, content_type="application/json"
+        decisions = await self.intake.assign(events)
+        joined = b",".join(decisions)
+        response = web.Response(
+            body=b"[%s]" % joined if is_array else joined, content_type="application/json"
         )
+        if b'"reason":"shipped"' in joined:
+            # By the design and not by the command, which this worker may learn of after a shard has.
+            row = self.backend.table.experiments.get(json.loads(decisions[0])["experiment"])
+            if row and row.config.segments:
+                response.headers[SEGMENTS_HEADER] = json.dumps(list(row.config.segments))
+        return response
 
     async def outcomes(self, request: web.Request) -> web.Response:
         events, _ = await events_of(request)

@@ -53,6 +53,7 @@ EXAMPLES: dict[type, list[dict[str, Any]]] = {
             },
             "previous": {"kind": "waiting", "arm": None, "run": 1},
             "guardrail": None,
+            "dissent": [],
             "text": "checkout: No winner yet. Keep it running.",
         }
     ],

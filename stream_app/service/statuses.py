@@ -6,12 +6,14 @@ from typing import NamedTuple
 from stream_app.engine.learn.figures import standing_of
 from stream_app.engine.learn.status import status_of, with_latest_figures
 from stream_app.engine.log.rows import ExperimentRow
+from stream_app.model.config import ExperimentConfig
 from stream_app.model.status import Status
 
 # With more arms, a brief status has only the pairs against the control, so that it grows linearly.
 MAX_ARMS_FOR_ALL_PAIRS = 10
 # Judging costs in proportion to metrics times arms squared. Up to this many, the fixed cost is the greater.
 CHEAP_CELLS = 5_000
+CELLS_A_SEGMENT = 1_000  # what its verdict costs
 # What one overview may spend on dearer experiments that it has judged before: one of the largest.
 CELLS_AN_OVERVIEW = 200_000
 
@@ -57,8 +59,7 @@ class StatusCache:
         found, budget = {}, CELLS_AN_OVERVIEW
         known = [(row, self._briefs.get(row.config.name)) for row in rows]
         for row, judged in sorted(known, key=lambda each: each[1].position if each[1] else -1):
-            name = row.config.name
-            cells = len(row.config.metrics) * len(row.config.arms) ** 2
+            name, cells = row.config.name, _cells(row.config)
             if cells > CHEAP_CELLS and judged and judged.position != row.position:
                 if budget <= 0 and judged.standing == standing_of(row):
                     found[name] = with_latest_figures(judged.status, row)
@@ -66,6 +67,11 @@ class StatusCache:
                 budget -= cells
             found[name] = self.brief(row)
         return found
+
+
+def _cells(config: ExperimentConfig) -> int:
+    own = len(config.reported) * len(config.arms) ** 2
+    return own + config.segment_count * (own + CELLS_A_SEGMENT) if config.segments else own
 
 
 def _judge(row: ExperimentRow, all_pairs: bool) -> _Judged:

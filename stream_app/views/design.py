@@ -1,7 +1,8 @@
 """An experiment's settings, as short phrases."""
 
 from stream_app.model import wording
-from stream_app.model.config import ExperimentConfig, Metric
+from stream_app.model.config import ExperimentConfig, Metric, Ratio
+from stream_app.model.segments import OTHER
 from stream_app.model.status import Status
 
 
@@ -24,6 +25,13 @@ def audience_settings(config: ExperimentConfig) -> list[str]:
         *([wording.count(len(config.overrides), "override")] if config.overrides else []),
         *([f"ends {wording.date_and_time(config.ends_ms)}"] if config.ends_ms else []),
     ]
+
+
+def segment_settings(config: ExperimentConfig) -> list[str]:
+    if not config.segments:
+        return []
+    by = "; ".join(f"{name} ({wording.names([*values, OTHER])})" for name, values in config.segments.items())
+    return [f"{config.segment_count} segments by {by}", *(["personalised"] if config.personalise else [])]
 
 
 def late_arms(status: Status) -> list[str]:
@@ -49,7 +57,13 @@ def late_metrics(status: Status) -> list[str]:
 def metric_settings(config: ExperimentConfig, metric: Metric) -> list[str]:
     return [
         "optimised" if metric == config.metrics[0] else "watched",
+        *(
+            [f"{config.metrics[metric.of].name} per {config.metrics[metric.per].name}"]
+            if isinstance(metric, Ratio)
+            else []
+        ),
         f"{metric.better} is better",
         f"window {wording.duration(config.window_of(metric))}",
         *([] if metric.guardrail is None else [f"guardrail {wording.setting_percent(metric.guardrail)}"]),
+        *([f"covariate {config.covariates[metric.name]}"] if metric.name in config.covariates else []),
     ]

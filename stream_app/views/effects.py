@@ -6,12 +6,13 @@ from typing import Literal
 
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
-from stream_app.model.status import Effect, Recent, Status
+from stream_app.model.status import Effect, Recent, SegmentStatus, Status
 
 # With more arms than this, only the pairs against the control are shown. JSON has them all.
 MAX_ARMS_FOR_ALL_PAIRS = 6
 
 Finding = Literal["better", "worse", "ahead", "behind", "was better", "was worse", "disabled", "not proven"]
+Judged = Status | SegmentStatus
 _NOTHING_RECENT = Recent(None, None, None)
 
 
@@ -38,13 +39,13 @@ def finding(effect: Effect | Recent, metric: Metric) -> Finding:
     return "better" if rose == (metric.better == "higher") else "worse"
 
 
-def against_control(config: ExperimentConfig, status: Status) -> list[tuple[Metric, list[Effect]]]:
+def against_control(config: ExperimentConfig, status: Judged) -> list[tuple[Metric, list[Effect]]]:
     """Each metric, the optimised one first, with every other arm's effect over the control."""
-    return _by_metric(config.metrics, (each for each in status.effects if each.versus == config.arms[0]))
+    return _by_metric(config.reported, (each for each in status.effects if each.versus == config.arms[0]))
 
 
-def effects_table(config: ExperimentConfig, status: Status) -> list[tuple[Metric, list[EffectRow]]]:
-    (first, contest), *watched = _by_metric(config.metrics, shown_pairs(config.arms, status.effects))
+def effects_table(config: ExperimentConfig, status: Judged) -> list[tuple[Metric, list[EffectRow]]]:
+    (first, contest), *watched = _by_metric(config.reported, shown_pairs(config.arms, status.effects))
     return [
         (first, effect_rows(first, contest, status)),
         *((metric, effect_rows(metric, effects)) for metric, effects in watched),
@@ -55,7 +56,7 @@ def shown_pairs(arms: Sequence[str], effects: Iterable[Effect]) -> list[Effect]:
     return [each for each in effects if each.versus == arms[0] or len(arms) <= MAX_ARMS_FOR_ALL_PAIRS]
 
 
-def effect_rows(metric: Metric, effects: Sequence[Effect], judged: Status | None = None) -> list[EffectRow]:
+def effect_rows(metric: Metric, effects: Sequence[Effect], judged: Judged | None = None) -> list[EffectRow]:
     """`judged` is the status whose verdict is about this metric."""
     recents = [effect.recent or _NOTHING_RECENT for effect in effects]
     return [
@@ -72,7 +73,7 @@ def effect_rows(metric: Metric, effects: Sequence[Effect], judged: Status | None
     ]
 
 
-def _finding_under(status: Status, effect: Effect, metric: Metric) -> Finding:
+def _finding_under(status: Judged, effect: Effect, metric: Metric) -> Finding:
     """The verdict's test can prove a lead before the interval does, and a row must not contradict it."""
     by_interval, pair = finding(effect, metric), (effect.arm, effect.versus)
     leader = status.verdict.arm
@@ -92,10 +93,10 @@ def _finding_under(status: Status, effect: Effect, metric: Metric) -> Finding:
     return "worse" if by_interval == "worse" else "behind"
 
 
-def _is_proven_ahead(status: Status, metric: Metric, pair: tuple[str, str]) -> bool:
+def _is_proven_ahead(status: Judged, metric: Metric, pair: tuple[str, str]) -> bool:
     """Whether the verdict claims that its arm leads the other one of the pair."""
     verdict, lead = status.verdict, status.verdict.lead
-    if verdict.kind in ("ship", "ahead") or verdict.arm == status.winner:
+    if verdict.kind in ("ship", "ahead") or (isinstance(status, Status) and verdict.arm == status.winner):
         return True
     if lead is None:
         return False

@@ -1,13 +1,13 @@
 """The cost of learning, in words."""
 
 from stream_app.model import wording
-from stream_app.model.config import Metric
+from stream_app.model.config import ExperimentConfig
 from stream_app.model.status import Status
 
 
-def regret_sentence(metric: Metric, status: Status) -> str:
-    """Of an experiment with closed units. `metric` is its first."""
-    regret = status.regret
+def regret_sentence(config: ExperimentConfig, status: Status) -> str:
+    """Of an experiment with closed units."""
+    metric, regret = config.metrics[0], status.regret
     if regret.estimate is None:
         has_grown = any(arm.joined_ms is not None for arm in status.arms)
         cause = "not all arms were there from the start" if has_grown else "the effects changed over time"
@@ -26,7 +26,8 @@ def regret_sentence(metric: Metric, status: Status) -> str:
     compared = (
         f"{abs(saved):.0%} {'less' if saved > 0 else 'more'} than" if abs(saved) >= 0.01 else "the same as"
     )
+    whose = "its segment's" if config.personalise else "the"
     return (
-        f"Learning has a cost: about {amount} than if every unit had got the leading arm. "
+        f"Learning has a cost: about {amount} than if every unit had got {whose} leading arm. "
         f"That is {compared} an even split would have cost."
     )

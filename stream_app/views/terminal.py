@@ -12,17 +12,19 @@ from rich.text import Text
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.model.published import Receipt
-from stream_app.model.status import Status
-from stream_app.views import design
+from stream_app.model.segments import label_of
+from stream_app.model.status import SegmentStatus, Status
+from stream_app.views import design, segments
 from stream_app.views.commands import sender
-from stream_app.views.effects import EffectRow, effects_table
+from stream_app.views.effects import EffectRow, Judged, effects_table
 from stream_app.views.regret import regret_sentence
 from stream_app.views.so_far import first_results, so_far
-from stream_app.views.verdict_style import Tone, details_beside_warnings, tone_of
+from stream_app.views.verdict_style import TONES, Tone, details_beside_warnings, tone_of
 
 BAR_CELLS = 24
 METRICS_A_TABLE = 3
 LATEST_COMMANDS = 5
+MOST_SEGMENTS = 20
 MAX_PAYLOAD_CHARS = 200
 MIN_WIDTH_FOR_RECENT_INTERVALS = 110
 HEADLINE_STYLES: dict[Tone, str] = {
@@ -44,8 +46,24 @@ def status_view(
         _arms(status),
         _so_far(config, status),
         *_results(config, status, truth),
+        *_segments(config, status),
         *_past(status, receipts),
         verdict_view(status),
+    )
+
+
+def segment_view(config: ExperimentConfig, status: Status, own: SegmentStatus) -> RenderableType:
+    units, closed = segments.units_of(own), sum(arm.closed for arm in own.arms)
+    facts = f"  {wording.count(units, 'unit')}, {closed:,} closed"
+    has_effects = any(effect.estimate is not None for effect in own.effects)
+    return _spaced(
+        Text.assemble(_text(f"{status.experiment}, {label_of(own.segment)}", "bold"), facts),
+        _traffic(own),
+        *([EffectsView(effects_table(config, own), status.confidence)] if has_effects else []),
+        Group(
+            _text(f"{own.verdict.headline}.", HEADLINE_STYLES[TONES[own.verdict.kind]]),
+            *map(_text, own.verdict.details),
+        ),
     )
 
 
@@ -119,7 +137,8 @@ def _spaced(*parts: RenderableType) -> Group:
 
 
 def _heading(status: Status) -> Text:
-    state = " ".join(filter(None, [status.state, status.shipped, status.shipping]))
+    shipped = segments.shipped_arms(status)
+    state = " ".join([status.state, *(["by segment"] if len(shipped) > 1 else shipped)])
     if status.set_aside_ms or status.run > 1:
         state = f"run {status.run}, {'set aside' if status.set_aside_ms else state}"
     facts = f"  {state}, {wording.count(status.units, 'unit')}, {status.closed:,} closed"
@@ -131,7 +150,8 @@ def _design(config: ExperimentConfig) -> Text:
         config.description,
         ", ".join(design.experiment_settings(config)),
         ", ".join(design.audience_settings(config)),
-        *(f"{metric.name}: {', '.join(design.metric_settings(config, metric))}" for metric in config.metrics),
+        ", ".join(design.segment_settings(config)),
+        *(f"{each.name}: {', '.join(design.metric_settings(config, each))}" for each in config.reported),
         *(
             f"payload of {arm}: {text[:MAX_PAYLOAD_CHARS]}{'...' * (len(text) > MAX_PAYLOAD_CHARS)}"
             for arm, text in config.payloads.items()
@@ -159,7 +179,7 @@ def _past(status: Status, receipts: Sequence[Receipt]) -> Iterator[RenderableTyp
         yield _text(f"Earlier runs: {numbers}. Read one with --run {runs[-1].run}.")
 
 
-def _arms(status: Status) -> RenderableType:
+def _traffic(status: Judged) -> Table:
     view = table(["arm"], ["units", "closed", "traffic"])
     for arm in status.arms:
         view.add_row(
@@ -170,12 +190,42 @@ def _arms(status: Status) -> RenderableType:
             ProgressBar(1, arm.propensity, BAR_CELLS, complete_style="cyan", finished_style="cyan"),
             Text("disabled", "red") if arm.disabled else Text("" if arm.active else "beaten", "dim"),
         )
+    return view
+
+
+def _arms(status: Status) -> RenderableType:
     explained = [arm for arm in status.arms if arm.disabled and arm.disabled_because]
     remarks = [
         *(f"{arm.arm} is disabled: {arm.disabled_because}" for arm in explained),
         *design.late_arms(status),
     ]
-    return Group(view, *(_text(f" {remark}") for remark in remarks))
+    return Group(_traffic(status), *(_text(f" {remark}") for remark in remarks))
+
+
+def _segments(config: ExperimentConfig, status: Status) -> Iterator[RenderableType]:
+    if not (lines := segments.segment_lines(config, status)):
+        return
+    metric, is_shipped = config.metrics[0], bool(segments.shipped_arms(status))
+    labels = ["segment", status.state if is_shipped else "best arm", "pair"]
+    view = table(labels, ["units", "effect", wording.interval_name(status.confidence)])
+    view.add_column(overflow="fold")
+    for line in lines[:MOST_SEGMENTS]:
+        effect, figures = line.contest.effect, line.contest.all_time
+        view.add_row(
+            _text(line.label),
+            _text(line.shipped or f"{line.own.best_arm} ({line.standing})"),
+            _text(f"{effect.arm} - {effect.versus}"),
+            f"{line.units:,}",
+            *plain(figures.estimate, figures.interval),
+            _text("; ".join(["disagrees"] * line.disagrees + line.harms), "yellow"),
+            style=None if line.contest.finding in ("not proven", "disabled") else "bold",
+        )
+    remarks = segments.remarks(config, status)
+    if rest := lines[MOST_SEGMENTS:]:
+        more = f"And {wording.count(len(rest), 'more segment')}"
+        remarks.insert(0, f"{more}. --segment LABEL shows any in full, and --json has them all.")
+    heading = f"By segment, {metric.name} ({wording.effect_unit(metric)}). All intervals hold together:"
+    yield Group(_text(heading), view, *map(_text, remarks))
 
 
 def _so_far(config: ExperimentConfig, status: Status) -> RenderableType:
@@ -197,4 +247,4 @@ def _results(config: ExperimentConfig, status: Status, truth: Truth | None) -> I
     if any(effect.estimate is not None for effect in status.effects):
         yield EffectsView(effects_table(config, status), status.confidence, truth)
     if status.closed:
-        yield _text(regret_sentence(config.metrics[0], status))
+        yield _text(regret_sentence(config, status))

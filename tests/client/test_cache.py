@@ -9,6 +9,7 @@ import pytest
 
 from stream_app.client import ArmstreamError, Client, Decision, RefusedError, UnavailableError, http
 from stream_app.client.cache import AnswerCache
+from stream_app.model.encoding import encode_exposures
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -117,6 +118,35 @@ def test_an_open_unit_keeps_its_arm_until_shipping_is_over(cache):
     assert arms(cache, "12") == "cb"
     tell(cache, "8", "c", "shipped", 3)
     assert arms(cache, "12") == "cc"
+
+
+def tell_segment(cache, platform, arm, epoch=2):
+    exposures = encode_exposures("e", ["9"], attributes={"platform": platform, "email": "a"})
+    cache.keep("e", ["9"], [Decision("e", "9", arm, reason="shipped", epoch=epoch)], exposures, ("platform",))
+
+
+def segment_arms(cache, *platforms):
+    units = ["1"] * len(platforms)
+    exposures = encode_exposures("e", units, attributes=[each and {"platform": each} for each in platforms])
+    return "".join(each.arm if each else "-" for each in cache.recall("e", units, exposures))
+
+
+def test_a_segments_arm_serves_that_segment_alone_until_another_command(cache):
+    tell_segment(cache, "ios", "c")
+    tell_segment(cache, None, "b")
+    assert segment_arms(cache, " iOS", "android", None) == "c-b"
+    tell_segment(cache, "android", "a", epoch=3)
+    assert segment_arms(cache, "ios", "android", None) == "-a-"
+    tell(cache, "9", "a", "stopped", 4)
+    assert segment_arms(cache, "ios", "android", None) == "aaa"
+
+
+def test_endless_values_of_an_attribute_push_out_no_other_experiment(cache):
+    tell(cache, "1", "a", "shipped", experiment="ended")
+    for value in range(500):
+        tell_segment(cache, f"p{value}", "c")
+    assert (arms(cache, "7", "ended"), arms(cache, "1", "other")) == ("a", "b")
+    assert segment_arms(cache, "p0", "p499") == "-c"
 
 
 def test_an_arm_that_is_seen_to_be_disabled_is_given_to_nobody(cache):

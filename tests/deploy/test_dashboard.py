@@ -19,12 +19,14 @@ GRAFANA = REPO / "deploy/grafana"
 DASHBOARD = GRAFANA / "dashboards/armstream.json"
 NAME, GREEN = 'Ann\'s "shop" (v2.1)', 'green "a|b"'
 SHARDS, UNITS = 4, 3_000
+ODD_SEGMENT = f"app={NAME}"
 CONFIG = f"""
 [experiments.{json.dumps(NAME)}]
 arms = {json.dumps(["control", GREEN, "blue"])}
 metrics = [{{ name = "purchase" }}, {{ name = "refund", kind = "sum", range = [0, 1], better = "lower" }}]
 window = "100ms"
 grace = "5s"
+segments = {{ app = {json.dumps([NAME])} }}
 """
 
 
@@ -58,13 +60,13 @@ def picker_options(prometheus, board):
 def panel_lines(prometheus, board, options):
     """The last value of every line of every panel, by row, panel and legend, with repeats expanded."""
     lines, row = {}, None
-    for panel in board["panels"]:
+    for panel in (each for outer in board["panels"] for each in (outer, *outer.get("panels", []))):
         row = panel if panel["type"] == "row" else row
         repeats = [each["repeat"] for each in (row, panel) if "repeat" in each]
         for target, values in itertools.product(
             panel.get("targets", []), itertools.product(*(options[name] for name in repeats))
         ):
-            chosen = {name: options[name][0] for name in ("job", "experiment")}
+            chosen = {name: options[name][0] for name in ("job", "experiment", "segment")}
             query, now = filled(target["expr"], chosen | dict(zip(repeats, values, strict=True))), time.time()
             found = prometheus.api("query_range", query=query, start=now - 2, end=now, step=1)["result"]
             own = lines.setdefault((panel["title"], target["legendFormat"], *values), {})
@@ -89,13 +91,14 @@ def firing(prometheus):
 
 
 def shop(worker):
-    """Green sells most, and all that it sells comes back."""
-    exposures = [{"experiment": NAME, "unit": unit} for unit in range(UNITS)]
+    """Green sells most, and all that it sells comes back. For a third of the units, the control sells most."""
+    apps = [NAME if unit % 3 == 0 else "web" for unit in range(UNITS)]
+    exposures = [{"experiment": NAME, "unit": n, "attributes": {"app": app}} for n, app in enumerate(apps)]
     decisions = eventually(lambda: (reply := worker.request("/v1/assign", exposures))[0] == 200 and reply[1])
     outcomes = [
         {"unit": decision["unit"], "metric": metric, "ts": decision["ts"], "value": 1}
         for unit, decision in enumerate(decisions)
-        if unit % 10 < (6 if decision["arm"] == GREEN else 1)
+        if unit % 10 < (8 if decision["arm"] == ("control" if apps[unit] == NAME else GREEN) else 1)
         for metric in ("purchase", "refund")
     ]
     assert worker.request("/v1/outcomes", outcomes)[0] == 202
@@ -110,10 +113,12 @@ def check_panels(prometheus, status):
         "experiment": [NAME],
         "metric": ["purchase", "refund"],
         "pair": ["blue vs control", f"blue vs {GREEN}", f"{GREEN} vs control"],
+        "segment": [ODD_SEGMENT, "app=other"],
     }
     lines = panel_lines(prometheus, board, options)
     blank = {key for key, own in lines.items() if not any(map(math.isfinite, own.values()))}
     stand_ins = {(title, "no data") for title in ("Verdict", "Next step", "State")}
+    stand_ins |= {("Verdict for $segment", "no data"), ("Segments that disagree", "none")}
     assert blank == stand_ins | {("Warnings", "{{code}}"), ("Disabled arms", "{{arm}}")}
     for effect, part in itertools.product(status["effects"], ("estimate", "lower", "upper")):
         pair = f"{effect['arm']} vs {effect['versus']}"
@@ -129,6 +134,16 @@ def check_panels(prometheus, status):
         (arm["arm"],): pytest.approx(arm["so_far"]["purchase"] / arm["units"]) for arm in status["arms"]
     }
     assert lines["Watched metrics", "{{metric}}: {{arm}}"] == {("refund", GREEN): 1, ("refund", "blue"): 0}
+    own, parts = status["segments"][0], ("estimate", "lower", "upper")
+    assert lines["Segments that disagree", "{{segment}}: {{arm}}"] == {(ODD_SEGMENT, "control"): 1}
+    assert lines["Verdict for $segment", "{{kind}}; best arm: {{best_arm}}"] == {("ship", "control"): 1}
+    assert lines["Units of $segment", "{{arm}}"] == {(arm["arm"],): arm["units"] for arm in own["arms"]}
+    assert len(lines["Effects by segment", "{{segment}}: {{arm}}"]) == 4
+    for metric, part in itertools.product(options["metric"], parts):
+        assert lines["Gain over the best single arm", part] == {(): status["segment_gain"][part]}
+        assert lines["$metric in $segment", "{{arm}}: " + part, metric] == {
+            (e["arm"],): e[part] for e in own["effects"] if (e["metric"], e["versus"]) == (metric, "control")
+        }
     assert lines["Closed units", "closed"] == {(): UNITS}
     assert lines["Dead letters", "{{reason}}"]["malformed",] > 0
     assert (lines["Workers", "ready"], lines["Workers", "learning"]) == ({(): 2}, {(): 1})
@@ -156,6 +171,7 @@ def test_panels_and_alerts_follow_two_workers_through_an_experiment(kafka, tmp_p
             producer.send(f"{prefix}.outcomes", b"not JSON").get(30)
             producer.close()
             alerts = {"ArmstreamTradeOff", "ArmstreamWatchedMetricHarmed", "ArmstreamDeadLetters"}
+            alerts.add("ArmstreamSegmentsDisagree")
             closed = "sum(armstream_closed_units_total offset 2s)"
             eventually(lambda: prometheus.query(closed) == [({}, UNITS)] and firing(prometheus) == alerts)
             check_panels(prometheus, status)

@@ -10,6 +10,7 @@ from stream_app.model.notification import FiredGuardrail, PreviousVerdict
 from stream_app.runtime.notify import agenda, news
 from stream_app.runtime.notify.chat import ZERO_WIDTH_SPACE, inert
 from stream_app.runtime.notify.ledger import Entry, pack_entry, read_entry
+from tests.support.segmented import STEP, opposed, play, played
 from tools.support.rig import T0, WINDOW, Rig, design
 
 GUARDED = [{"name": "purchase"}, {"name": "error", "better": "lower", "guardrail": 0.25}]
@@ -140,6 +141,52 @@ def test_an_external_arm_past_a_guardrail_is_announced_again_only_after_it_was_c
     reason = "it is proven to harm error past its guardrail"
     assert fired[0][0].guardrail == FiredGuardrail("green", False, reason)
     assert fired[0][0].id != fired[-1][0].id
+
+
+def test_an_external_arm_past_a_ratios_guardrail_is_announced():
+    ratio = {"name": "a sale", "kind": "ratio", "of": "error", "per": "purchase", "better": "lower"}
+    metrics = [{"name": "purchase"}, {"name": "error"}, ratio | {"guardrail": 0.25}]
+    rig = Rig(design(metrics=metrics, policy="external", weights=[0.5, 0.5]))
+    for unit in range(1_000):
+        rig.expose(unit, arm=("control", "green")[unit % 2])
+    errors = [{"unit": unit, "metric": "error"} for unit in range(1_000) if unit % 2 or unit % 10 == 0]
+    rig.record_all([*errors, *({"unit": unit, "metric": "purchase"} for unit in range(1_000))])
+    rig.advance(2 * WINDOW)
+    reason = "it is proven to harm a sale past its guardrail"
+    assert news.judge(row_of(rig)).guardrails == [FiredGuardrail("green", False, reason)]
+
+
+def test_each_segment_that_comes_to_disagree_is_announced_once_a_run():
+    def dissent():
+        return [each for each in look(rig, entry) if each.type == "segment_disagrees"]
+
+    rates = {"ios": [0.1, 0.7], "android": [0.7, 0.2], "other": [0.7, 0.2]}
+    rig, entry = played(rates, 2_000, 1, [1, 0, 0], policy="uniform"), Entry()
+    assert dissent() == []
+    for step, platform in enumerate(("android", "other"), 1):
+        play(rig, {"ios": rates["ios"], platform: rates[platform]}, 3_000, step, [0.7, 0.3])
+        stored = pack_entry(entry)
+        (told,) = dissent()
+        assert [(each.segment, each.arm) for each in told.dissent] == [({"platform": platform}, "control")]
+        assert told.text.startswith(
+            f"shop: For platform={platform}, control is proven to be better than green."
+        )
+        assert look(rig, read_entry("shop", pack_entry(entry))) == []
+        assert told in look(rig, read_entry("shop", stored)), "another worker gives it the same id"
+    rig.pipeline.execute(Restart(T0 + 3 * STEP, "shop"))
+    play(rig, rates, 5_000, 3, [0.7, 0.15, 0.15])
+    (told,) = dissent()
+    assert (told.run, len(told.dissent)) == (2, 2)
+
+
+def test_dissent_past_its_burst_waits_and_holds_no_verdict_back():
+    judgement = news.judge(row_of(opposed()))
+    entry = Entry(dissent_rested_ms=T0 + news.BURST * news.INTERVAL_MS)
+    held = news.take_news(entry, judgement, T0)
+    assert [each.type for each in held.notifications] == ["verdict_changed"]
+    assert held.held_until_ms == T0 + news.INTERVAL_MS
+    later = news.take_news(entry, judgement, held.held_until_ms)
+    assert [each.type for each in later.notifications] == ["segment_disagrees"]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from jsonschema import Draft202012Validator
 
+from stream_app import Experiment, Outcome
 from stream_app.errors import ArmstreamError
 from stream_app.runtime.embedded.store import FILE_NAME
 from stream_app.service import openapi
@@ -139,6 +140,41 @@ def test_an_experiment_is_ramped_extended_and_pauses_itself(runtime, request):
     assert operator.decisions(["late"]) == {("control", "paused")}
     assert operator.history()[-1]["by"] == "schedule"
     assert operator.command("stop")["dropped_windows"] == 90, "those of the second metric are still open"
+
+
+@pytest.mark.parametrize("runtime", ["embedded", "kafka"])
+def test_each_segment_is_shipped_its_own_arm(runtime, request):
+    worker = request.getfixturevalue("two")[0] if runtime == "kafka" else request.getfixturevalue("alone")
+    operator, own = Operator(worker, segments={"app": ["a:b=c"]}), {"app=a:b=c": "green"}
+    for body, cause in [
+        ({"segments": {"app=x": "green"}}, "'app=x' is none of its segments"),
+        ({"segments": {"app=other": "gren"}, "by_segment": True}, "has no arm 'gren'"),
+        ({"segments": ["app=other:green"]}, "`segments`"),
+    ]:
+        assert cause in operator.command("ship", expected=400, arm="control", **body)["error"]
+    assert "no segments" in Operator(worker).command("ship", "", 400, arm="green", by_segment=True)["error"]
+    assert operator.command("ship", arm="control", segments=own, by_segment=True)["segments"] == own
+    exposures = [{"experiment": operator.name, "unit": 1, "attributes": {"app": x}} for x in ("a:b=c", "d")]
+    assert [each["arm"] for each in worker.request("/v1/assign", exposures)[1]] == ["green", "control"]
+
+
+def test_a_ship_by_segment_follows_the_results_and_one_against_them_is_cautioned(tmp_path):
+    rates = {"ios": {"control": 1, "green": 7}, "android": {"control": 7, "green": 2}}
+    keys = {"segments": {"platform": list(rates)}, "cycle": "none", "data_dir": tmp_path}
+    with Experiment("shop", DESIGN["arms"], ["purchase"], "1s", grace="0s", **keys) as shop:
+        platforms = ["ios", "ios", "android"] * 700
+        decisions = shop.assign_many(range(2_100), attributes=[{"platform": each} for each in platforms])
+        bought = [n for n, each in enumerate(decisions) if n % 10 < rates[platforms[n]][each.arm]]
+        shop.track_many(Outcome(unit, "purchase") for unit in bought)
+        shop.skip()
+    with Worker("--data-dir", tmp_path, "--admin-token", ADMIN_TOKEN) as worker:
+        operator = Operator(worker)
+        operator.name = "shop"
+        assert operator.command("ship", "?dry_run=true", arm="green")["cautions"] == [
+            "For platform=android, control is proven to be better than green."
+        ]
+        shipped = operator.command("ship", arm="green", by_segment=True)
+        assert (shipped["cautions"], shipped["segments"]) == ([], {"platform=android": "control"})
 
 
 def test_a_dry_run_gives_the_difference_or_the_refusal_and_logs_nothing(alone):

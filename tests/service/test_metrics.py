@@ -2,16 +2,18 @@ import re
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stream_app.engine.learn.status import status_of
 from stream_app.model.status import AppendedMetric
-from stream_app.service import statuses
+from stream_app.service import segment_series, statuses
 from stream_app.service.metrics import KEEP_FINISHED_S, ExperimentCollector
 from stream_app.service.statuses import MAX_ARMS_FOR_ALL_PAIRS
 from stream_app.views.piles import Pile
 from tests.support.prometheus import promtool
+from tests.support.segmented import backend_of, opposed, played
 from tests.support.statuses import FIRST_RESULTS_MS, Overruled, eventful
 from tools.kafka.local import REPO
 from tools.support.past import Past
@@ -185,13 +187,75 @@ def test_a_scrape_recomputes_only_the_experiments_that_moved(monkeypatch):
     assert computed == ["still", "moving", "moving"]
 
 
-def test_promtool_finds_no_fault(shop):
-    checked = promtool("check", "metrics", input=generate_latest(registry_of(shop.backend())).decode())
+@pytest.fixture(scope="module")
+def split():
+    return opposed(name="split")
+
+
+def test_series_hold_each_segments_numbers_and_a_ratios_effects(split):
+    values, status = scrape(registry_of(backend_of(split))), split.status()
+    own = dict(zip(("platform=ios", "platform=android"), status.segments, strict=False))
+    for part in ("estimate", "lower", "upper"):
+        assert values[f"segment_effect_{part}"] == {
+            ("green", "split", e.metric, label): getattr(e, part) for label in own for e in own[label].effects
+        }
+        assert values[f"segment_gain_{part}"] == {("split",): getattr(status.segment_gain, part)}
+    for name, field in (("segment_units_total", "units"), ("segment_propensity", "propensity")):
+        assert values[name] == {(a.arm, "split", x): getattr(a, field) for x in own for a in own[x].arms}
+    assert set(values["segment_verdict"]) == {
+        ("green", "green", "split", "trade_off", "platform=ios"),
+        ("control", "control", "split", "ship", "platform=android"),
+    }
+    assert values["segment_dissent"] == {("control", "split", "platform=android"): 1}
+    assert values["segments_left_out"] == {("split", "all"): 0, ("split", "watched"): 0}
+    ratio = "green", "split", "order_value"
+    assert values["effect_lower"][*ratio, "control"] < -10 < values["effect_upper"][*ratio, "control"]
+    assert (values["harmed"][ratio], ratio in values["so_far"]) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("each", "in_all", "left_out"),
+    [
+        (80, 150, {"few": (0, 0), "many": (0, 7)}),
+        (80, 80, {"few": (0, 0), "many": (3, 5)}),
+        (10, 80, {"few": (1, 1), "many": (7, 1)}),
+        (80, 10, {"few": (2, 0), "many": (8, 0)}),
+    ],
+)
+def test_past_a_bound_the_smallest_segments_lose_their_series_and_are_counted(
+    monkeypatch, each, in_all, left_out
+):
+    """A segment has up to 9 series, and 6 more for its watched metrics."""
+    monkeypatch.setattr(segment_series, "MAX_SERIES", in_all)
+    monkeypatch.setattr(segment_series, "MAX_SERIES_AN_EXPERIMENT", each)
+    rates = {f"p{n}": [0.5, 0.5] for n in range(8)}
+    many = played(rates, 800, 1, np.arange(1, 9) ** 2 / 204, name="many")
+    values = scrape(registry_of(backend_of(opposed(name="few"), many)))
+    labelled = [key for name in values for key in values[name] if key and key[-1].startswith("platform=")]
+    assert len(labelled) <= in_all
+    for name, (lacking_all, lacking_watched) in left_out.items():
+        assert sum(name in key for key in labelled) <= each
+        assert [values["segments_left_out"][name, x] for x in ("all", "watched")] == [
+            lacking_all,
+            lacking_watched,
+        ]
+    shown = {key[-1] for key in labelled if "many" in key}
+    assert shown == {f"platform=p{n}" for n in range(left_out["many"][0], 8)}
+    if left_out["few"][0] == 1:
+        assert {key[-1] for key in labelled if "few" in key} == {"platform=android"}, "since it disagrees"
+
+
+def test_promtool_finds_no_fault(shop, split):
+    backend = backend_of(split)
+    backend.table.experiments |= shop.table.experiments
+    checked = promtool("check", "metrics", input=generate_latest(registry_of(backend)).decode())
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
 
 
-def test_the_reference_lists_every_metric_with_its_labels(shop):
-    backend, status = shop.backend(), eventful(shop.table.experiments["shop"])
+def test_the_reference_lists_every_metric_with_its_labels(shop, split):
+    backend, status = backend_of(split), eventful(shop.table.experiments["shop"])
+    backend.table.experiments |= shop.table.experiments
+    backend.table.checkpoint = replace(shop.table.checkpoint, next_close_ms={0: 1})
     status.effects[0].recent.upper = 1
     status.appended_metrics = [AppendedMetric("refund", 1, {"green": 1})]
     backend.health.lag["topic", 0] = backend.health.watermarks_ms[0] = backend.health.cut_deadline_ms = 1

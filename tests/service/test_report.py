@@ -16,8 +16,9 @@ from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import Change, Restart, Switch
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.service import routes
-from stream_app.views.html.pages import EXPERIMENTS_A_PAGE
+from stream_app.views.html.pages import EXPERIMENTS_A_PAGE, report_page
 from tests.support.programs import require
+from tests.support.segmented import played, row_of
 from tests.support.statuses import Overruled, eventful, verdict
 from tools.support.past import Past
 from tools.support.workers import Worker, armstream, eventually
@@ -247,6 +248,34 @@ def test_a_page_clips_nothing_and_shows_no_unknown_as_a_number(page, url, name):
         assert page.locator("section, th, td").evaluate_all(OVERFLOWING) == []
     assert not re.search(r"\b(nan|inf|None)\b", page.inner_html("main"))
     assert not re.search(r"epoch|propensit|unclear|eliminated|about 0 fewer", page.inner_text("main"), re.I)
+
+
+@pytest.mark.parametrize("count", [3, 256])
+def test_segments_are_compact_stay_text_and_show_those_that_disagree_first(page, tmp_path, count):
+    rates = {MARKUP[0]: [0.1, 0.6], MARKUP[1]: [0.7, 0.1], "other": [0.2, 0.2]}
+    rates |= {f"{MARKUP[2]}{n}": [0.2, 0.2] for n in range(count - 3)}
+    rig = played(rates, 6_000, shares=[0.5, 0.2, *[0.3 / (count - 2)] * (count - 2)], policy="uniform")
+    status, out = rig.status(), tmp_path / "report.html"
+    out.write_text(report_page(row_of(rig), status, 0), "utf-8")
+    page.goto(out.as_uri())
+    assert page.locator("#segments").bounding_box()["height"] < (450 if count == 3 else 1_900)
+    page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
+    rows = page.locator(".compared .row")
+    assert rows.count() == sum(any(arm.units for arm in each.arms) for each in status.segments)
+    first, second = (" ".join(rows.nth(n).inner_text().split()) for n in range(2))
+    assert re.fullmatch(rf"platform={re.escape(MARKUP[1])} [\d,]+ units disagrees .* control winner.*", first)
+    assert second.startswith(f"platform={MARKUP[0]}")
+    assert f" {100 * status.segments[0].effects[0].estimate:+.1f} " in second
+    assert "green harms order_value" in second
+    assert "Against green for everyone, each segment's best arm" in page.inner_text("#segments")
+    assert "order_value watched · revenue per purchase" in page.inner_text("#design")
+    assert "20.0" in page.inner_text("#means")
+    assert page.locator("main :is(img, script, i)").count() == 0
+    assert not re.search(r"\b(nan|inf|None)\b", page.inner_html("main"))
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.locator("section, th, td").evaluate_all(OVERFLOWING) == []
 
 
 def test_twelve_arms_and_five_metrics_are_compact_and_still_name_what_is_proven(page, url):

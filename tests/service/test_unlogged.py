@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from stream_app.engine.log.records import Change
 from stream_app.errors import UnavailableError
 from stream_app.service import patience
 from stream_app.service.health import Health
@@ -50,6 +51,15 @@ def test_a_worker_that_is_not_ready_says_what_the_shards_would(rig, backend):
     logged = map(json.loads, rig.pipeline.assign(exposures, T0))
     assert unlogged == [{key: value for key, value in each.items() if key != "id"} for each in logged]
     assert backend.health.registry.get_sample_value("armstream_unlogged_decisions_total") == len(exposures)
+
+
+def test_a_shipped_segment_gets_its_arm_from_memory_too(backend):
+    rig = Rig(design(segments={"tier": [1, "gold"]}))
+    rig.pipeline.execute(Change(T0, "shop", "shipped", "control", {"tier=1": "green"}))
+    backend.table = rig.pipeline.table
+    exposures = [exposure(attributes={"tier": each}) for each in (1.0, " 1", True, "gold", [1], None)]
+    for decisions in (asyncio.run(Intake(backend).assign(exposures)), rig.pipeline.assign(exposures, T0)):
+        assert [json.loads(each)["arm"] for each in decisions] == ["green"] * 2 + ["control"] * 4
 
 
 @pytest.mark.parametrize("other", [exposure("running"), exposure("absent"), b"{}"])

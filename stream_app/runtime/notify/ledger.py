@@ -39,6 +39,8 @@ class Entry(msgspec.Struct):
     rested_ms: int = 0  # when it may again have a whole burst of changes
     breaches: dict[str, Breach] = {}  # by arm
     outbox: list[Undelivered] = []
+    dissent: list[tuple[int, int]] = []  # all of this run: a segment's id, and the arm that it prefers
+    dissent_rested_ms: int = 0
 
 
 class _Versioned(msgspec.Struct):

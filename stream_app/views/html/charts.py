@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ MAX_LAYERS = 12  # the arms with the fewest units share one more
 MAX_BANDS = 6
 # Intervals start as wide as the metric's range. Those before this share of the units do not set the scale.
 SETTLED_SHARE = 0.15
+WIDEST_SEGMENT = 3  # times the median, of the intervals that set the scale
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,15 @@ class Axis:
         widest = cls.around(needed, margin=0.4)
         limits = [value for each in recents for value in (each.lower, each.upper) if value is not None]
         return cls.around([*needed, *(min(max(value, widest.low), widest.high) for value in limits)])
+
+    @classmethod
+    def of_segments(cls, effects: Sequence[Effect]) -> "Axis":
+        """A small segment's interval runs off the axis, so that the others can still be read."""
+        limits = [(each.lower, each.upper) for each in effects]
+        known = [(low, high) for low, high in limits if low is not None and high is not None]
+        usual = median_low([high - low for low, high in known] or [0])
+        ends = [end for low, high in known if high - low <= WIDEST_SEGMENT * usual for end in (low, high)]
+        return cls.around([*ends, *(each.estimate for each in effects)])
 
     def span(self, lower: float | None, upper: float | None) -> tuple[float, float]:
         """The places of an interval's ends, within the box. None is unbounded."""

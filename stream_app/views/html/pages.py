@@ -16,7 +16,7 @@ from stream_app.model import wording
 from stream_app.model.published import Receipt
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.model.status import Status
-from stream_app.views import design
+from stream_app.views import design, segments
 from stream_app.views.commands import sender
 from stream_app.views.effects import effects_table
 from stream_app.views.html import charts
@@ -31,6 +31,8 @@ EXPERIMENTS_A_PAGE = 50
 COMMANDS_A_PAGE = 50
 # With more rows of effects than this, the watched metrics start folded.
 MAX_ROWS_UNFOLDED = 12
+MAX_SEGMENTS_UNFOLDED = 12
+MAX_ROWS_OF_SEGMENTS = 300  # of the effects of those that are given in full
 
 
 def _asset(name: str) -> str:
@@ -73,6 +75,8 @@ def report_page(
     config, is_present = design_of(row, status.run), status.set_aside_ms is None
     effects, colours = effects_table(config, status), arm_colours(config.arms)
     query = {"experiment": config.name} | ({} if is_present else {"run": str(status.run)})
+    lines, rows_each = segments.segment_lines(config, status), sum(len(rows) for _, rows in effects)
+    detailed = lines[: min(MAX_SEGMENTS_UNFOLDED, MAX_ROWS_OF_SEGMENTS // rows_each)]
     return _render(
         "report.html",
         source=f"?{urlencode(query)}" if live else None,
@@ -86,9 +90,14 @@ def report_page(
         details=details_beside_warnings(status),
         colours=dict(zip(config.arms, colours, strict=True)),
         effects=effects if any(each.estimate is not None for each in status.effects) else None,
-        crowded=sum(len(rows) for _, rows in effects) > MAX_ROWS_UNFOLDED,
+        crowded=rows_each > MAX_ROWS_UNFOLDED,
+        segments=lines,
+        most_segments=MAX_SEGMENTS_UNFOLDED,
+        detailed=[(line, effects_table(config, line.own)) for line in detailed],
+        segment_remarks=segments.remarks(config, status),
+        shipped=segments.shipped_arms(status),
         history=charts.history(row, colours) if status.closed and is_present else None,
-        regret_sentence=regret_sentence(config.metrics[0], status),
+        regret_sentence=regret_sentence(config, status),
         first_results=first_results(status, now_ms),
     )
 
