@@ -288,14 +288,14 @@ def segment_panels() -> list[stat.Panel | timeseries.Panel]:
         ).span(8),
         figure(
             "Segments left out",
-            "Past the bound on series, the smallest lack those of watched metrics, or all. The status has them.",
+            "Past the bound on series, the smallest lack those of watched metrics, or all.",
             {"{{series}}": result("segments_left_out", "series")},
         )
         .thresholds(colours((None, "text"), (1, "orange")))
         .span(6),
         graph(
             "Effects by segment",
-            "Estimates over the control, on the optimised metric. Pick a segment at the top for its intervals.",
+            "Estimates over the control, on the optimised metric. Pick a segment for its intervals.",
             {"{{segment}}: {{arm}}": estimates},
             "none",
         ).span(12),

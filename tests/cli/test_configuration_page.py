@@ -7,7 +7,7 @@ import typer.main
 
 from stream_app.cli import app
 from stream_app.cli.experiment import MAX_FILE_BYTES
-from stream_app.model import audience, config
+from stream_app.model import audience, config, segments
 from stream_app.model.definitions import parse_definitions
 from stream_app.stats.policies import POLICIES
 from tools.kafka.local import REPO
@@ -49,11 +49,13 @@ def test_every_other_flag_is_listed_under_its_command():
 def test_the_keys_and_their_defaults_are_those_of_the_parser():
     (example,) = parse_definitions(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1]).experiments
     keys = {key: row for key, *row in rows("Key")}
-    fields = set(example.__struct_fields__) - {"name", "rules", "run", "first_arms", "first_epochs"}
+    fields = set(example.__struct_fields__) - {"name", "ratios", "rules", "run", "first_arms", "first_epochs"}
     assert keys.keys() == {field.removesuffix("_ms") for field in fields}
-    assert [key for key, *_ in rows("Key of a metric")] == [
-        field.removesuffix("_ms") for field in config.Metric.__struct_fields__
+    assert [key for own, *_ in rows("Key of a metric") for key in own.split(", ")] == [
+        field.removesuffix("_ms") for field in config.Ratio.__struct_fields__
     ]
+    (segmented,) = parse_definitions(re.findall(r"```toml\n(.*?)```", PAGE, re.S)[1]).experiments
+    assert segmented.segment_count == 6
     assert all(f"`{policy}`" in PAGE for policy in POLICIES)
     defaults = "".join(
         f"{key} = {row[0]}\n"
@@ -77,6 +79,11 @@ def test_the_limits_are_those_in_force():
         config.MAX_RUNS,
         config.MAX_ARMS,
         config.MAX_METRICS,
+        config.MAX_RATIOS,
+        config.MAX_COVARIATES,
+        segments.MAX_SEGMENTS,
+        config.MAX_SEGMENTED_SIZE,
+        segments.MAX_VALUE_CHARS,
         config.MAX_WINDOWS,
         config.MAX_NAME_CHARS,
         audience.MAX_OVERRIDES,

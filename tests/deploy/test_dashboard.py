@@ -91,7 +91,7 @@ def firing(prometheus):
 
 
 def shop(worker):
-    """Green sells most, and all that it sells comes back. For a third of the units, the control sells most."""
+    """Green sells most, and all that it sells comes back. For a third of the units, the control wins."""
     apps = [NAME if unit % 3 == 0 else "web" for unit in range(UNITS)]
     exposures = [{"experiment": NAME, "unit": n, "attributes": {"app": app}} for n, app in enumerate(apps)]
     decisions = eventually(lambda: (reply := worker.request("/v1/assign", exposures))[0] == 200 and reply[1])

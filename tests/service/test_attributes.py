@@ -6,6 +6,7 @@ import urllib.request
 
 import numpy as np
 import pytest
+from kafka import KafkaConsumer, TopicPartition
 from openfeature import api
 from openfeature.contrib.provider.ofrep import OFREPProvider
 from openfeature.evaluation_context import EvaluationContext
@@ -13,6 +14,8 @@ from openfeature.evaluation_context import EvaluationContext
 from stream_app import Experiment, Outcome
 from stream_app.client import Client, http
 from stream_app.client.kafka import EventProducer
+from stream_app.engine.log.records import Exposures, read_shard_record
+from stream_app.errors import UnavailableError
 from stream_app.model.definitions import parse_definitions
 from tests.service.conftest import ADMIN_TOKEN
 from tools.support.workers import Worker, eventually, new_prefix
@@ -89,8 +92,6 @@ def flags(site, monkeypatch):
 
 
 def logged_covariates(site):
-    from kafka import KafkaConsumer, TopicPartition
-
     consumer = KafkaConsumer(bootstrap_servers=site.broker)
     shard = TopicPartition(f"{site.prefix}.shards", 0)
     consumer.assign([shard])
@@ -99,7 +100,10 @@ def logged_covariates(site):
     while consumer.position(shard) < end:
         records += consumer.poll(100).get(shard, [])
     consumer.close()
-    return records
+    blocks = (read_shard_record(each.value, 0, each.offset) for each in records)
+    return [
+        x for each in blocks if isinstance(each, Exposures) for x in each.covariates.flat if np.isfinite(x)
+    ]
 
 
 def test_every_way_in_carries_attributes(site, flags):
@@ -111,6 +115,7 @@ def test_every_way_in_carries_attributes(site, flags):
         {"user": unit, "context": {"tiers": [tier]}, "traits": {"spend": {"last": before}}}
         for unit, (tier, before) in enumerate(PLAIN)
     ]
+    records[2] |= {"context": {"tiers": [{"string": "gold"}]}, "traits": {"spend": {"last": {"long": 3}}}}
     assert site.request("/v1/sources/web", records)[0] == 202
     with EventProducer(site.broker, topic_prefix=site.prefix) as events:
         for unit, own in enumerate(attributes(TYPED)):
@@ -179,13 +184,14 @@ def test_a_flag_is_its_segments_arm_alone_and_in_bulk(site, flags):
 
 
 def test_the_client_never_gives_one_segment_the_cached_arm_of_another(site, monkeypatch):
+    def away(*_):
+        raise UnavailableError("no worker answers")
+
     ship(site, arm="a", segments={"tier=1": "b"})
     with Client(site.url, timeout=60) as client:
         client.assign_many("shipped", [1, 2], attributes=[{"tier": "gold"}, {"tier": 1, "email": "x"}])
         monkeypatch.setattr(http, "FIRST_PAUSE_S", 1_000)
-        monkeypatch.setattr(
-            client, "_attempt", lambda *_: (_ for _ in ()).throw(http.UnavailableError("away"))
-        )
+        monkeypatch.setattr(client, "_attempt", away)
         tiers = [{"tier": each} for each in (np.int64(1), "GOLD", "tin")]
         decisions = client.assign_many("shipped", [1, 2, 3], attributes=tiers, fallback="own")
     assert [(x.arm, x.reason) for x in decisions] == [("b", "cached"), ("a", "cached"), ("own", "fallback")]

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from stream_app.engine.learn.status import status_of
 from stream_app.model import wording
-from stream_app.model.config import Metric
+from stream_app.model.config import ExperimentConfig, Metric
 from stream_app.model.status import Regret
 from stream_app.views.regret import regret_sentence
 from stream_app.views.so_far import first_results
@@ -47,7 +47,9 @@ def test_what_rounds_to_zero_has_no_sign(tiny):
 )
 def test_the_cost_of_learning_is_told_in_the_metrics_own_terms(metric, lost, words):
     regret = Regret(lost, lost, lost, None if lost is None else 100)
-    assert words in regret_sentence(metric, replace(NEW, regret=regret))
+    assert words in regret_sentence(
+        ExperimentConfig("e", ("a", "b"), (metric,), 1), replace(NEW, regret=regret)
+    )
 
 
 @pytest.mark.parametrize(

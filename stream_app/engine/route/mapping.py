@@ -158,7 +158,7 @@ class Mapper:
             if isinstance(rule, ExposureRule):
                 if rule.attributes:
                     event["attributes"] = {
-                        name: fields[path]
+                        name: unwrapped(fields[path])
                         for name, path in rule.attributes.items()
                         if fields[path] not in (None, UNSET)
                     }
