@@ -71,13 +71,15 @@ def estimates(some: Sequence[Estimate], factor: int = 1, *, signed: bool = False
     """Each estimate and its interval, as precise as the narrowest of the intervals deserves."""
     width = min((high - low for _, low, high in some if low is not None and high is not None), default=0)
 
+    width = width or max((abs(each or 0) for each, low, high in some if low is high is None), default=0)
+
     def figure(value: float | None) -> str:
         return number(value and value * factor, signed=signed, like=width * factor)
 
-    return [
-        (figure(estimate), "no data" if estimate is None else f"{figure(low)} to {figure(high)}")
-        for estimate, low, high in some
-    ]
+    def interval(low: float | None, high: float | None) -> str:
+        return "no limits yet" if low is high is None else f"{figure(low)} to {figure(high)}"
+
+    return [(figure(each), "no data" if each is None else interval(low, high)) for each, low, high in some]
 
 
 def interval_name(confidence: float) -> str:

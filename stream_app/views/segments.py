@@ -27,7 +27,7 @@ class SegmentLine:
     standing: str
     disagrees: bool
     shipped: str | None
-    contest: EffectRow  # on the first metric: the best arm but the control, against the control
+    contest: EffectRow  # against the control, on the first metric: its best arm, or else the overall leader
     harms: list[str]
 
 
@@ -61,30 +61,30 @@ def shipped_arms(status: Status) -> set[str]:
 def remarks(config: ExperimentConfig, status: Status) -> list[str]:
     found = []
     if status.segment_gain:
-        gain = sentences.gain(config, status.segment_gain)
-        caveat = "Picking each segment's best arm flatters the estimate of that gain, but not its interval."
-        found.append(f"{gain} {caveat}")
-    empty = [label_of(each.segment) for each in status.segments if not units_of(each)]
-    if empty and len(empty) < len(status.segments):
+        found.append(sentences.gain(config, status.segment_gain))
+        found.append(
+            "Picking each segment's best arm flatters the estimate of the gain, but not its interval."
+        )
+    if empty := [label_of(each.segment) for each in status.segments if not units_of(each)]:
         found.append(f"No units so far: {wording.names(empty)}.")
-    if len(empty) == len(status.segments) - 1 and units_of(status.segments[-1]):
-        attributes = wording.names(list(config.segments))
-        found.append(f"No exposure has had a declared value of {attributes}. Check their attributes.")
     return found
 
 
 def _line(config: ExperimentConfig, status: Status, own: SegmentStatus, disagrees: bool) -> SegmentLine:
     (first, effects), *watched = against_control(config, own)
-    sign = 1 if first.better == "higher" else -1
-    effect = max(
-        effects,
-        key=lambda each: (each.arm == own.best_arm, each.estimate is not None, sign * (each.estimate or 0)),
+    by_arm, sign = {each.arm: each for each in effects}, 1 if first.better == "higher" else -1
+    leader = status.verdict.arm or (status.segment_gain.versus if status.segment_gain else "")
+    effect = (
+        by_arm.get(own.best_arm)
+        or by_arm.get(leader)
+        or max(effects, key=lambda each: (each.estimate is not None, sign * (each.estimate or 0)))
     )
-    harms = [
-        f"{wording.names(arms)} {'harms' if len(arms) == 1 else 'harm'} {metric.name}"
-        for metric, some in watched
-        if (arms := [each.arm for each in some if finding(each, metric) == "worse"])
-    ]
+    harmed: dict[str, list[str]] = {}
+    for metric, some in watched:
+        for each in some:
+            if finding(each, metric) == "worse":
+                harmed.setdefault(each.arm, []).append(metric.name)
+    harms = [f"{arm} harms {wording.names(metrics)}" for arm, metrics in harmed.items()]
     standing = STANDINGS.get(own.verdict.kind) if own.verdict.arm == own.best_arm else None
     return SegmentLine(
         own,

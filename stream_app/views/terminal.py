@@ -205,26 +205,34 @@ def _arms(status: Status) -> RenderableType:
 def _segments(config: ExperimentConfig, status: Status) -> Iterator[RenderableType]:
     if not (lines := segments.segment_lines(config, status)):
         return
-    metric, is_shipped = config.metrics[0], bool(segments.shipped_arms(status))
-    labels = ["segment", status.state if is_shipped else "best arm", "pair"]
+    metric, has_rivals = config.metrics[0], len(config.arms) > 2
+    labels = ["segment", status.state if segments.shipped_arms(status) else "best arm"]
     view = table(labels, ["units", "effect", wording.interval_name(status.confidence)])
-    view.add_column(overflow="fold")
+    if has_rivals:
+        view.add_column("of", overflow="fold")
+    harmed: dict[str, list[str]] = {}
     for line in lines[:MOST_SEGMENTS]:
-        effect, figures = line.contest.effect, line.contest.all_time
         view.add_row(
-            _text(line.label),
+            _text(line.label + " *" * line.disagrees),
             _text(line.shipped or f"{line.own.best_arm} ({line.standing})"),
-            _text(f"{effect.arm} - {effect.versus}"),
             f"{line.units:,}",
-            *plain(figures.estimate, figures.interval),
-            _text("; ".join(["disagrees"] * line.disagrees + line.harms), "yellow"),
+            *plain(line.contest.all_time.estimate, line.contest.all_time.interval),
+            *[_text(line.contest.effect.arm)] * has_rivals,
             style=None if line.contest.finding in ("not proven", "disabled") else "bold",
         )
-    remarks = segments.remarks(config, status)
+    for line in lines:
+        for harm in line.harms:
+            harmed.setdefault(harm, []).append(line.label)
+    remarks = [
+        *(["* disagrees with the overall leader."] if status.verdict.dissent else []),
+        *(f"For {wording.names(own)}, {harm}." for harm, own in list(harmed.items())[:MOST_SEGMENTS]),
+        *(each for each in segments.remarks(config, status) if each not in status.verdict.details),
+    ]
     if rest := lines[MOST_SEGMENTS:]:
         more = f"And {wording.count(len(rest), 'more segment')}"
         remarks.insert(0, f"{more}. --segment LABEL shows any in full, and --json has them all.")
-    heading = f"By segment, {metric.name} ({wording.effect_unit(metric)}). All intervals hold together:"
+    against = ("" if has_rivals else f"of {config.arms[1]} ") + f"against {config.arms[0]}"
+    heading = f"By segment, the effect on {metric.name} {against} ({wording.effect_unit(metric)}):"
     yield Group(_text(heading), view, *map(_text, remarks))
 
 

@@ -10,8 +10,8 @@ from stream_app.model.notification import FiredGuardrail, PreviousVerdict
 from stream_app.runtime.notify import agenda, news
 from stream_app.runtime.notify.chat import ZERO_WIDTH_SPACE, inert
 from stream_app.runtime.notify.ledger import Entry, pack_entry, read_entry
-from tests.support.segmented import STEP, opposed, play, played
 from tools.support.rig import T0, WINDOW, Rig, design
+from tools.support.segmented import STEP, opposed, play, played
 
 GUARDED = [{"name": "purchase"}, {"name": "error", "better": "lower", "guardrail": 0.25}]
 

@@ -13,10 +13,10 @@ from stream_app.service.metrics import KEEP_FINISHED_S, ExperimentCollector
 from stream_app.service.statuses import MAX_ARMS_FOR_ALL_PAIRS
 from stream_app.views.piles import Pile
 from tests.support.prometheus import promtool
-from tests.support.segmented import backend_of, opposed, played
 from tests.support.statuses import FIRST_RESULTS_MS, Overruled, eventful
 from tools.kafka.local import REPO
 from tools.support.past import Past
+from tools.support.segmented import backend_of, opposed, played
 
 METRICS = [
     {"name": "purchase"},

@@ -18,9 +18,9 @@ from stream_app.engine.policy_table import PolicyTable
 from stream_app.service import routes
 from stream_app.views.html.pages import EXPERIMENTS_A_PAGE, report_page
 from tests.support.programs import require
-from tests.support.segmented import played, row_of
 from tests.support.statuses import Overruled, eventful, verdict
 from tools.support.past import Past
+from tools.support.segmented import played, row_of
 from tools.support.workers import Worker, armstream, eventually
 
 NAME = 'a&b=c #?+% <i>"é"'

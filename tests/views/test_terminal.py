@@ -9,9 +9,9 @@ from stream_app.engine.learn.status import status_of
 from stream_app.views.effects import effects_table
 from stream_app.views.html.pages import report_page
 from stream_app.views.terminal import plain, status_view
-from tests.support.segmented import opposed, played, row_of
 from tests.support.statuses import FIRST_RESULTS_MS, WARNING, eventful
 from tools.support.past import Past
+from tools.support.segmented import opposed, played, row_of
 
 
 def shown(row, status, encoding="utf-8", width=160):
@@ -69,20 +69,19 @@ def test_segments_a_ratio_and_the_design_show_in_ascii(width):
     assert "covariate [b]before" in text
     assert "order_value: watched, revenue per purchase" in text
     assert "got its segment's leading arm" in text
+    assert "For platform=ios, green harms order_value." in text
     assert "No units so far: platform=other." in text
     if width == 160:
         android = status.segments[1]
         figures = f"{sum(arm.units for arm in android.arms):,} {100 * android.effects[0].estimate:.1f} "
-        assert f"interval platform=android control (winner) green - control {figures}" in text
+        assert f"interval platform=android * control (winner) {figures}" in text
         assert "order_value green - control -10.0" in text
 
 
-def test_many_segments_are_cut_short_and_exposures_without_attributes_are_pointed_out():
+def test_many_segments_are_cut_short():
     rig = played({f"p{n}": [0.2, 0.2] for n in range(255)}, 3_000, 1)
     text = shown(row_of(rig), rig.status())
-    assert (text.count("platform=p"), "And 235 more segments" in text) == (20, True)
-    rig = played({"ios": [0, 0], "other": [0.2, 0.2]}, 100, 1, [0, 1])
-    assert "No exposure has had a declared value of platform" in shown(row_of(rig), rig.status())
+    assert (text.count("(no winner)"), "And 235 more segments" in text) == (20, True)
 
 
 def test_before_any_result_it_shows_the_design_and_the_outcomes_so_far():

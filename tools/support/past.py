@@ -67,7 +67,7 @@ class Past:
                 tallies += [self._tally(row, metrics, table) for metrics in row.config.windows().values()]
             parts = steps * cells.PARTS_OF_A_STEP
             seen = [
-                (row.epoch, a, m, n * parts[m], n * parts[m] ** 2, n, 0, 0, 0)
+                (row.epoch, a, 0, m, n * parts[m], n * parts[m] ** 2, n, 0, 0, 0)
                 for (a, m), n in np.ndenumerate(scoring)
             ]
             record = Tallies(0, len(self.records), 0, NEVER_MS, unmatched, {name: late}, tallies)
