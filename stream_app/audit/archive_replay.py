@@ -15,7 +15,7 @@ from stream_app.audit.findings import Counts, Report, quoted
 from stream_app.audit.learning import COUNTED_FIELDS
 from stream_app.audit.logs import Progress, no_progress
 from stream_app.audit.replay import replay
-from stream_app.audit.tables import BATCH_ROWS, CODED_SCHEMAS, NAME, RUN, SCHEMAS, Tables
+from stream_app.audit.tables import BATCH_ROWS, CODED_SCHEMAS, NAME, NOT_IN_VERSION_1, SCHEMAS, Tables
 from stream_app.audit.tolerance import first_mismatch
 from stream_app.engine.log.rows import ExperimentRow, read_row
 from stream_app.stats.learner import ALGORITHM_VERSION
@@ -83,8 +83,9 @@ class _TableCheck:
 
     def __init__(self, folder: Path, table: str, version: int) -> None:
         self._name = table_file(table)
-        self._schema = pa.schema([field for field in SCHEMAS[table] if version > 1 or field != RUN])
-        self._coded = [field.name for field in CODED_SCHEMAS[table] if field.type == NAME]
+        absent = NOT_IN_VERSION_1 if version == 1 else ()
+        self._schema = pa.schema([field for field in SCHEMAS[table] if field.name not in absent])
+        self._coded = [name for name in self._schema.names if CODED_SCHEMAS[table].field(name).type == NAME]
         self._difference: str | None = None
         self._batches = self._read(folder / self._name)
         self._stored: pa.RecordBatch | None = None

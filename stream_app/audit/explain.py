@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from stream_app.audit.blocks import check_block, record_of, taking
-from stream_app.audit.causes import cause_of
+from stream_app.audit.causes import cause_of, segment_cause_of
 from stream_app.audit.findings import unbroken
 from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.logs import Logs, Meter, Progress, no_progress
@@ -22,6 +22,7 @@ from stream_app.engine.log.records import ONLY_FOR, Block, Erasure, Exposures, O
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import ExperimentConfig, suggestion
 from stream_app.model.events import Decision
+from stream_app.model.segments import each_of
 
 
 def explain(
@@ -195,7 +196,9 @@ class _Watch:
                 self._serial = int(unit["serial"])
                 self._note_draw(decision, unit)
                 windows = shard.open_units() if windows is None else windows
-                self._note_windows(windows[windows["serial"] == self._serial], int(unit["ts"]))
+                still_open = windows[windows["serial"] == self._serial]
+                self._note_attributes(unit, still_open)
+                self._note_windows(still_open, int(unit["ts"]))
 
     def _recall_outcomes(self) -> None:
         """What a window that had closed made of them is gone with it."""
@@ -221,9 +224,7 @@ class _Watch:
                 decisions.lines[starts[row] : starts[row + 1]].tobytes(), type=Decision
             )
             story.decisions.append(decision)
-            flags = int(decisions.block.flags[row]) if decisions.block.packed_flags else 0
-            if cause := cause_of(decision, self._shard, self._answering, int(self._key), flags):
-                story.causes.append(cause)
+            self._note_causes(decision, decisions.block, row)
             if decision.reason == "new":
                 self._recall_unit(decision.id, enrolled)
             elif story.draw and self._config.is_external and self._answering == self._experiment:
@@ -234,6 +235,30 @@ class _Watch:
                 )
                 if shown not in (story.draw.arm, *story.draw.other_arms):
                     story.draw.other_arms.append(shown)
+
+    def _note_causes(self, decision: Decision, block: Exposures, row: int) -> None:
+        shard, slot, draw = self._shard, self._answering, self.story.draw
+        flags = int(block.flags[row]) if block.packed_flags else 0
+        segment = each_of(shard.configs[slot].segments)[shard.segment_of_row(slot, block, row)]
+        causes = (
+            cause_of(decision, shard, slot, int(self._key), flags),
+            segment_cause_of(decision, shard, slot, segment, draw.segment if draw else None),
+        )
+        self.story.causes += filter(None, causes)
+
+    def _note_attributes(self, unit: Rows, still_open: Rows) -> None:
+        """A closed unit keeps none, but its tickets may tell its segment."""
+        config, draw = self._config, self.story.draw
+        assert draw
+        segments, draw.is_personalised = each_of(config.segments), config.personalise
+        if config.personalise:
+            draw.segment = segments[self._shard.personal_segment(unit)]
+        elif config.segments:
+            draw.segment = segments[still_open["segment"][0]] if len(still_open) else {}
+        for own in still_open[:1]:
+            kept = zip(own["covariate_of"][: own["covariate_count"]], own["covariates"], strict=False)
+            # By way of text, so that 19.99 in single precision is told as 19.99.
+            draw.covariates = {config.metrics[id_].name: float(str(value)) for id_, value in kept}
 
     def _note_windows(self, still_open: Rows, rough_ts: int) -> None:
         config, windows = self._config, []

@@ -19,6 +19,7 @@ from stream_app.errors import ArmstreamError
 from stream_app.runtime.clock import wall_ms
 
 _FEW_VALUES = ["experiment", "arm", "propensity", "epoch", "reason", "state", "metric", "value", "fate"]
+_FEW_VALUES += ["segment", "covariates.key_value.key"]
 
 
 def export(
@@ -59,10 +60,11 @@ def _empty(folder: Path) -> None:
 
 
 def _writer(path: Path, table: str) -> pq.ParquetWriter:
+    columns = [*SCHEMAS[table].names, "covariates.key_value.value"]
     return pq.ParquetWriter(
         path,
         CODED_SCHEMAS[table],
-        compression={name: "snappy" if name in _FEW_VALUES else "zstd" for name in SCHEMAS[table].names},
+        compression=dict.fromkeys(columns, "zstd") | dict.fromkeys(_FEW_VALUES, "snappy"),
         use_dictionary=_FEW_VALUES,
         write_statistics=[*_FEW_VALUES, "ts"],  # ids are in no order, so their ranges would spare no reading
         store_schema=False,  # so that readers see coded columns as strings

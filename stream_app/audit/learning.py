@@ -31,7 +31,7 @@ from stream_app.model.published import POLICY_PREFIX, LivePolicy, Receipt
 from stream_app.stats.learner import ALGORITHM_VERSION
 
 # What follows from commands and tallies alone, under any algorithm.
-COMMANDED_FIELDS = ("state", "shipped_arm", "config")
+COMMANDED_FIELDS = ("state", "shipped_arm", "segment_arms", "config")
 COUNTED_FIELDS = (
     *COMMANDED_FIELDS,
     "created_ms",
@@ -40,6 +40,8 @@ COUNTED_FIELDS = (
     "units",
     "closed",
     "sums",
+    "segment_cells",
+    "shipped_segments",
     "capped",
     "late",
     "crossed",
@@ -196,7 +198,9 @@ class LearningCheck:
             if mismatch := first_mismatch(copy.epoch, made, Epoch.__struct_fields__):
                 raise Difference(f"{copy} {mismatch}")
             if copy.epoch != copies[0].epoch:
-                raise Difference(f"{copy} has tickets {copy.epoch.tickets}, unlike {copies[0]}")
+                field = "tickets" if copy.epoch.tickets != copies[0].epoch.tickets else "segment_tickets"
+                found = quoted(getattr(copy.epoch, field))
+                raise Difference(f"{copy} has {field} {found}, unlike {copies[0]}")
         return {copy.shard for copy in copies}
 
     def _check_order(self, logged: list[LoggedEpoch]) -> None:

@@ -1,14 +1,16 @@
 """The audit's findings in words."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import timedelta
 from itertools import groupby
 
 from stream_app.audit.findings import Report
-from stream_app.audit.story import Cause, CauseKind, Lengthening, OutcomeFate, Story, Window
+from stream_app.audit.story import Cause, CauseKind, Draw, Lengthening, OutcomeFate, Story, Window
 from stream_app.engine.hashing import TICKETS
 from stream_app.model import wording
 from stream_app.model.events import UNIX_EPOCH
+from stream_app.model.segments import label_of
 
 _REASONS = {
     "new": "drawn",
@@ -21,13 +23,15 @@ _REASONS = {
     "excluded": "it does not take part, so the control; not drawn, not counted",
 }
 _CAUSES: dict[CauseKind, str] = {
-    "attribute": "Its exposure had an attribute that is excluded{names}. The log keeps no attribute's value.",
+    "attribute": "Its exposure had an attribute that is excluded{names}. The log does not say which.",
     "traffic": "Its point in the traffic is {point:,}, and those under {high:,} took part.",
     "layer": "Its point in the layer{names} is {point:,}, and those from {low:,} to under {high:,} were in.",
     "disabled_override": "The arm is that of its override{names}, not one that this exposure drew.",
     "shipping": "Only units with an open window still kept their arms, and it had none.",
     "open_while_shipping": "An arm was being shipped, but its window was still open.",
     "deleted": "Its exposure was taken for an experiment of this name that was then deleted.",
+    "shipped_to_segment": "Segments were shipped their own arms, and this is that of its exposure's{names}.",
+    "other_segment": "Its exposure was of another segment{names}; a unit stays in the one it was drawn in.",
 }
 _EXTERNAL_REASONS = {"new": "chosen by another system", "sticky": "it counts for this arm, whichever it saw"}
 _FATES: dict[OutcomeFate, str] = {
@@ -93,12 +97,15 @@ def story_lines(story: Story) -> Iterator[str]:
     if story.logs_start is not None:
         yield f"Events before {_time(story.logs_start)} are gone: the logs start from a savepoint."
     yield from _decision_lines(story)
+    if story.draw:
+        yield from _attribute_lines(story.draw)
     if (draw := story.draw) and draw.ticket is None:
         yield f"\nDraw: another system chose {draw.arm!r}, with propensity {draw.propensity:.9f}."
         if draw.other_arms:
             yield f"  It also showed this unit {wording.names(list(map(repr, draw.other_arms)))}."
     elif draw:
-        yield f"\nDraw: its ticket is {draw.ticket:,} of {TICKETS:,}, and epoch {draw.epoch} shared them so:"
+        shared = f"epoch {draw.epoch} shared them so{' in its segment' * draw.is_personalised}"
+        yield f"\nDraw: its ticket is {draw.ticket:,} of {TICKETS:,}, and {shared}:"
         width = max(len(repr(share.arm)) for share in draw.shares)
         without = "disabled" if draw.decision else "disabled, or appended later"
         for share in draw.shares:
@@ -126,6 +133,15 @@ def story_lines(story: Story) -> Iterator[str]:
     for reward in story.rewards:
         capped = " (capped to the metric's range)" if reward.capped else ""
         yield f"  {reward.metric!r} = {reward.value:.15g}{capped}"
+
+
+def _attribute_lines(draw: Draw) -> Iterator[str]:
+    if draw.segment is not None:
+        gone = "gone, except from its totals: the window closed before the logs start"
+        yield f"\nSegment: {repr(label_of(draw.segment)) if draw.segment else gone}."
+    if draw.covariates:
+        values = (f"{value:.9g} for {metric!r}" for metric, value in draw.covariates.items())
+        yield f"\nCovariates: {', '.join(values)}."
 
 
 def _window_lines(story: Story, window: Window) -> Iterator[str]:
@@ -165,16 +181,15 @@ def _decision_lines(story: Story) -> Iterator[str]:
     if story.draw:
         none = " none in the logs; it was drawn before they start"
     yield f"\nDecisions:{'' if story.decisions else none}"
-    causes = {cause.decision: _cause_line(cause) for cause in story.causes}
-    for (arm, reason, cause), alike in groupby(
-        story.decisions, lambda d: (d.arm, d.reason, causes.get(d.id))
-    ):
+    causes = defaultdict[str, list[str]](list)
+    for cause in story.causes:
+        causes[cause.decision].append(f"    {_cause_line(cause)}")
+    for (arm, reason, lines), alike in groupby(story.decisions, lambda d: (d.arm, d.reason, causes[d.id])):
         first, *others = alike
         more = f" (and {len(others):,} more, to {_time(others[-1].ts)})" if others else ""
         why = _EXTERNAL_REASONS.get(reason, "not counted") if story.is_external else _REASONS[reason]
         yield f"  {first.id} at {_time(first.ts)}{more}: {arm!r}, {reason}: {why}"
-        if cause:
-            yield f"    {cause}"
+        yield from lines
     if story.redelivered_exposures:
         yield f"  Exposures ignored as repeats of an input record: {story.redelivered_exposures:,}"
 

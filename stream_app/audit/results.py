@@ -136,6 +136,7 @@ class Results:
             rewards["value"].copy(),
             rewards["capped"].copy(),
             self._names.runs(units["experiment"][owner]),
+            self._names.segments(units).take(owner),
         ]
         self._out.put("rewards", columns, units["ts"][owner])
 
@@ -144,6 +145,7 @@ class Results:
         who = self._who(units, self._ids.take(units["serial"].copy()))
         states = coded(np.zeros(len(units), np.int32), pa.array([state]))
         columns = [*who, *_draw(units, units["ts"]), states, self._names.runs(units["experiment"])]
+        columns += self._names.segments(units), self._names.covariates(units)
         self._out.put("units", columns, units["ts"], units["leads"])
         return who
 

@@ -16,7 +16,7 @@ from stream_app.audit.logs import Entry, Logs
 from stream_app.audit.spool import Queue
 from stream_app.engine.assign.decisions import REPEAT, Decisions
 from stream_app.engine.log.cells import cells_of
-from stream_app.engine.log.records import SIGHTING_ROW, Sightings, Tallies, Tally
+from stream_app.engine.log.records import SIGHTING_ROW, Detail, Sightings, Tallies, Tally
 
 _ID = re.compile(rb'\{"id":"[^"]*"')
 
@@ -172,4 +172,31 @@ def _describe_tally(tally: Tally, other: Tally) -> str:
             return f"{quoted(cells_of(tally)[arm].tolist())} (entered, closed, sums) in arm {arm} of {name}"
     if (tally.metrics, tally.drawn_ms) != (other.metrics, other.drawn_ms):
         return f"metrics {quoted(tally.metrics)} of units drawn from {tally.drawn_ms} ms in {name}"
+    if tally.detail != other.detail:
+        return f"{_describe_detail(tally.detail, other.detail)} in {name}"
     return f"{len(tally.packed_cells)} bytes of counts with tickets {quoted(tally.tickets)} in {name}"
+
+
+def _describe_detail(detail: Detail | None, other: Detail | None) -> str:
+    if not (detail and other):
+        return f"{'' if detail else 'no '}sums for segments, covariates or ratios"
+    layout = (
+        f"segments {quoted(list(detail.segments))}, {detail.arms} arms and metrics {quoted(detail.metrics)}"
+    )
+    if (detail.segments, detail.arms, detail.metrics) != (other.segments, other.arms, other.metrics):
+        return layout
+    if detail.extras.keys() != other.extras.keys():
+        return f"the sums {quoted(sorted(detail.extras))}"
+    arrays = [
+        ("entered, closed, sums", "<i8", detail.packed_cells, other.packed_cells),
+        ("tickets", "<u4", detail.packed_tickets, other.packed_tickets),
+        ("sums over propensities", "<f8", detail.packed_inverse, other.packed_inverse),
+        *((f"the sums {quoted(key)}", "<f8", own, other.extras[key]) for key, own in detail.extras.items()),
+    ]
+    what, dtype, own, others = next(each for each in arrays if each[2] != each[3])
+    if len(own) != len(others):
+        return f"{len(own)} bytes of {what}"
+    size = len(own) // len(detail.segments)
+    place = int(np.argmax(np.frombuffer(own, np.uint8) != np.frombuffer(others, np.uint8))) // size
+    numbers = np.frombuffer(own[place * size :][:size], dtype).tolist()
+    return f"{quoted(numbers)} ({what}) for segment {detail.segments[place]}"

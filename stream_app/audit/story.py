@@ -22,7 +22,15 @@ OutcomeFate = Literal[
     "metric_added_later",
 ]
 CauseKind = Literal[
-    "attribute", "traffic", "layer", "disabled_override", "shipping", "open_while_shipping", "deleted"
+    "attribute",
+    "traffic",
+    "layer",
+    "disabled_override",
+    "shipping",
+    "open_while_shipping",
+    "deleted",
+    "shipped_to_segment",
+    "other_segment",
 ]
 
 
@@ -33,7 +41,7 @@ class Cause(msgspec.Struct):
     kind: CauseKind
     point: int | None = None  # the unit's, in the traffic or the layer
     taking_part: tuple[int, int] | None = None  # the points from the first to before the second
-    names: list[str] = []  # the attributes that `exclude` lists, the layer, or the override's arm
+    names: list[str] = []  # the attributes that `exclude` lists, the layer, the override's arm, or a segment
 
 
 class Share(msgspec.Struct):
@@ -53,6 +61,9 @@ class Draw(msgspec.Struct):
     propensity: float
     shares: list[Share]
     other_arms: list[str] = []  # that such a system also showed it
+    segment: dict[str, str] | None = None  # by attribute; empty if it is gone from the logs
+    is_personalised: bool = False  # then the shares are its segment's
+    covariates: dict[str, float] = {}  # by metric
 
 
 class Lengthening(msgspec.Struct):

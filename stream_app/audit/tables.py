@@ -10,7 +10,8 @@ import pyarrow as pa
 from stream_app.audit.runs import CurrentRuns, name_in_tables, run_of
 from stream_app.audit.selection import Selection
 from stream_app.engine.log.records import Rows
-from stream_app.model.config import ExperimentConfig
+from stream_app.model.config import MAX_COVARIATES, ExperimentConfig
+from stream_app.model.segments import each_of, label_of
 
 BATCH_ROWS = 32_768
 # Names are carried as codes, so that no row has a copy of them. The files hold plain strings.
@@ -19,10 +20,13 @@ _WHO = [("experiment", NAME), ("unit", pa.string()), ("arm", NAME)]
 _DRAW = [("propensity", pa.float64()), ("epoch", pa.int64()), ("ts", pa.int64())]
 _WHAT = [("metric", NAME), ("value", pa.float64())]
 RUN = pa.field("run", pa.int64())
+SEGMENT = pa.field("segment", NAME)
+COVARIATES = pa.field("covariates", pa.map_(pa.string(), pa.float32()))  # by metric
+NOT_IN_VERSION_1 = (RUN.name, SEGMENT.name, COVARIATES.name)
 CODED_SCHEMAS = {
     "decisions": pa.schema([("id", pa.string()), *_WHO, *_DRAW, ("reason", NAME), RUN]),
-    "units": pa.schema([*_WHO, *_DRAW, ("state", NAME), RUN]),
-    "rewards": pa.schema([*_WHO, *_WHAT, ("capped", pa.bool_()), RUN]),
+    "units": pa.schema([*_WHO, *_DRAW, ("state", NAME), RUN, SEGMENT, COVARIATES]),
+    "rewards": pa.schema([*_WHO, *_WHAT, ("capped", pa.bool_()), RUN, SEGMENT]),
     "outcomes": pa.schema(
         [*_WHO, *_WHAT, ("id", pa.string()), ("ts", pa.int64()), ("arrival", pa.int64()), ("fate", NAME), RUN]
     ),
@@ -87,8 +91,24 @@ class Names:
         self._catch_up()
         return pa.array(self._runs.take(slots), mask=absent if absent is not None and absent.any() else None)
 
+    def segments(self, units: Rows) -> pa.Array:
+        self._catch_up()
+        slots = units["experiment"]
+        return self.column("segment", slots, units["segment"], absent=~self._has_segments.take(slots))
+
+    def covariates(self, units: Rows) -> pa.Array:
+        """Null for a unit that has none."""
+        counts = units["covariate_count"]
+        if not counts.any():
+            return pa.nulls(len(units), COVARIATES.type)
+        used = np.arange(MAX_COVARIATES) < counts[:, None]
+        metrics = self.column("metric", units["experiment"].repeat(counts), units["covariate_of"][used])
+        bounds = np.append(0, counts.cumsum(dtype=np.int64)).astype(np.int32)
+        values, absent = pa.array(units["covariates"][used]), pa.array(counts == 0)
+        return pa.MapArray.from_arrays(bounds, metrics.dictionary_decode(), values, mask=absent)
+
     def column(self, kind: str, slots: Rows, indices: Rows | int = 0, absent: Rows | None = None) -> pa.Array:
-        """`kind` is experiment, arm or metric. Where `absent`, the slot and the index are 0."""
+        """`kind` is experiment, arm, metric or segment. Where `absent`, the slot and the index are 0."""
         self._catch_up()
         lists = self._lists[kind]
         return coded(lists.codes.take(lists.firsts.take(slots) + indices), lists.names, absent)
@@ -100,7 +120,9 @@ class Names:
                 "experiment": _Lists([[name_in_tables(config, self._current)] for config in configs]),
                 "arm": _Lists([config.arms for config in configs]),
                 "metric": _Lists([[metric.name for metric in config.metrics] for config in configs]),
+                "segment": _Lists([list(map(label_of, each_of(config.segments))) for config in configs]),
             }
+            self._has_segments = np.array([bool(config.segments) for config in configs], bool)
 
 
 class _Lists:

@@ -1,5 +1,6 @@
 """Compares learn's output. Counts must be equal, but `exp` and `log` differ between processors."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ HISTORY_TOLERANCE = 1e-5  # it is stored in single precision
 TICKET_TOLERANCE = MAX_ARMS
 # Of an earlier run's status. Another release may word these otherwise.
 WORDED_FIELDS = ("text", "warnings")
+_TICKETS = re.compile(r"tickets|segment_tickets\[\d+]")
+_PROPENSITY = re.compile(r"propensities\[.*|segments\[\d+]\[\d+]", re.DOTALL)
 
 
 def first_mismatch(
@@ -34,17 +37,19 @@ def first_mismatch(
 def _mismatches(path: str, found: Any, wanted: Any) -> Iterator[tuple[str, Any, Any]]:
     if found == wanted:
         return
-    if isinstance(wanted, PackedArray) and _layout(found) == _layout(wanted):
+    if _is_absent(found) or _is_absent(wanted):
+        yield path, None if _is_absent(found) else found, None if _is_absent(wanted) else wanted
+    elif isinstance(wanted, PackedArray) and _layout(found) == _layout(wanted):
         yield from _far_apart(path, found.array(), wanted.array(), RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE)
     elif isinstance(wanted, HistoryPoint) and _layout(found) == _layout(wanted):
         yield from _far_apart(path, found.columns(), wanted.columns(), HISTORY_TOLERANCE, ABSOLUTE_TOLERANCE)
     elif path == "earlier_runs":
         yield from _in_earlier_runs(path, found, wanted)
-    elif path == "tickets" and len(found) == len(wanted):
+    elif _TICKETS.fullmatch(path) and len(found) == len(wanted):
         arrays = np.array(found, float), np.array(wanted, float)
         if any(_far_apart(path, *arrays, RELATIVE_TOLERANCE, TICKET_TOLERANCE)):
             yield path, found, wanted
-    elif path.startswith("propensities["):
+    elif _PROPENSITY.fullmatch(path):
         yield from _far_apart(
             path, np.array(found), np.array(wanted), RELATIVE_TOLERANCE, TICKET_TOLERANCE / TICKETS
         )
@@ -96,6 +101,10 @@ def _in_status(path: str, found: Any, wanted: Any) -> Iterator[tuple[str, Any, A
         )
     elif found != wanted:
         yield path, found, wanted
+
+
+def _is_absent(value: Any) -> bool:
+    return value is None or value is msgspec.UNSET
 
 
 def _layout(item: PackedArray | HistoryPoint) -> tuple[object, ...]:

@@ -6,6 +6,8 @@ from fractions import Fraction
 from math import isclose
 from struct import iter_unpack
 
+from msgspec.structs import replace
+
 from stream_app.engine.learn.figures import figures_of
 from stream_app.engine.learn.learning import Learn
 from stream_app.engine.learn.status import status_of
@@ -14,8 +16,10 @@ from stream_app.engine.log.records import Change, Command, Tallies, read_tally_r
 from stream_app.engine.log.rows import CHECKPOINT_KEY, FRESH_PREFIX, RESTART_KEY, pack_row, read_row
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.model.config import RULES
+from tools.simulator.attributes import segments_of, shipped_arms
 from tools.simulator.cluster import compacted
 from tools.simulator.commanded import Experiments, was_asked_for
+from tools.simulator.details import extras_of, in_segments
 from tools.simulator.oracle import demand, expect, may_be_refused, run_of
 from tools.simulator.spellings import copies
 
@@ -104,12 +108,31 @@ def _first_tallies(records):
     return dict(firsts.values())
 
 
-def _add_up_tallies(records, expected):
+def _of_segment(records, segment, expected):
+    """As if its units were the only ones. None stands for all."""
+    if segment is None:
+        return records
+    narrowed = []
+    for record in records:
+        tallies = [own[segment] for own in map(in_segments, record.tallies) if segment in own]
+        sightings = [
+            replace(seen, packed_rows=seen.rows[seen.rows["segment"] == segment].tobytes())
+            for seen in record.sightings
+            if expected.configs[seen.experiment, record.runs.get(seen.experiment, 0)].segments
+        ]
+        narrowed.append(replace(record, tallies=tallies, sightings=sightings))
+    return narrowed
+
+
+def _add_up_tallies(records, expected, segment=None):
+    records = _of_segment(records, segment, expected)
     got = {name: Counter() for name in ("entered", "closed", "sums", "squares", "capped")}
     for record, tally in ((each, tally) for each in records for tally in each.tallies):
         then, run = _design_of(tally, expected), _run_of(tally, expected)
         demand(record.runs.get(tally.experiment, 0) == then.run, "a tally is of another run", record)
-        drawn_with = expected.epochs[tally.experiment, tally.epoch].tickets
+        epoch = expected.epochs[tally.experiment, tally.epoch]
+        personal = epoch.segment_tickets if segment is None else epoch.segment_tickets[segment:][:1]
+        drawn_with = [min(own) for own in zip(*personal, strict=True)] or epoch.tickets
         drawn_with = drawn_with + [0] * (len(tally.tickets) - len(drawn_with))  # for arms appended since
         demand(tally.tickets == drawn_with, "a tally has other propensities than its draws", tally)
         for arm, row in enumerate(cells.cells_of(tally).tolist()):
@@ -137,18 +160,43 @@ def _run_of(tally, expected):
 
 def _check_tallies(records, expected):
     firsts = _first_tallies(records).values()
-    got = _add_up_tallies(firsts, expected)
-    # A restart may come before the last units are reported.
-    for cell, most in expected.unreported.items():
-        got["entered"][cell] += min(max(expected.entered[cell] - got["entered"][cell], 0), most)
-    for name, numbers in got.items():
-        _demand_equal(f"tallies of {name}", numbers, getattr(expected, name))
-    _check_sightings(firsts, expected)
+    most_segments = max(len(segments_of(config)) for config in expected.configs.values())
+    for segment in (None, *range(most_segments)):
+        wanted = expected if segment is None else expected.by_segment[segment]
+        got, where = (
+            _add_up_tallies(firsts, expected, segment),
+            f" in segment {segment}" * (segment is not None),
+        )
+        # A restart may come before the last units are reported.
+        for cell, most in wanted.unreported.items():
+            got["entered"][cell] += min(max(wanted.entered[cell] - got["entered"][cell], 0), most)
+        for name, numbers in got.items():
+            _demand_equal(f"tallies of {name}{where}", numbers, getattr(wanted, name))
+        own = _of_segment(firsts, segment, expected)
+        _check_sightings(own, expected, wanted)
+        _check_inverse_sums([tally for record in own for tally in record.tallies], expected, wanted)
     _check_drawn_times(firsts, expected)
-    _check_inverse_sums([tally for record in firsts for tally in record.tallies], expected)
+    _check_extras([tally for record in firsts for tally in record.tallies], expected)
 
 
-def _check_inverse_sums(tallies, expected):
+def _check_extras(tallies, expected):
+    got = defaultdict(list)
+    for tally in tallies:
+        run, counting = _run_of(tally, expected), len(_design_of(tally, expected).metrics)
+        last_ids = {f"covariate{id_}": id_ for id_ in tally.metrics}
+        last_ids |= {f"ratio{n}": max(r.of, r.per) for n, r in enumerate(expected.configs[run].ratios)}
+        for name, segment, arm, numbers in extras_of(tally):
+            if not name.startswith("reach") and last_ids[name] < counting:
+                got[run, tally.epoch, arm, segment, name].append(numbers)
+    for cell in dict.fromkeys([*expected.terms, *got]):
+        pair = [dict(enumerate(map(sum, zip(*rows[cell], strict=True)))) for rows in (got, expected.terms)]
+        if cell in expected.with_wild_values:  # only the units and their rewards are certain
+            pair = [{n: each.get(n, 0) for n in (0, 4)} for each in pair]
+        is_close = all(isclose(pair[0].get(n, 0), pair[1].get(n, 0), abs_tol=1e-6) for n in pair[0] | pair[1])
+        demand(is_close, "sums for a covariate or a ratio differ (where, published, expected)", cell, *pair)
+
+
+def _check_inverse_sums(tallies, expected, counts):
     # By cell: lists of the six numbers of a tally or a unit.
     got, wanted = defaultdict(list), defaultdict(list)
     for tally in tallies:
@@ -160,14 +208,14 @@ def _check_inverse_sums(tallies, expected):
             for index, metric in enumerate(names if has_closed else [None]):
                 own = numbers[3 + 3 * index :][:3] if has_closed else (0, 0, 0)
                 got[run_of(then), tally.epoch, arm, metric].append((*numbers[:3], *own))
-    for (run, epoch, arm, metric), units in expected.weighed.items():
+    for (run, epoch, arm, metric), units in counts.weighed.items():
         for p, reward in units:
             wanted[run, epoch, arm, metric].append(
                 (p, 1 / p, p**-2, reward / p, reward / p**2, (reward / p) ** 2)
             )
             if len(expected.designs[run[0], epoch].arms) == 2:  # it tells the other arm's propensity too
                 wanted[run, epoch, 1 - arm, metric].append((1 - p, 0, 0, 0, 0, 0))
-    unreported = {(run, epoch, None) for run, epoch, _ in +expected.unreported}
+    unreported = {(run, epoch, None) for run, epoch, _ in +counts.unreported}
     for cell in dict.fromkeys([*wanted, *got]):
         run, epoch, _, metric = cell
         pair = _added_up(got[cell]), _added_up(wanted[cell])
@@ -183,7 +231,7 @@ def _added_up(inverse_sums):
     return min(least), *map(sum, others)
 
 
-def _check_sightings(records, expected):
+def _check_sightings(records, expected, wanted):
     sums, squares, counters = Counter(), Counter(), Counter()
     for record, sightings in ((each, seen) for each in records for seen in each.sightings):
         run = sightings.experiment, record.runs.get(sightings.experiment, 0)
@@ -197,9 +245,10 @@ def _check_sightings(records, expected):
             squares[cell] += row["squares"] / parts**2
             for counter in ("counted", "late", "early", "just_after"):
                 counters[run, arm, metric.name, counter] += int(row[counter])
-    _demand_close("sighted sums", sums, expected.sighted_sums)
-    _demand_close("sighted squares", squares, expected.sighted_squares)
-    _demand_equal("sighted outcomes", counters, expected.counters)
+    _demand_close("sighted sums", sums, wanted.sighted_sums)
+    _demand_close("sighted squares", squares, wanted.sighted_squares)
+    if wanted is expected:  # an outcome that comes after its unit has closed is of no segment
+        _demand_equal("sighted outcomes", counters, expected.counters)
 
 
 def _check_drawn_times(records, expected):
@@ -230,10 +279,22 @@ def _check_figures(status, config, wanted):
         _demand_equal("results for sums", {n: arm.totals[name] for n, arm in arms.items()}, sums)
 
 
+def _check_segments(status, config, expected):
+    found = [{f"{name}={value}" for name, value in each.segment.items()} for each in status.segments]
+    demand(found == segments_of(config) * bool(config.segments), "results for other segments", found)
+    for id_, own in enumerate(status.segments):
+        counts = expected.by_segment[id_]
+        _check_figures(own, config, vars(counts))
+        for metric in config.metrics if status.state in ("running", "paused") else ():
+            so_far = {n: arm.so_far[metric.name] for n, arm in enumerate(own.arms)}
+            _demand_close("results so far", so_far, _by_arm(counts.sums, run_of(config), metric.name))
+
+
 def _check_results(table, expected):
     for name, row in table.experiments.items():
         run, status = run_of(row.config), status_of(row)
         _check_figures(status, row.config, vars(expected))
+        _check_segments(status, row.config, expected)
         for id_, metric in enumerate(row.config.metrics):
             capped = _by_arm(expected.capped, run, metric.name).total()
             demand(row.capped[id_] == capped, "results for capped differ", run, row.capped, capped)
@@ -265,8 +326,9 @@ def _check_earlier_runs(commanded, records, table, expected):
         kept = {each.config.run: each for each in table.experiments[name].earlier_runs}
         demand(kept.keys() == own.set_aside_at.keys(), "an earlier run was lost", name, list(kept))
         for number, restart in own.set_aside_at.items():
-            wanted = _add_up_tallies([each for at, each in firsts.items() if at < restart], expected)
-            _check_figures(kept[number].status(), kept[number].config, wanted)
+            before, status = [each for at, each in firsts.items() if at < restart], kept[number].status()
+            for segment, figures in [(None, status), *enumerate(status.segments)]:
+                _check_figures(figures, kept[number].config, _add_up_tallies(before, expected, segment))
 
 
 def _check_receipts(records, table, expected):
@@ -301,14 +363,29 @@ def _check_experiments(commanded, table, expected, now_ms):
         demand(without == own.disabled, "the arms without tickets are not the disabled ones", epoch, own)
         demand(not own.is_live or row.config.rules == RULES, "an experiment was never upgraded", name)
         demand((name, row.epoch + 1) not in expected.epochs, "the table is behind the shards", name)
-        live = table.rows[f"policy/{name}"]
-        shares = [
-            tickets / 10**9 if own.is_live else arm == epoch.shipped_arm
-            for arm, tickets in enumerate(epoch.tickets)
-        ]
-        shares = [] if row.config.is_external and not row.config.weights else shares
-        is_current = (live.epoch, list(live.propensities.values())) == (row.epoch, shares)
-        demand(is_current, "a live policy is stale", live)
+        arms = shipped_arms(own.config, own.arm, own.choices) if own.choices else []
+        demand(
+            [own.config.arms[arm] for arm in epoch.segment_arms] == arms, "a segment's arm was lost", epoch
+        )
+        _check_live_policy(table.rows[f"policy/{name}"], epoch, own)
+
+
+def _check_live_policy(live, epoch, own):
+    def shares(tickets, shipped):
+        return [count / 10**9 if own.is_live else arm == shipped for arm, count in enumerate(tickets)]
+
+    by_segment = [shares(epoch.tickets, arm) for arm in epoch.segment_arms]
+    by_segment += [shares(tickets, None) for tickets in epoch.segment_tickets if own.is_live]
+    demand((live.epoch, live.segments or []) == (epoch.number, by_segment), "a live policy is stale", live)
+    found = list(live.propensities.values())
+    if own.config.is_external and not own.config.weights:
+        is_right = not found
+    elif epoch.segment_arms:  # they go by the units that had been counted
+        in_use = {arm for arm, share in enumerate(found) if share}
+        is_right = isclose(sum(found), 1) and in_use == set(epoch.segment_arms)
+    else:
+        is_right = found == shares(epoch.tickets, epoch.shipped_arm)
+    demand(is_right, "a live policy is stale", live)
 
 
 def _check_replay(records, cluster):

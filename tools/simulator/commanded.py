@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from stream_app.engine.log.records import Apply, Change, Delete, Restart, Switch, Upgrade
 from stream_app.model.config import RULES, with_current_rules
+from tools.simulator.attributes import shipped_arms
 
 ENDED = ("stopped", "shipped")
 
@@ -17,6 +18,7 @@ class Commanded:
     run: int = 0
     state: str = "running"
     arm: str | None = None  # that is shipped, or being shipped
+    choices: dict = field(default_factory=dict)  # the same, by the labels of segments that have their own
     disabled: set = field(default_factory=set)
     set_aside_at: dict = field(default_factory=dict)  # by earlier run: the position of its restart
 
@@ -46,7 +48,8 @@ class Experiments:
             case Change():
                 return _may_change(own, command)
             case Switch():
-                is_kept = command.disabled and command.arm in (own.config.arms[0], own.arm)
+                in_use = shipped_arms(own.config, own.arm, own.choices)
+                is_kept = command.disabled and command.arm in (own.config.arms[0], *in_use)
                 return (
                     own.is_live
                     and not own.config.is_external
@@ -66,6 +69,7 @@ class Experiments:
                 return [what for config in command.experiments for what in self._apply(config)]
             case Change():
                 was, own.state, own.arm = (own.state, own.arm), command.state, command.arm
+                own.choices = command.segments
                 if command.state == "shipping":
                     own.config = with_current_rules(own.config)
                 is_rollback = was[0] in ("shipped", "shipping") and was[1] != command.arm
@@ -104,6 +108,7 @@ class Experiments:
                 old, payloads={a: text for a, text in config.payloads.items() if a in old.arms}
             )
         fields = "arms", "metrics", "traffic", "layer", "overrides", "exclude", "payloads", "ends_ms"
+        fields += "covariates", "ratios"
         return [f"changed {each}" for each in fields if getattr(old, each) != getattr(own.config, each)]
 
     def _have_room(self, starting):
@@ -126,12 +131,17 @@ def _may_follow(old, new):
     return bool(
         (old.window_ms, old.is_external, old.arms, old.metrics)
         == (new.window_ms, new.is_external, new.arms[: len(old.arms)], new.metrics[: len(old.metrics)])
+        and (old.segments, old.personalise, old.ratios)
+        == (new.segments, new.personalise, new.ratios[: len(old.ratios)])
         and keeps_its_units
     )
 
 
 def _may_change(own, change):
-    if change.arm and (change.arm not in own.config.arms or change.arm in own.disabled):
+    named = filter(None, [change.arm, *change.segments.values()])
+    if any(arm not in own.config.arms or arm in own.disabled for arm in named):
+        return False
+    if not shipped_arms(own.config, change.arm, change.segments):
         return False
     if change.state in ENDED:
         return True
@@ -144,8 +154,8 @@ def _may_change(own, change):
 
 def was_asked_for(own, change):
     """Whether the operator's commands still call for this one of learn's."""
-    if (own.state, own.arm) == (change.state, change.arm):
+    if (own.state, own.arm, own.choices) == (change.state, change.arm, change.segments):
         return True
     if change.state == "paused":
         return own.state == "running" and own.config.ends_ms > 0
-    return (own.state, own.arm) == ("shipping", change.arm)
+    return (own.state, own.arm, own.choices) == ("shipping", change.arm, change.segments)

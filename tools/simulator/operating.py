@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from itertools import permutations
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from stream_app.engine.log.records import Apply, Change, Delete, Restart, Switch
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.errors import ArmstreamError
 from stream_app.model.audience import Layer
-from stream_app.model.config import RULES, ExperimentConfig, Metric, with_current_rules
+from stream_app.model.config import POLICY_NAMES, RULES, ExperimentConfig, Metric, Ratio, with_current_rules
 from stream_app.model.definitions import parse_definitions
 from stream_app.stats.policies import POLICIES
 from tools.simulator.cluster import DAY_MS, GRAIN_MS
@@ -24,6 +25,15 @@ METRICS = [
 ]
 PAYLOADS = ["é\n", 0, False, {"sizes": [1, 2.5]}, "x" * 300]
 EXCLUSIONS = [{}, {"bot": ("true",)}, {"bot": ("true",), "roles": ("staff",)}]
+SEGMENTS = [{"platform": ("ios", "android")}, {"platform": ("ios",), "tier": ("1",)}]
+LABELS = [
+    "platform=ios",
+    "platform=ios",
+    "platform=other",
+    "platform=android",
+    "platform=other,tier=1",
+    "tier=1",
+]
 LONGEST_GRACE_MS = 1_000
 LONGEST_SKEW_MS = 10_000
 WINDOWS_MS = [GRAIN_MS, 500, 1_000, 3_000, 5_000]
@@ -33,14 +43,24 @@ topic = "tracks"
 start = "%s"
 ts = "at"
 id = "message"
-exposures = [
-  { where = { event = ["seen", "both"] }, unit = "anon", experiment = "about.test" },
-  { where = { event = "shown" }, unit = "anon", experiment = "about.test", arm = "arm", propensity = "p" },
-]
 outcomes = [
   { where = { event = ["order", "both"] }, unit = ["user", "anon"], metric = "click" },
   { where = { event = ["order", "both"] }, unit = ["user", "anon"], metric = "revenue", value = "about.sum" },
 ]
+
+[[sources.web.exposures]]
+where = { event = ["seen", "both"] }
+unit = "anon"
+experiment = "about.test"
+attributes = { platform = "context.platform", spend = "context.spend", email = "context.email" }
+
+[[sources.web.exposures]]
+where = { event = "shown" }
+unit = "anon"
+experiment = "about.test"
+arm = "arm"
+propensity = "p"
+attributes = { platform = "context.platform", spend = "context.spend", email = "context.email" }
 """
 
 
@@ -82,6 +102,7 @@ class Operator:
         state = "deleted" if row.is_deleted else row.state
         edits = [self._retune, self._append_arm, self._append_metric, self._ramp, self._override]
         edits += [self._exclude, self._give_payloads, self._schedule, self._widen_layer]
+        edits += [self._choose_covariates, self._append_ratio]
         any_time = [self._create, self._create, self._redesign, self._pause, self._resume, self._resume]
         any_time += [self._disable, self._disable, self._enable, self._restart, self._delete]
         fitting = {
@@ -122,9 +143,12 @@ class Operator:
     def _end(self, name):
         if name != "steady":
             state = self.rng.choice(["stopped", "shipped", "shipping", "shipping"])
-            arm = None if state == "stopped" else self.rng.choice(self.design_of(name).arms)
+            config = self.design_of(name)
+            arm = None if state == "stopped" else self.rng.choice(config.arms)
+            count = self.rng.choice([0, 1, 1, 2] if config.segments else [0] * 19 + [1]) if arm else 0
+            choices = {label: self.rng.choice(config.arms) for label in self.rng.sample(LABELS, count)}
             self._ended.add(name)
-            self._submit(Change(self.cluster.now_ms, name, state, arm))
+            self._submit(Change(self.cluster.now_ms, name, state, arm, choices))
 
     def _disable(self, name):
         self._submit(Switch(self.cluster.now_ms, name, self.rng.choice(self.design_of(name).arms), True))
@@ -168,6 +192,19 @@ class Operator:
         )
         return replace(config, metrics=(*config.metrics, added))
 
+    def _choose_covariates(self, config):
+        names = (metric.name for metric in config.metrics if self.rng.random() < 0.6)
+        return replace(config, covariates={name: self.rng.choice(["spend", "tier"]) for name in names})
+
+    def _append_ratio(self, config):
+        metrics = config.metrics
+        fitting = [
+            Ratio(f"ratio {len(config.ratios)}", "ratio", (0, 0), window_ms=one.window_ms, of=of, per=per)
+            for (of, one), (per, other) in permutations(enumerate(metrics), 2)
+            if one.window_ms == other.window_ms and other.range[0] == 0
+        ]
+        return replace(config, ratios=(*config.ratios, self.rng.choice(fitting))) if fitting else config
+
     def _ramp(self, config):
         return replace(config, traffic=self.rng.choice([0, 0.3, 0.6, 0.9, 1]))
 
@@ -210,19 +247,29 @@ class Operator:
         if rng.random() < 0.25:
             layer = "page" if name.startswith(("third", "later")) else name
             config = replace(config, layer=Layer(layer, rng.choice([(0, 0.5), (0.5, 1)])))
-        for edit in (self._override, self._exclude, self._give_payloads):
+        if rng.random() < 0.4:
+            config = replace(config, segments=rng.choice(SEGMENTS), personalise=rng.random() < 0.6)
+        for edit in (
+            self._override,
+            self._exclude,
+            self._give_payloads,
+            self._choose_covariates,
+            self._append_ratio,
+        ):
             config = edit(config) if rng.random() < 0.25 else config
         return self._retimed(self._with_new_policy(config))
 
     def _external(self, name):
         """Its outcomes wait for as long as its window."""
         windows_ms = [ms for ms in WINDOWS_MS if name == "shadow" or ms <= LONGEST_GRACE_MS]
-        config = replace(self._design(name, False, windows_ms), overrides={})
+        config = replace(self._design(name, False, windows_ms), overrides={}, personalise=False)
         return replace(config, policy="external", weights=self.rng.choice([(), self._weights(config)]))
 
     def _with_new_policy(self, config):
         if config.is_external:  # whether an exposure needs a propensity must not depend on when it is read
             return replace(config, weights=config.weights and self._weights(config))
+        if config.personalise:
+            return replace(config, policy=POLICY_NAMES[0])
         if self.rng.random() < 0.2:
             return replace(config, policy="uniform", weights=self._weights(config))
         return replace(config, policy=self._policy(len(config.arms)), weights=())

@@ -3,7 +3,7 @@
 It shares no logic with the engine. From the shard log it takes only what the documents leave to chance:
 the order of records; the arrival of a row that no broker stamped, which it holds within bounds; and whether
 route, whose table may lag, still copied a UUID's outcomes, refused a deleted experiment's exposure, or went
-by an earlier `exclude`.
+by an earlier definition's attributes.
 
 Results are by *run*: an experiment's name and how often it has begun afresh.
 """
@@ -14,6 +14,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate, groupby
+from math import isnan
 
 from xxhash import xxh3_128_intdigest
 
@@ -27,6 +28,7 @@ from stream_app.engine.log.records import (
     Watermark,
     read_shard_record,
 )
+from tools.simulator.attributes import WILD, covariates_of, segment_of, segments_of
 from tools.simulator.spellings import copies, folded
 from tools.simulator.window import Window
 from tools.support.points import left_out_by, ticket
@@ -52,6 +54,10 @@ def draw(experiment, unit, tickets, run=0):
     return next(arm for arm, bound in enumerate(accumulate(tickets)) if own < bound)
 
 
+def tickets_of(epoch, segment):
+    return epoch.segment_tickets[segment] if epoch.segment_tickets else epoch.tickets
+
+
 def run_of(config):
     return config.name, config.run
 
@@ -65,6 +71,15 @@ def has_excluded_attribute(exposure, config):
 
 
 @dataclass
+class Declared:
+    """What an experiment takes from an exposure's attributes."""
+
+    is_excluded: bool
+    segment: int
+    covariates: dict  # by metric
+
+
+@dataclass
 class Enrolment:
     epoch: int
     arm: int
@@ -74,6 +89,7 @@ class Enrolment:
     position: int
     config: object  # as it was then
     decision: str
+    declared: Declared
     changes: list = field(default_factory=list)  # to its windows: each one's position, kind and times
     is_in_two_arms: bool = False
     gained: list = field(default_factory=list)  # the lengths of each window in which nothing will count
@@ -109,12 +125,9 @@ class Sent:
 
 
 @dataclass
-class Expected:
-    decisions: dict = field(default_factory=dict)  # by id
-    epochs: dict = field(default_factory=dict)  # by experiment and number
-    designs: dict = field(default_factory=dict)  # the same: the config that held in each
-    configs: dict = field(default_factory=dict)  # by run: the last one
-    # By run, epoch and arm; all but the first two also by metric.
+class Counts:
+    """By run, epoch and arm; all but the first two also by metric."""
+
     entered: Counter = field(default_factory=Counter)
     unreported: Counter = field(default_factory=Counter)  # of those, since a shard's last report of a run
     closed: Counter = field(default_factory=Counter)
@@ -123,20 +136,36 @@ class Expected:
     capped: Counter = field(default_factory=Counter)
     sighted_sums: Counter = field(default_factory=Counter)
     sighted_squares: Counter = field(default_factory=Counter)
+    # Of external units: each one's propensity and reward. With no metric, of all that entered.
+    weighed: dict = field(default_factory=lambda: defaultdict(list))
+
+
+@dataclass
+class Expected(Counts):
+    decisions: dict = field(default_factory=dict)  # by id
+    enrolments: dict = field(default_factory=dict)  # by their decisions' ids
+    epochs: dict = field(default_factory=dict)  # by experiment and number
+    designs: dict = field(default_factory=dict)  # the same: the config that held in each
+    configs: dict = field(default_factory=dict)  # by run: the last one
+    by_segment: dict = field(default_factory=lambda: defaultdict(Counts))  # of the runs that have any
+    # By run, epoch, arm, segment and the name of some sums for a covariate or a ratio: each unit's terms.
+    terms: dict = field(default_factory=lambda: defaultdict(list))
+    with_wild_values: set = field(default_factory=set)  # of those keys
     counters: Counter = field(default_factory=Counter)  # by run, arm, metric and the counter's name
     arrivals: dict = field(default_factory=lambda: defaultdict(list))  # by shard, run and epoch
     late: Counter = field(default_factory=Counter)
     outside_window: Counter = field(default_factory=Counter)
     in_two_arms: Counter = field(default_factory=Counter)
-    # Of external units, by run, epoch, arm and metric: each one's propensity and reward.
-    # With no metric, of all that entered.
-    weighed: dict = field(default_factory=lambda: defaultdict(list))
     unmatched: int = 0
     rows: set = field(default_factory=set)  # each logged event's topic, partition, offset, kind and index
     copies: set = field(default_factory=set)  # the same, and a unit that got it
     # The experiments that began under the first rules, and whether each was there before route started.
     unfolded: dict = field(default_factory=dict)
     cases: Counter = field(default_factory=Counter)  # which rules the run exercised
+
+    def counting(self, enrolment):
+        own = [self.by_segment[enrolment.declared.segment]] if enrolment.config.segments else []
+        return [self, *own]
 
 
 def may_be_refused(entry, deleted):
@@ -202,9 +231,9 @@ class _ShardReading:
                 ts = event.get("ts", max(int(row["arrival"]), own_mark))
                 demand(shard_of(unit, len(self.cluster.shard_logs)) == self.shard, "wrong shard", unit)
                 if isinstance(record, Exposures):
-                    is_marked = bool(record.packed_flags and record.flags[index] & EXCLUDED)
-                    self._check_mark(event, is_marked)
-                    self._decide(position, index, event, unit, (ts, arrival), is_marked)
+                    self._decide(
+                        position, index, event, unit, (ts, arrival), self._declared(event, record, index)
+                    )
                 else:
                     id_ = str(event["id"]) if "id" in event else None
                     value = Fraction(str(event.get("value", 1)))
@@ -239,14 +268,16 @@ class _ShardReading:
         name = epoch.experiment
         first = self.expected.epochs.setdefault((name, epoch.number), epoch)
         demand(first == epoch, "an epoch was repeated with other contents", first, epoch)
-        tickets = epoch.tickets
-        demand(tickets[0] > 0 and min(tickets) >= 0 and sum(tickets) == 10**9, "bad propensities", epoch)
+        for tickets in (epoch.tickets, *epoch.segment_tickets):
+            demand(tickets[0] > 0 and min(tickets) >= 0 and sum(tickets) == 10**9, "bad propensities", epoch)
+            demand([*map(bool, tickets)] == [*map(bool, epoch.tickets)], "a segment has other arms", epoch)
         last = self.current[name].number if name in self.current else -1
         demand(epoch.number <= last + 1, "a shard missed an epoch", epoch)
         if epoch.number <= last:
             return
         old, config = self.configs.get(name), epoch.config or self.configs[name]
-        run = run_of(config)
+        run, personal = run_of(config), len(segments_of(config)) * config.personalise
+        demand(len(epoch.segment_tickets) == personal, "segments' tickets are misplaced", epoch)
         if old and old.run != config.run:
             self._set_aside(position, old)
             if epoch.state == "stopped":
@@ -274,14 +305,33 @@ class _ShardReading:
     def _set_aside(self, position, config):
         run, reported = run_of(config), self.reports[-1][0] if self.reports else -1
         for each in self._enrolments_of(run) if run not in self.ended else ():
-            self.expected.unreported[run, each.epoch, each.arm] += each.position > reported
+            for counts in self.expected.counting(each):
+                counts.unreported[run, each.epoch, each.arm] += each.position > reported
         self.ended.setdefault(run, (position, self.watermark))
 
-    def _check_mark(self, exposure, is_marked):
-        """By the latest `exclude` that route knew."""
-        configs = [config for _, config in self.adopted if config.name == exposure["experiment"]]
-        marks = {has_excluded_attribute(exposure, config) for config in configs}
-        demand(is_marked in marks, "an exposure is excluded by no definition", exposure, is_marked)
+    def _declared(self, exposure, block, index):
+        """A row must hold what one definition reads, the latest that route knew, and nothing else."""
+        name = exposure["experiment"]
+        demand(name in self.current, "an exposure came before its experiment's first epoch", name)
+        is_excluded = bool(block.packed_flags and block.flags[index] & EXCLUDED)
+        from_last = block.packed_segments[index] if block.packed_segments else 0
+        numbers = block.covariates[index].tolist() if block.packed_covariates else []
+        logged = {column: number for column, number in enumerate(numbers) if not isnan(number)}
+        readings = [
+            (
+                has_excluded_attribute(exposure, config),
+                len(segments_of(config)) - 1 - segment_of(exposure, config),
+                {n: each for n, each in enumerate(covariates_of(exposure, config)) if each is not None},
+            )
+            for _, config in self.adopted
+            if config.name == name
+        ]
+        found = is_excluded, from_last, logged
+        demand(found in readings, "attributes were read by no definition", exposure, found)
+        config = self.configs[name]
+        metrics = (metric.name for metric in config.metrics if metric.name in config.covariates)
+        covariates = {metric: logged[column] for column, metric in enumerate(metrics) if column in logged}
+        return Declared(is_excluded, max(len(segments_of(config)) - 1 - from_last, 0), covariates)
 
     def _check_weights(self, epoch, config):
         if config.weights and epoch.state in ("running", "paused"):
@@ -373,20 +423,20 @@ class _ShardReading:
                 for index, event in zip(indices, events, strict=True):
                     yield index, event, entry, arrival
 
-    def _decide(self, position, index, event, unit, times, is_marked):
+    def _decide(self, position, index, event, unit, times, declared):
         id_, name = f"{self.shard}-{position}-{index}", event["experiment"]
-        demand(name in self.current, "an exposure came before its experiment's first epoch", name)
         epoch, config = self.current[name], self.configs[name]
         known, number, propensity = self.enrolled.get((run_of(config), unit)), epoch.number, None
-        reason, arm = self._answer(event, unit, known, is_marked)
+        reason, arm = self._answer(event, unit, known, declared)
         if reason == "new":
-            propensity = event.get("propensity", epoch.tickets[arm] / 10**9)
-            known = Enrolment(number, arm, propensity, *times, position, config, id_)
+            propensity = event.get("propensity", tickets_of(epoch, declared.segment)[arm] / 10**9)
+            known = Enrolment(number, arm, propensity, *times, position, config, id_, declared)
             self._enrol(unit, known)
         elif reason == "sticky":
             if config.is_external:
                 self._return(position, known, config.arms.index(event["arm"]), *times)
             number, propensity = known.epoch, known.propensity
+            self.expected.cases["came back in another segment"] += declared.segment != known.declared.segment
         self.expected.cases[reason] += 1
         self.expected.cases["external and not counted"] += config.is_external and propensity is None
         self.expected.decisions[id_] = {
@@ -403,7 +453,7 @@ class _ShardReading:
             self.expected.decisions[id_]["payload"] = json.loads(config.payloads[config.arms[arm]])
             self.expected.cases["payload"] += 1
 
-    def _answer(self, event, unit, known, is_marked):
+    def _answer(self, event, unit, known, declared):
         """Its reason and its arm."""
         name, cases = event["experiment"], self.expected.cases
         epoch, config = self.current[name], self.configs[name]
@@ -412,7 +462,9 @@ class _ShardReading:
             cases["routed for a deleted experiment"] += 1
             return "stopped", 0
         shown = config.arms.index(event["arm"]) if config.is_external else None
-        uncounted = epoch.shipped_arm if shown is None else shown
+        shipped = epoch.segment_arms[declared.segment] if epoch.segment_arms else epoch.shipped_arm
+        uncounted = shipped if shown is None else shown
+        cases["shipped its segment's arm"] += not known and uncounted == shipped != epoch.shipped_arm
         if epoch.state in ("stopped", "shipped"):
             return epoch.state, uncounted
         if epoch.state == "shipping":
@@ -429,24 +481,37 @@ class _ShardReading:
         if epoch.state == "paused":
             return "paused", uncounted
         layer = (config.layer.name, config.layer.range) if config.layer else ()
-        if setting := "attribute" if is_marked else left_out_by(name, unit, config.traffic, *layer):
+        if (
+            setting := "attribute"
+            if declared.is_excluded
+            else left_out_by(name, unit, config.traffic, *layer)
+        ):
             cases[f"excluded by {setting}"] += 1
             return "excluded", uncounted
-        return "new", draw(name, unit, epoch.tickets, config.run) if shown is None else shown
+        if shown is not None:
+            return "new", shown
+        arm = draw(name, unit, tickets_of(epoch, declared.segment), config.run)
+        cases["its segment's tickets decided"] += arm != draw(name, unit, epoch.tickets, config.run)
+        return "new", arm
 
     def _enrol(self, unit, enrolment):
         expected, config = self.expected, enrolment.config
         run, cell = run_of(config), (run_of(config), enrolment.epoch, enrolment.arm)
-        self.enrolled[run, unit] = enrolment
+        self.enrolled[run, unit] = expected.enrolments[enrolment.decision] = enrolment
         if config.is_external:  # nobody waits for its decision
             self._recall_outages(enrolment.position, enrolment)
-            expected.weighed[*cell, None].append((enrolment.propensity, 0))
         else:
             self.unconfirmed.append(enrolment)
-        expected.entered[cell] += 1
+        for counts in expected.counting(enrolment):
+            counts.entered[cell] += 1
+            if config.is_external:
+                counts.weighed[*cell, None].append((enrolment.propensity, 0))
         expected.arrivals[self.shard, run, enrolment.epoch].append(enrolment.arrival)
         expected.cases["drawn in a later run"] += config.run > 0
         expected.cases["drawn into an appended arm"] += 0 < config.first_arms <= enrolment.arm
+        expected.cases["personalised among appended arms"] += config.personalise and config.first_arms > 0
+        expected.cases["segmented with an appended metric"] += bool(config.segments and config.first_epochs)
+        expected.cases["external in a segment"] += bool(config.segments) and config.is_external
 
     def _recall_outages(self, position, enrolment):
         """They count for an external unit whether they were logged before its exposure or after."""
@@ -477,7 +542,8 @@ class _ShardReading:
         for (run, unit), enrolment in self.enrolled.items():
             name, (end_position, end_watermark) = run[0], self.ended.get(run, (FOREVER, FOREVER))
             self.expected.cases["open when a length of window was appended"] += bool(enrolment.gained)
-            for metric in enrolment.config.metrics:
+            closed = {}  # by metric id: its window and reward
+            for id_, metric in enumerate(enrolment.config.metrics):
                 window = Window(enrolment, metric)
                 cell = run, enrolment.epoch, enrolment.arm, metric.name
                 sent = [
@@ -493,8 +559,31 @@ class _ShardReading:
                 if window.closes > end_watermark:
                     self.expected.cases["window dropped"] += 1
                 else:
-                    self._close(cell, window, sent)
+                    closed[id_] = window, self._close(cell, window, sent)
+            self._add_terms(run, enrolment, closed)
         self.expected.unmatched += sum(not sent.matched for each in self.outcomes.values() for sent in each)
+
+    def _add_terms(self, run, enrolment, closed):
+        """For the covariates and ratios that the shard knew when each window closed."""
+        expected, declared = self.expected, enrolment.declared
+        for id_, (window, y) in closed.items():
+            config = next(then[run[0]] for _, then, watermark in self.reports if watermark >= window.closes)
+            terms, x = {}, declared.covariates.get(window.metric.name)
+            cell = run, enrolment.epoch, enrolment.arm, declared.segment
+            if window.metric.name in config.covariates:
+                known, x = int(x is not None), x or 0
+                terms[f"covariate{id_}"] = 1, known, x, x * x, y, known * y, x * y
+                expected.with_wild_values |= {(*cell, f"covariate{id_}")} if x == WILD else set()
+                expected.cases["closed with a covariate" if known else "closed without its covariate"] += 1
+            for index, ratio in enumerate(config.ratios):
+                if ratio.of == id_ and ratio.per in closed:
+                    _, per = closed[ratio.per]
+                    terms[f"ratio{index}"] = y, per, y * y, y * per, per * per
+                    expected.cases["closed with a ratio"] += bool(y and per)
+            for name, own in terms.items():
+                powers = range(3 if config.is_external else 1)
+                weighed = [term / enrolment.propensity**power for power in powers for term in own]
+                expected.terms[*cell, name].append(weighed)
 
     def _check_delay(self, window):
         """Against the time at which the decision really came out, which the engine never sees."""
@@ -516,14 +605,16 @@ class _ShardReading:
                 sent.experiment
             )
         reward, capped = window.reward(outcomes)
-        expected.closed[cell] += 1
-        expected.sums[cell] += reward
-        expected.squares[cell] += reward**2
-        expected.capped[cell] += capped
-        if window.enrolment.config.is_external:
-            expected.weighed[cell].append((window.enrolment.propensity, reward))
+        for counts in expected.counting(window.enrolment):
+            counts.closed[cell] += 1
+            counts.sums[cell] += reward
+            counts.squares[cell] += reward**2
+            counts.capped[cell] += capped
+            if window.enrolment.config.is_external:
+                counts.weighed[cell].append((window.enrolment.propensity, reward))
         expected.cases["capped"] += capped
         expected.cases["a metric's own window"] += window.metric.window_ms is not None
+        return reward
 
     def _sight(self, cell, window, outcomes, end_position):
         """An outcome is seen at the first report after it, its exposure and the upgrade, and is judged by the
@@ -561,8 +652,9 @@ class _ShardReading:
                 expected.counters[run, arm, metric, counter] += 1
                 expected.cases[f"sighted as {counter}"] += 1
         reward = window.capped(total)
-        expected.sighted_sums[cell] += reward
-        expected.sighted_squares[cell] += reward**2
+        for counts in expected.counting(enrolment):
+            counts.sighted_sums[cell] += reward
+            counts.sighted_squares[cell] += reward**2
         expected.cases["sighted after an upgrade"] += bool(reward) and since > enrolment.position
 
     def watermark_at(self, position):

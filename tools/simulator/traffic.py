@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
+from tools.simulator.attributes import WILD
 from tools.simulator.cluster import DAY_MS, GRAIN_MS, Entry
 from tools.simulator.operating import LONGEST_GRACE_MS, METRICS, Operator
 from tools.simulator.spellings import folded, uuid_in
@@ -25,6 +26,12 @@ ATTRIBUTES = [
     {"roles": ["buyer", "Staff"]},
     {"plan": "staff"},
 ]
+TRAITS = {
+    "platform": ["ios", "ios", " IOS", "android", "android", "web"],
+    "tier": [1, 1.0, "1", True, 2, "gold", [1], None],
+    "spend": [0, 1, 2.5, -3, 40, "7", "n/a", 1e300, WILD],
+    "email": ["ann@example.com"],  # which no experiment declares
+}
 
 
 class Traffic:
@@ -44,8 +51,9 @@ class Traffic:
         event = {"experiment": rng.choice(self._names()), "unit": self._unit()}
         if self._shown and rng.random() < self._return_rate:
             event["experiment"], event["unit"] = self._lately_shown()
-        if rng.random() < 0.2:
-            event["attributes"] = rng.choice(ATTRIBUTES)
+        if rng.random() < 0.9:
+            traits = {name: rng.choice(values) for name, values in TRAITS.items() if rng.random() < 0.8}
+            event["attributes"] = traits | (rng.choice(ATTRIBUTES) if rng.random() < 0.2 else {})
         return self._timed(self._with_its_arm(event))
 
     def outcome(self):
@@ -68,7 +76,8 @@ class Traffic:
     def track(self):
         """A record of the source's topic, and the events that it has to give."""
         rng, seen = self.rng, self.exposure()
-        seen.pop("attributes", None)
+        context = seen.get("attributes", {})
+        seen["attributes"] = {name: context[name] for name in ("platform", "spend") if name in context}
         kind, total = rng.choice(["page", "page", "seen", "order", "order", "both"]), rng.choice(VALUES)
         user, visitor = rng.choice([None, self._unit()]), seen["unit"]
         if "arm" in seen and kind in ("seen", "both"):
@@ -83,6 +92,7 @@ class Traffic:
             "message": common["id"],
             "user": user,
             "anon": visitor,
+            "context": context,
         }
         record["about"] = "anything" if kind == "page" else {"test": seen["experiment"], "sum": total}
         record |= {"arm": seen["arm"], "p": seen["propensity"]} if kind == "shown" else {}

@@ -84,7 +84,7 @@ def _keep(
 
 
 @inlined
-def _first_row(covariates: Rows, low: int, unit: int) -> int:
+def first_row(covariates: Rows, low: int, unit: int) -> int:
     """From `low` on, the first that is not of an earlier unit."""
     high = min(low + _NEAR_ROWS, len(covariates))
     if high < len(covariates) and covariates[high]["unit"] < unit:
@@ -98,7 +98,7 @@ def _first_row(covariates: Rows, low: int, unit: int) -> int:
 @compiled
 def _look_up(covariates: Rows, units: Integers, slot: int, metric: int) -> tuple[Floats, Floats]:
     values, sample, count = np.full(len(units), np.nan), np.empty(_SAMPLE), 0
-    at = _first_row(covariates, 0, units[0])
+    at = first_row(covariates, 0, units[0])
     for place in range(at, min(at + _SAMPLE_ROWS, len(covariates))):
         if (
             count < _SAMPLE
@@ -108,7 +108,7 @@ def _look_up(covariates: Rows, units: Integers, slot: int, metric: int) -> tuple
             sample[count] = covariates[place]["value"]
             count += 1
     for number in range(len(units)):
-        place = at = _first_row(covariates, at, units[number])
+        place = at = first_row(covariates, at, units[number])
         while place < len(covariates) and covariates[place]["unit"] == units[number]:
             if covariates[place]["metric"] == metric:
                 values[number] = covariates[place]["value"]

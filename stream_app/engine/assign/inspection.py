@@ -7,7 +7,7 @@ from stream_app.engine.assign.decisions import SHIPPED, STOPPED
 from stream_app.engine.assign.fates import patience_ms
 from stream_app.engine.assign.trace import DRAW, Closed, Trace, TracedShard
 from stream_app.engine.hashing import metric_keys
-from stream_app.engine.log.records import NEVER_MS, RESPELT, Rows
+from stream_app.engine.log.records import NEVER_MS, RESPELT, Exposures, Rows
 
 # `ts` is its exposure's, to the second, or 0 under the first rules.
 KEPT_UNIT = np.dtype([("key", "<u8"), ("serial", "<i8"), ("ts", "<i8"), ("epoch_arm", "<i8"), *DRAW.descr])
@@ -34,6 +34,15 @@ class InspectedShard(TracedShard):
 
     def is_shipping(self, experiment: int) -> bool:
         return bool(self.experiments.rows["reason"][experiment] == SHIPPED) and not self.has_ended(experiment)
+
+    def ships_by_segment(self, experiment: int) -> bool:
+        row = self.experiments.rows[experiment]
+        return len(set(row["fixed_arm"][: row["segments"]].tolist())) > 1
+
+    def segment_of_row(self, experiment: int, block: Exposures, row: int) -> int:
+        """That of the exposure itself, which a unit that was drawn before does not take."""
+        back = int(block.segments[row]) if block.packed_segments else 0
+        return max(self.configs[experiment].segment_count - 1 - back, 0)
 
     def place_in_traffic(self, experiment: int, key: int) -> tuple[int, range]:
         """A unit's point, and those that take part."""
@@ -88,9 +97,15 @@ class InspectedShard(TracedShard):
         return self.outcomes.rows["ts"][self.outcomes.size - count :]
 
     def tickets_beside(self, unit: Rows) -> list[int]:
-        """Of every arm, in the epoch that drew this kept unit."""
+        """Of every arm, in the epoch and any segment that drew this kept unit."""
         first, arms = unit["epoch_arm"] - unit["arm"], len(self.configs[unit["experiment"]].arms)
         return list(map(int, self.epoch_arms.rows["tickets"][first:][:arms]))
+
+    def personal_segment(self, unit: Rows) -> int:
+        """Of a kept unit of a personalised experiment: the one by whose tickets it was drawn."""
+        earlier = self.epoch_arms.rows[: unit["epoch_arm"]]
+        alike = (earlier["experiment"] == unit["experiment"]) & (earlier["epoch"] == unit["epoch"])
+        return int(np.count_nonzero(alike & (earlier["arm"] == unit["arm"])))
 
     def close_everything(self) -> list[Closed]:
         """What would count if nothing more came. The shard is of no use afterwards."""

@@ -8,13 +8,14 @@ import numpy as np
 
 from stream_app.engine.assign import tables
 from stream_app.engine.assign.attribution import Attribution, Rewards
+from stream_app.engine.assign.covariates import first_row
 from stream_app.engine.assign.fates import Fate, added_s, decided_from
 from stream_app.engine.assign.shard import Output, Shard
 from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import NEVER_MS, Exposures, Outcomes, Rows, ShardRecord
 from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.texts import Integers
-from stream_app.model.config import ExperimentConfig
+from stream_app.model.config import MAX_COVARIATES, ExperimentConfig
 
 # `experiment` is an index into the shard's `configs`; `arm` and `metric` are ids.
 DRAW = np.dtype([("epoch", "<u4"), ("tickets", "<u4"), ("experiment", "<u2"), ("arm", "<u2")])
@@ -36,6 +37,9 @@ UNIT = np.dtype(
         ("segment", "<u2"),
         ("leads", "?"),
         ("is_empty", "?"),  # all metrics of its length were appended after the unit was drawn
+        ("covariate_count", "<u1"),  # so many of the next two are in use
+        ("covariate_of", "<u1", (MAX_COVARIATES,)),  # their metrics
+        ("covariates", "<f4", (MAX_COVARIATES,)),
     ]
 )
 # An outcome is named by its block's position and its row.
@@ -128,9 +132,11 @@ class TracedShard(Shard):
         return self.windows.rows.compress(self.windows.rows["close_at"] != NEVER_MS)
 
     def _units_of(self, windows: Rows) -> Rows:
-        described = np.empty(len(windows), UNIT)
+        described = np.zeros(len(windows), UNIT)
         stores = self.units.store, self.epoch_arms.store, self.experiments.store, self._serials.store
         _describe(windows, *stores, described)
+        if self.covariates.size:
+            _add_covariates(windows, self.covariates.rows, described)
         return described
 
 
@@ -139,6 +145,19 @@ def _outcomes_of(held: Rows) -> Rows:
     outcomes["position"], outcomes["row"] = np.divmod(held["place"], 1 << tables.PLACE_BITS)
     outcomes["arrival"] = held["arrival"]
     return outcomes
+
+
+@compiled
+def _add_covariates(windows: Rows, covariates: Rows, described: Rows) -> None:
+    at = 0
+    for number in range(len(windows)):
+        out, unit = described[number], windows[number]["unit"]
+        place = at = first_row(covariates, at, unit)
+        while place < len(covariates) and covariates[place]["unit"] == unit:
+            out["covariate_of"][place - at] = covariates[place]["metric"]
+            out["covariates"][place - at] = covariates[place]["value"]
+            place += 1
+        out["covariate_count"] = place - at
 
 
 @compiled
