@@ -165,6 +165,8 @@ def test_a_file_that_is_not_parquet_is_refused_even_with_its_checksum(archive, n
 def changed(value, kind):
     if kind == pa.string():
         return (value or "") + "x"
+    if pa.types.is_map(kind):
+        return [*(value or []), ("revenue", 1)]
     return not value if kind == pa.bool_() else (value or 0) + 1
 
 

@@ -17,11 +17,12 @@ from stream_app.engine.log.records import Delete, Restart
 from stream_app.errors import ArmstreamError
 from tests.audit.archived import rows_of
 from tests.audit.test_faulty_runs import logs_of
+from tools.simulator.attributes import segments_of
 from tools.simulator.oracle import expect
 from tools.simulator.simulation import Simulation
 from tools.simulator.spellings import folded
 from tools.support.points import TICKETS, left_out_by, point, ticket
-from tools.support.queries import status_totals, table_totals
+from tools.support.queries import segment_totals, status_totals, table_totals
 from tools.support.rig import REVENUE, T0, Rig, design
 
 UNITS = [f"u{number}" for number in range(200)]
@@ -157,6 +158,8 @@ def account_for(seed, archive, explained_a_reason=EXPLAINED_A_REASON):
     assert (report.difference, report.counts.decisions.matched) == (None, len(expected.decisions))
     wanted = status_totals(report.experiments)
     assert table_totals(archive, wanted).items() >= wanted.items()
+    wanted = segment_totals(report.experiments)
+    assert table_totals(archive, wanted, by_segment=True).items() >= wanted.items()
     rows = {row["id"]: row for row in rows_of(archive, "decisions")}
     by_unit, chosen = defaultdict(list), defaultdict(dict)
     for id_, decision in expected.decisions.items():
@@ -173,6 +176,11 @@ def account_for(seed, archive, explained_a_reason=EXPLAINED_A_REASON):
         story = explain(logs, name, unit, run=run)
         assert json.loads(msgspec.json.encode(story.decisions)) == by_unit[name, run, unit]
         assert all(decision.arm in "".join(story_lines(story)) for decision in story.decisions)
+        if story.draw:
+            drawn = expected.enrolments[story.draw.decision]
+            parts = {f"{name}={value}" for name, value in (story.draw.segment or {}).items()}
+            assert parts == segments_of(drawn.config)[drawn.declared.segment]
+            assert story.draw.covariates == drawn.declared.covariates
         causes = {cause.decision: cause.kind for cause in story.causes}
         assert all(decision.id in causes for decision in story.decisions if decision.reason == "excluded")
         seen.update([*(decision.reason for decision in story.decisions), *causes.values()])

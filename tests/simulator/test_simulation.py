@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from stream_app.engine.assign import designs, inputs, snapshots
 from stream_app.engine.assign import stage as assign_stage
 from stream_app.engine.assign.decisions import REPEAT
+from stream_app.engine.assign.shard import Shard
 from stream_app.engine.assign.tables import SEGMENT_ROWS
 from stream_app.engine.learn import learning as learn
 from stream_app.engine.learn import stage as learn_stage
@@ -61,6 +62,10 @@ EXERCISED = {
     *(f"excluded by {setting}" for setting in ("attribute", "traffic", "layer")),
     *("drawn in a later run", "drawn into an appended arm", "open when a length of window was appended"),
     *("refused for a deleted experiment", "routed for a deleted experiment"),
+    *("its segment's tickets decided", "came back in another segment", "shipped its segment's arm"),
+    *("external in a segment", "personalised among appended arms", "segmented with an appended metric"),
+    *("closed with a covariate", "closed without its covariate", "closed with a ratio"),
+    *("changed covariates", "changed ratios"),
 }
 
 
@@ -89,13 +94,24 @@ def skip_a_row(patch):
     patch.setattr(Topic, "fetch", fetch_all_but_one)
 
 
-def forget_arms_on_recovery(patch):
+def forget_on_recovery(column_of):
     def recover(number, stored):
         durable = snapshots.DurableShard(number, stored)
-        durable.shard.units.heads[:] = 0
+        column_of(durable.shard)[:] = 0
         return durable
 
-    patch.setattr(assign_stage, "DurableShard", recover)
+    return lambda patch: patch.setattr(assign_stage, "DurableShard", recover)
+
+
+def draw_all_segments_alike(patch):
+    adopt = Shard._adopt
+    patch.setattr(
+        Shard,
+        "_adopt",
+        lambda self, slot, epoch: adopt(
+            self, slot, replace(epoch, segment_tickets=[epoch.tickets] * len(epoch.segment_tickets))
+        ),
+    )
 
 
 def keep_shards_whose_output_was_lost(patch):
@@ -192,7 +208,13 @@ def have_shards_overlook(**setting):
     [
         (count_repeated_tallies, "results for entered differ|an epoch was repeated"),
         (skip_a_row, "a row was lost"),
-        (forget_arms_on_recovery, "decisions differ|repeated with other"),
+        (forget_on_recovery(lambda shard: shard.units.heads), "decisions differ|repeated with other"),
+        (forget_on_recovery(lambda shard: shard.windows.rows["segment"]), "in segment|tallies|other arms"),
+        (
+            forget_on_recovery(lambda shard: shard.covariates.rows["value"]),
+            "a covariate or|repeated with other",
+        ),
+        (draw_all_segments_alike, "decisions differ"),
         (overlook_a_slow_acknowledgement, "a late decision cost"),
         (confirm_what_is_not_published, "a late decision cost"),
         (take_any_fetch_for_the_end, "wrong arrival"),

@@ -9,6 +9,7 @@ from fractions import Fraction
 
 import pytest
 
+from stream_app.engine.log.cells import ENTERED, SUMS
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.framing import Kind, kind_of
 from stream_app.engine.log.records import Epochs, Save
@@ -71,6 +72,17 @@ def results_of(rows):
     return by_arm(entered, rows), by_arm(sums, rows)
 
 
+def check_segments(run, row, expected):
+    for segment, numbers in enumerate(row.by_segment().tolist() if row.config.segments else ()):
+        entered, sums, wanted = Counter(), Counter(), expected.by_segment[segment]
+        for arm, cells in enumerate(numbers):
+            entered[run, 0, arm] = cells[ENTERED]
+            for metric, steps in zip(row.config.metrics, cells[SUMS], strict=True):
+                sums[run, 0, arm, metric.name] = steps / Fraction(metric.steps_per_unit)
+        assert by_arm(entered, [run]) == by_arm(wanted.entered, [run])
+        assert by_arm(sums, [run]) == by_arm(wanted.sums, [run])
+
+
 def cut_if_possible(logs):
     for position in reversed(logs.indices("tally", Save)):
         try:
@@ -103,6 +115,7 @@ def check_moment(earlier, cluster, is_cut, parts, folder):
         assert results_of(rows) == (by_arm(expected.entered, rows), by_arm(expected.sums, rows))
         for run, row in rows.items():
             assert (row.late, row.crossed) == (expected.late[run], expected.in_two_arms[run])
+            check_segments(run, row, expected)
         assert table.checkpoint.unmatched == expected.unmatched
         live = {
             run: row.config

@@ -104,9 +104,8 @@ class Experiments:
         if own.is_live:
             own.config = config
         elif old.rules == RULES:
-            own.config = replace(
-                old, payloads={a: text for a, text in config.payloads.items() if a in old.arms}
-            )
+            payloads = {arm: text for arm, text in config.payloads.items() if arm in old.arms}
+            own.config = replace(old, payloads=payloads, ends_ms=config.ends_ms)
         fields = "arms", "metrics", "traffic", "layer", "overrides", "exclude", "payloads", "ends_ms"
         fields += "covariates", "ratios"
         return [f"changed {each}" for each in fields if getattr(old, each) != getattr(own.config, each)]
