@@ -4,13 +4,27 @@ import argparse
 import sys
 import traceback
 from collections import Counter
+from dataclasses import replace
+from unittest.mock import patch
 
+import numpy as np
+
+from stream_app.stats.segment_learner import PersonalLearner
 from tools.simulator.checker import check
 from tools.simulator.simulation import Simulation
 
 STEPS = 1_200
 
 
+def _tilted(learner, allocate=PersonalLearner.allocate):
+    """A run has too few units to part the segments' propensities, so each is made to favour another arm."""
+    allocation = allocate(learner)
+    segments, arms = allocation.by_segment.shape
+    weights = allocation.by_segment * (1 + 3 * np.eye(arms)[np.arange(segments) % arms])
+    return replace(allocation, by_segment=weights / weights.sum(axis=1, keepdims=True))
+
+
+@patch.object(PersonalLearner, "allocate", _tilted)
 def run_seed(seed, steps=STEPS):
     """The faults that were injected and the rules that were exercised. A failure names the seed."""
     try:
