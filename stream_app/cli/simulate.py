@@ -10,9 +10,10 @@ from stream_app.cli.options import AsJson
 from stream_app.cli.output import console, print_json
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import DEFAULT_TOLERANCE
+from stream_app.model.segments import OTHER
 
 if TYPE_CHECKING:
-    from stream_app.simulation import Study
+    from stream_app.simulation import SegmentStudy, Study
 
 FRONTIER_DECAYS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.6, 1.0)
 RewardKind = Literal["bernoulli", "gaussian", "revenue"]
@@ -20,6 +21,10 @@ RewardKind = Literal["bernoulli", "gaussian", "revenue"]
 
 def _in_calendar(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Calendar time")
+
+
+def _of_attributes(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Segments and a covariate")
 
 
 def simulate(
@@ -55,6 +60,16 @@ def simulate(
     watched: Annotated[
         str | None, typer.Option(help="Each arm's rate of something bad, such as refunds: 0.01,0.012.")
     ] = None,
+    segment: Annotated[
+        list[str] | None,
+        _of_attributes("SHARE:MEANS, such as 0.3:0.05,0.04. Repeat it for more; the rest have --means."),
+    ] = None,
+    personalise: Annotated[
+        bool, _of_attributes("First run exp3eg with propensities for each segment.", "--personalise")
+    ] = False,
+    covariate: Annotated[
+        float, _of_attributes("Its R squared: the share of the rewards' variance that it explains.")
+    ] = 0.0,
     units_per_day: Annotated[
         float | None, _in_calendar("New units a day. Give two of this, --days and --units.")
     ] = None,
@@ -90,6 +105,7 @@ def simulate(
     from stream_app.stats.learner import Learner, Scale
 
     arm_means, changes = _numbers("means", means), _changes(change or [])
+    segments = [_with_means("segment", text, "share", "0.3") for text in segment or []]
     names = list(dict.fromkeys(name.strip().lower() for name in ",".join(policy or ["exp3eg"]).split(",")))
     # Refuse what is wrong before the first long study, not after it.
     for name in names:
@@ -101,15 +117,16 @@ def simulate(
         "gaussian": simulation.Gaussian(deviation),
         "revenue": simulation.Revenue(median_order, cap),
     }
-    designs = [(name, exploration_decay) for name in names]
+    compared = [("exp3eg", True)] * personalise + [(name, False) for name in names]
+    designs = [(each, exploration_decay) for each in compared]
     if frontier or plot:
-        designs += [(names[0], decay) for decay in FRONTIER_DECAYS]
+        designs += [(compared[0], decay) for decay in FRONTIER_DECAYS]
 
     results: list[Study] = []
     terminal = Console(stderr=True)
     with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
         task = bar.add_task("Simulating", total=len(designs))
-        for name, decay in designs:
+        for (name, is_personalised), decay in designs:
             study = simulation.simulate(
                 arm_means,
                 units,
@@ -124,6 +141,9 @@ def simulate(
                 tolerance=tolerance,
                 better=better,
                 watched=None if watched is None else _numbers("watched", watched),
+                segments=segments,
+                personalise=is_personalised,
+                covariate=covariate,
                 units_per_day=units_per_day,
                 days=days,
                 window=window,
@@ -136,13 +156,15 @@ def simulate(
                 progress=lambda done: bar.update(task, completed=len(results) + done),
             )
             results.append(study)
-    studies, sweep = results[: len(names)], results[len(names) :]
+    studies, sweep = results[: len(compared)], results[len(compared) :]
 
     if as_json:
         lists = {"studies": [s.figures() for s in studies], "frontier": [s.figures() for s in sweep]}
         print_json(studies[0].figures() | lists)
     else:
         _print_table(results if frontier else studies)
+        for study in studies if segments else ():
+            _print_segments(study)
     if plot:
         from stream_app.simulation import plots
 
@@ -156,19 +178,24 @@ def _numbers(name: str, text: str) -> list[float]:
         raise ArmstreamError(f"{name} is {text!r}; write numbers with commas, such as 0.03,0.04") from None
 
 
+def _with_means(name: str, text: str, what: str, example: str) -> tuple[float, list[float]]:
+    try:
+        spelled, means = text.split(":")
+        number = float(spelled)
+    except ValueError:
+        raise ArmstreamError(
+            f"{name} is {text!r}; write a {what} and the means, such as {example}:0.05,0.04"
+        ) from None
+    return number, _numbers(f"the {name} at {what} {number:g}", means)
+
+
 def _changes(texts: Sequence[str]) -> dict[float, Sequence[float]]:
     changes: dict[float, Sequence[float]] = {}
     for text in texts:
-        try:
-            spelled, means = text.split(":")
-            day = float(spelled)
-        except ValueError:
-            raise ArmstreamError(
-                f"change is {text!r}; write a day and the means, such as 8:0.05,0.04"
-            ) from None
+        day, means = _with_means("change", text, "day", "8")
         if day in changes:
             raise ArmstreamError(f"day {day:g} has two changes")
-        changes[day] = _numbers(f"the change on day {day:g}", means)
+        changes[day] = means
     return changes
 
 
@@ -178,7 +205,7 @@ def _print_table(studies: Sequence["Study"]) -> None:
     first, rows = studies[0], [_cells(study) for study in studies]
     view = table(["policy"], list(rows[0]))
     for study, cells in zip(studies, rows, strict=True):
-        view.add_row(study.policy, *cells.values())
+        view.add_row(study.label, *cells.values())
     size = f"{first.runs:,} runs of {first.units:,} units" + (
         f" in {first.days:g} days" if first.days else ""
     )
@@ -189,17 +216,38 @@ def _print_table(studies: Sequence["Study"]) -> None:
             decay = (
                 f" at {study.exploration_decay:g}" if len({s.exploration_decay for s in studies}) > 1 else ""
             )
-            console().print(f"{study.policy}{decay}: {'; '.join(events)}.")
+            console().print(f"{study.label}{decay}: {'; '.join(events)}.")
+
+
+def _print_segments(study: "Study") -> None:
+    from stream_app.views.terminal import table
+
+    rows = [
+        {"share": f"{own.share:.3g}", "regret": f"{own.regret:,.1f}", "+/-": f"{own.half_width:.3g}"}
+        | _winner_cells(own)
+        for own in study.segments
+    ]
+    view = table(["segment"], list(rows[0]))
+    for name, cells in zip([*map(str, range(1, len(rows))), OTHER], rows, strict=True):
+        view.add_row(name, *cells.values())
+    missed = f"an interval of some segment missed in {study.segment_miscoverage:.1%} of runs"
+    console().print(f"\nBy segment, {study.label}: {missed}.")
+    console().print(view)
 
 
 def _cells(study: "Study") -> dict[str, str]:
-    winner_at = f"{study.units_to_winner:,.0f}" if study.units_to_winner else "none"
     return {
         "decay": f"{study.exploration_decay:g}",
         "regret": f"{study.regret:,.1f}",
         "error": f"{study.max_pair_error:.3g}",
         "+/-": f"{study.half_width:.3g}",
         "missed": f"{study.miscoverage:.1%}",
+    } | _winner_cells(study)
+
+
+def _winner_cells(study: "Study | SegmentStudy") -> dict[str, str]:
+    winner_at = f"{study.units_to_winner:,.0f}" if study.units_to_winner else "none"
+    return {
         "winner at": _day(study.days_to_winner) if study.days_to_winner else winner_at,
         "named": f"{study.winner_rate:.0%}",
         "wrong": f"{study.wrong_winner_rate:.1%}",

@@ -420,6 +420,12 @@ def _with_segments(config: ExperimentConfig, given: ExperimentTable) -> Experime
     )
     if config.personalise and not config.segments:
         raise ArmstreamError('personalise needs segments, such as segments = { platform = ["ios", "web"] }')
+    check_segments(config)
+    return config
+
+
+def check_segments(config: ExperimentConfig) -> None:
+    """Against the rest of the design."""
     if config.personalise and config.policy != POLICY_NAMES[0]:
         raise ArmstreamError(f"personalise needs the default policy, not {config.policy!r}")
     arms, metrics = len(config.arms), len(config.reported)
@@ -429,7 +435,6 @@ def _with_segments(config: ExperimentConfig, given: ExperimentTable) -> Experime
             f"segments makes {config.segment_count} segments; with {arms} arms and {metrics} "
             f"metric{'s' * (metrics > 1)} the limit is {most}"
         )
-    return config
 
 
 def _with_covariates(config: ExperimentConfig, given: ExperimentTable) -> ExperimentConfig:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stream_app.simulation.covariate import extras_of
 from stream_app.simulation.driver import Batch, Driver, Standing
 from stream_app.simulation.rewards import Bernoulli
 from stream_app.simulation.world import World
@@ -14,7 +15,7 @@ from stream_app.stats.arrays import Floats, Ints, ratio
 
 
 class Step(NamedTuple):
-    """As things stand at its end."""
+    """As things stand at its end. Any segments are an axis before that of the arms."""
 
     units: Ints  # assigned so far
     end_ms: int
@@ -34,7 +35,7 @@ class _Open:
     means: Floats
     hidden: Ints  # the units whose delay has not passed
     share_seen: Floats | float = 0.0
-    totals: Floats | float = 0.0  # [2, runs, M, K]: the sums and squares of the others
+    totals: Floats | float = 0.0  # what `_draw` gave for the others
 
 
 def play(
@@ -49,7 +50,10 @@ def play(
     for step in range(world.epochs):
         due, now_ms = world.units_by(step), world.end_ms(step)
         propensities, means = driver.propensities, world.means_at(step)
-        counts = rng.multinomial(due - assigned, propensities)
+        units = due - assigned
+        if world.segments:
+            units = rng.multinomial(units, world.segments.shares, len(propensities))
+        counts = rng.multinomial(units, propensities)
         assigned, closed = due, max(closed, world.closed_by(step))
         if counts.any():
             batch = driver.enter(Batch(world.end_ms(step - 1), now_ms, propensities, counts.astype(float)))
@@ -57,9 +61,11 @@ def play(
         while waiting and waiting[0].step < closed:
             oldest = waiting.popleft()
             last = _draw(world, rng, oldest.hidden, oldest.means)
-            driver.sight(oldest.batch, *last)
-            sums, squares = oldest.totals + last
-            driver.close(oldest.batch, sums, squares, now_ms)
+            driver.sight(oldest.batch, *last[:2])
+            totals, batch = oldest.totals + last, oldest.batch
+            if world.flag:
+                batch = batch._replace(extras=extras_of(batch.counts, *totals[[0, 2, 3], ..., 0, :]))
+            driver.close(batch, totals[0], totals[1], now_ms)
             on_close(oldest.means)
         if waiting and driver.sees_open_windows:
             _reveal(world, driver, rng, list(waiting), step)
@@ -74,17 +80,19 @@ def _reveal(world: World, driver: Driver, rng: np.random.Generator, waiting: lis
         return
     before = np.array([each.share_seen + np.zeros(shares.shape[-1]) for each in waiting])
     chances = np.clip(ratio(shares - before, 1 - before), 0, 1)
-    counts = rng.binomial(np.array([each.hidden for each in waiting]), chances[:, None])
+    hidden = np.array([each.hidden for each in waiting])
+    counts = rng.binomial(hidden, np.expand_dims(chances, tuple(range(1, hidden.ndim - 1))))
     drawn = _draw(world, rng, counts, np.array([each.means for each in waiting])[:, None])
     for index, each in enumerate(waiting):
         each.hidden, each.share_seen = each.hidden - counts[index], shares[index]
         each.totals = each.totals + drawn[:, index]
-        driver.sight(each.batch, *drawn[:, index])
+        driver.sight(each.batch, *drawn[:2, index])
 
 
 def _draw(world: World, rng: np.random.Generator, counts: Ints, means: Floats) -> Floats:
-    """[2, ..., M, K]: the sums and the squares."""
-    metrics = [world.rewards.draw(rng, counts, means)]
+    """[2, ..., M, K]: the sums and the squares. With a covariate, two more follow for the first metric."""
+    metrics = [(world.flag or world.rewards).draw(rng, counts, means)]
     if world.watched is not None:
-        metrics.append(Bernoulli().draw(rng, counts, world.watched))
+        watched = Bernoulli().draw(rng, counts, world.watched)
+        metrics.append((*watched, *np.zeros_like(metrics[0][2:])))
     return np.stack(metrics, axis=-2)

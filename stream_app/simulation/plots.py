@@ -22,7 +22,7 @@ def draw(studies: Sequence[Study], frontier: Sequence[Study]) -> Figure:
     top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     regret, error, trade_off = top.subplots(1, 3)
     for study in studies:
-        regret.plot(study.curves.units, study.curves.regret, label=study.policy)
+        regret.plot(study.curves.units, study.curves.regret, label=study.label)
         error.plot(study.curves.units, study.curves.max_pair_error)
         trade_off.plot(study.regret, study.max_pair_error, "o", zorder=3)
     _label(regret, "Regret", "mean reward lost")
@@ -71,7 +71,7 @@ def _label(axes: Axes, title: str, quantity: str) -> None:
 
 def _draw_frontier(axes: Axes, frontier: Sequence[Study]) -> None:
     regrets, errors = [s.regret for s in frontier], [s.max_pair_error for s in frontier]
-    axes.plot(regrets, errors, ".-", color="grey", label=f"{frontier[0].policy}, by exploration_decay")
+    axes.plot(regrets, errors, ".-", color="grey", label=f"{frontier[0].label}, by exploration_decay")
     for study, regret, error in zip(frontier, regrets, errors, strict=True):
         axes.annotate(
             f"{study.exploration_decay:g}", (regret, error), (5, 4), textcoords="offset points", fontsize=8
@@ -91,5 +91,5 @@ def _draw_allocation(axes: Axes, study: Study) -> None:
         labels=[f"{mean:g}" for mean in study.means],
         colors=[colormaps["viridis"](0.9 * arm / (arms - 1)) for arm in range(arms)],
     )
-    _label(axes, f"Allocation: {study.policy}", "mean propensity")
+    _label(axes, f"Allocation: {study.label}", "mean propensity")
     axes.margins(0)

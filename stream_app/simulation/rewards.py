@@ -13,6 +13,12 @@ from stream_app.stats.evidence import Scale
 
 
 class Rewards(Protocol):
+    @property
+    def greatest_mean(self) -> float: ...
+
+    def variance(self, means: Floats) -> Floats:
+        """Of one reward."""
+
     def scale(self, least_mean: float, greatest_mean: float) -> Scale:
         """The metric's range. Refuses means that this distribution cannot have."""
 
@@ -24,8 +30,13 @@ class Rewards(Protocol):
 class Bernoulli:
     """Conversions. An arm's mean is its conversion rate."""
 
+    greatest_mean = 1.0
+
+    def variance(self, means: Floats) -> Floats:
+        return means * (1 - means)
+
     def scale(self, least_mean: float, greatest_mean: float) -> Scale:
-        _check_means(least_mean, greatest_mean, 1)
+        _check_means(least_mean, greatest_mean, self.greatest_mean)
         return Scale()
 
     def draw(self, rng: np.random.Generator, counts: Ints, means: Floats) -> tuple[Floats, Floats]:
@@ -38,6 +49,10 @@ class Gaussian:
     """Normal rewards. The metric's range reaches six standard deviations past the extreme means."""
 
     deviation: float | Floats = 1.0
+    greatest_mean = np.inf
+
+    def variance(self, means: Floats) -> Floats:
+        return np.zeros_like(means) + self.deviation**2
 
     def scale(self, least_mean: float, greatest_mean: float) -> Scale:
         if not 1e-12 <= np.min(self.deviation) <= np.max(self.deviation) <= 1e12:
@@ -61,19 +76,27 @@ class Revenue:
     median_order: float = 30.0
     cap: float = 500.0
 
+    @property
+    def greatest_mean(self) -> float:
+        prices, chances = self._orders
+        return float(prices @ chances)
+
+    def variance(self, means: Floats) -> Floats:
+        prices, chances = self._orders
+        return means * (float(prices**2 @ chances) / self.greatest_mean - means)
+
     def scale(self, least_mean: float, greatest_mean: float) -> Scale:
         if not 1e-12 <= self.median_order < self.cap <= 1e12:
             raise ArmstreamError(
                 f"median_order is {self.median_order} and cap is {self.cap}; "
                 "they must satisfy 0 < median_order < cap <= 1e12"
             )
-        prices, chances = self._orders
-        _check_means(least_mean, greatest_mean, float(prices @ chances))
+        _check_means(least_mean, greatest_mean, self.greatest_mean)
         return Scale(0, self.cap)
 
     def draw(self, rng: np.random.Generator, counts: Ints, means: Floats) -> tuple[Floats, Floats]:
         prices, chances = self._orders
-        orders = rng.multinomial(rng.binomial(counts, means / (prices @ chances)), chances)
+        orders = rng.multinomial(rng.binomial(counts, means / self.greatest_mean), chances)
         return orders @ prices, orders @ prices**2
 
     @cached_property

@@ -1,7 +1,7 @@
 """Many runs of one design, summed up."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import count
 from typing import Any
 
@@ -13,6 +13,7 @@ from stream_app.simulation.calendar import MAX_UNITS, Calendar, CalendarWorld, c
 from stream_app.simulation.driver import LiveDriver
 from stream_app.simulation.rewards import Bernoulli, Rewards
 from stream_app.simulation.scoring import Scores, score
+from stream_app.simulation.segments import Segments
 from stream_app.simulation.verdicts import time_by
 from stream_app.simulation.world import World
 from stream_app.stats.arrays import Floats
@@ -20,7 +21,7 @@ from stream_app.stats.capacity import MAX_COHORTS
 from stream_app.stats.policies.base import MAX_ARMS
 
 DEFAULT_EPOCHS = 200
-MAX_WORK = 10**11  # runs x epochs x arms^2; a core does some 10^6 a second
+MAX_WORK = 10**11  # runs x epochs x arms^2 x any segments; a core does some 10^6 a second
 
 # Runs go in batches whose arrays stay in the processor's cache, and whose open units fit in memory.
 _BATCH_PAIRS = 8_000
@@ -39,13 +40,28 @@ class Curves:
 
 
 @dataclass(frozen=True)
+class SegmentStudy:
+    """One segment's part of a study, whose fields of the same names it follows."""
+
+    share: float
+    means: tuple[float, ...]
+    regret: float
+    half_width: float
+    units_to_winner: float | None  # of all segments together
+    days_to_winner: float | None
+    winner_rate: float
+    wrong_winner_rate: float
+
+
+@dataclass(frozen=True)
 class Study:
     policy: str
+    personalise: bool
     exploration_decay: float
-    means: tuple[float, ...]
+    means: tuple[float, ...]  # of all segments together
     units: int
     runs: int
-    regret: float  # mean reward lost against giving every unit the best arm of the moment
+    regret: float  # mean reward lost against giving every unit the best arm of the moment and of its segment
     even_split_regret: float
     max_pair_error: float  # the worst pair's mean absolute error at the end
     half_width: float  # of the widest interval at the end, in the median run
@@ -64,11 +80,17 @@ class Study:
     days_to_withdrawal: float | None
     days_to_good_enough: float | None
     days_to_alarm: float | None
+    segments: tuple[SegmentStudy, ...]  # as they were given, and then the rest of the traffic
+    segment_miscoverage: float | None  # runs in which any segment's interval ever missed; None without any
     curves: Curves = field(repr=False, compare=False)
+
+    @property
+    def label(self) -> str:
+        return "personalised" if self.personalise else self.policy
 
     def figures(self) -> dict[str, object]:
         """Everything but the curves."""
-        return {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name != "curves"}
+        return {name: value for name, value in asdict(self).items() if name != "curves"}
 
 
 def simulate(
@@ -86,6 +108,9 @@ def simulate(
     rewards: Rewards = Bernoulli(),  # noqa: B008 (frozen)
     better: str = "higher",
     watched: Sequence[float] | None = None,
+    segments: Sequence[tuple[float, Sequence[float]]] = (),
+    personalise: bool = False,
+    covariate: float = 0.0,
     units_per_day: float | None = None,
     days: float | None = None,
     window: str | None = None,
@@ -105,6 +130,9 @@ def simulate(
     With `units` alone there is no cycle. Propensities change `epochs` times: 200 by default, or `units` for
     after every unit. A unit closes `delay` epochs after its draw.
 
+    `segments` are pairs of a share of the traffic and its means; `means` are then those of the rest.
+    `covariate` is the share of the rewards' variance that a flag on each unit explains.
+
     `drift` moves all means together, from -drift to +drift times their average. `watched` is each arm's rate
     of something bad, such as refunds. `progress` is told the share that is done.
     """
@@ -120,6 +148,12 @@ def simulate(
         for rate in watched:
             check_range("a watched rate", rate, 0, 1)
         check_means("watched", watched, arms)
+    for _, own in segments:
+        check_means("a segment", own, arms)
+    if personalise and not segments:
+        raise ArmstreamError("personalise needs segments: give a share of the traffic with its own means")
+    if segments and (changes or weekend is not None):
+        raise ArmstreamError("segments keep their means, so they cannot go with changes or weekend")
     calendar = _calendar_of(
         units,
         units_per_day,
@@ -148,20 +182,25 @@ def simulate(
         raise ArmstreamError("delay counts epochs; in calendar time, give window and mean_delays")
     else:
         world = calendar.world(np.array(means, dtype=np.float64), epochs=epochs, **settings)
-    if (work := runs * world.epochs * arms**2) > MAX_WORK:
-        raise ArmstreamError(f"runs x epochs x arms^2 is {work:.2g}; it must be at most {MAX_WORK:.0e}")
+    world = replace(world, covariate=covariate)
+    if segments:
+        mix = Segments.of(segments, means)
+        world = replace(world, means=mix.shares @ mix.means, segments=mix)
+    if (work := runs * world.epochs * arms**2 * world.segment_count) > MAX_WORK:
+        product = "runs x epochs x arms^2" + " x segments" * bool(segments)
+        raise ArmstreamError(f"{product} is {work:.2g}; it must be at most {MAX_WORK:.0e}")
 
     rng, sizes, steps = np.random.default_rng(seed), batch_sizes(world, runs), count(1)
     batches = (
         score(
             world,
-            LiveDriver(world, size, policy, exploration_decay, confidence, tolerance),
+            LiveDriver(world, size, policy, exploration_decay, confidence, tolerance, personalise),
             rng,
             lambda: progress(next(steps) / (len(sizes) * world.epochs)),
         )
         for size in sizes
     )
-    return study_of(world, policy, exploration_decay, batches, tolerance)
+    return study_of(world, policy, exploration_decay, batches, tolerance, personalise)
 
 
 def _calendar_of(
@@ -190,7 +229,7 @@ def batch_sizes(world: World, runs: int) -> list[int]:
     arms = world.means.shape[-1]
     open_steps = max(step + 1 - world.closed_by(step) for step in range(world.epochs)) + 1
     open_cells = arms * (open_steps + arms * min(open_steps, MAX_COHORTS))
-    most = max(min(_BATCH_PAIRS // arms**2, _BATCH_OPEN_CELLS // open_cells), 1)
+    most = max(min(_BATCH_PAIRS // arms**2, _BATCH_OPEN_CELLS // open_cells) // world.segment_count, 1)
     return [min(most, runs - start) for start in range(0, runs, most)]
 
 
@@ -200,6 +239,7 @@ def study_of(
     exploration_decay: float,
     batches: Iterable[Scores],
     tolerance: float = DEFAULT_TOLERANCE,
+    personalise: bool = False,
 ) -> Study:
     """Sums up the scores of a world whose runs all have the same means and units."""
     by_run: dict[str, Any] = {each.name: [] for each in fields(Scores) if each.name not in _SUMS}
@@ -215,6 +255,7 @@ def study_of(
     curves = Curves(units, regrets, errors.max(axis=(-2, -1)), propensities)
     return Study(
         policy=policy,
+        personalise=personalise,
         exploration_decay=exploration_decay,
         means=tuple(world.means.tolist()),
         units=int(world.units),
@@ -237,7 +278,25 @@ def study_of(
         days_to_withdrawal=days and time_by(joined.withdrawn_day),
         days_to_good_enough=days and time_by(joined.good_enough_day),
         days_to_alarm=days and time_by(joined.alarm_day),
+        segments=_segment_studies(world.segments, joined, days) if world.segments else (),
+        segment_miscoverage=float(joined.segment_missed.any(axis=1).mean()) if world.segments else None,
         curves=curves,
+    )
+
+
+def _segment_studies(segments: Segments, scores: Scores, days: float | None) -> tuple[SegmentStudy, ...]:
+    return tuple(
+        SegmentStudy(
+            share=share,
+            means=tuple(segments.means[id_].tolist()),
+            regret=float(scores.segment_regret[:, id_].mean()),
+            half_width=float(np.median(scores.segment_half_width[:, id_])),
+            units_to_winner=time_by(scores.segment_named_at[:, id_]),
+            days_to_winner=days and time_by(scores.segment_named_day[:, id_]),
+            winner_rate=_rate(scores.segment_named_at[:, id_]),
+            wrong_winner_rate=float(scores.segment_wrong_winner[:, id_].mean()),
+        )
+        for id_, share in enumerate(segments.shares.tolist())
     )
 
 

@@ -1,10 +1,13 @@
 """Simulated traffic in equal epochs, with no calendar."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from stream_app.simulation.covariate import Flag
 from stream_app.simulation.rewards import Bernoulli, Rewards
+from stream_app.simulation.segments import Segments
 from stream_app.stats.arrays import Floats, Ints
 from stream_app.stats.evidence import Scale
 
@@ -22,6 +25,17 @@ class World:
     rewards: Rewards = Bernoulli()  # noqa: RUF009 (frozen)
     higher_is_better: bool = True
     watched: Floats | None = None  # each arm's rate of a second metric, of which less is better
+    segments: Segments | None = None  # then `means` are those of all of them together
+    covariate: float = 0.0  # its R squared
+
+    @property
+    def segment_count(self) -> int:
+        """1 without segments."""
+        return len(self.segments.shares) if self.segments else 1
+
+    @cached_property
+    def flag(self) -> Flag | None:
+        return Flag.fitted(self.rewards, self.covariate, self._extremes) if self.covariate else None
 
     @property
     def window_ms(self) -> int:
@@ -36,8 +50,7 @@ class World:
         return False
 
     def scale(self) -> Scale:
-        extremes = np.stack([self.means_at(step) for step in self._extreme_steps()])
-        scale = self.rewards.scale(float(extremes.min()), float(extremes.max()))
+        scale = self.rewards.scale(float(self._extremes.min()), float(self._extremes.max()))
         return Scale(scale.low, scale.high, self.higher_is_better)
 
     def gaps(self, means: Floats) -> Floats:
@@ -47,8 +60,10 @@ class World:
         return gaps
 
     def means_at(self, step: int) -> Floats:
+        """[segment, K] if there are segments."""
         position = (self.end_ms(step - 1) + self.end_ms(step)) / self.end_ms(self.epochs - 1) - 1
-        means: Floats = self._undrifted(step) + self.drift * position * self.means.mean(-1, keepdims=True)
+        undrifted = self.segments.means if self.segments else self._undrifted(step)
+        means: Floats = undrifted + self.drift * position * self.means.mean(-1, keepdims=True)
         return means
 
     def average_means(self, start_ms: Floats, end_ms: float) -> Floats:
@@ -73,6 +88,10 @@ class World:
         None if they are only seen when their units close.
         """
         return None
+
+    @cached_property
+    def _extremes(self) -> Floats:
+        return np.stack([self.means_at(step) for step in self._extreme_steps()])
 
     def _undrifted(self, step: int) -> Floats:
         return self.means
