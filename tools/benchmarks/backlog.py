@@ -4,8 +4,9 @@ import asyncio
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import for_code
@@ -32,8 +33,11 @@ EXPOSURE = b'{"experiment":"%s","unit":"%s","ts":%d,"context":{"country":"%s","p
 OUTCOME = b'{"unit":"%s","metric":"%s","value":%.2f,"id":"order-%s","ts":%d,"currency":"EUR"}'
 COUNTRIES = (b"US", b"DE", b"BR", b"IN", b"JP", b"GB", b"FR")
 PLATFORMS = (b"android", b"ios", b"desktop-web")
+ATTRIBUTED = b'{"experiment":"%s","unit":"%s","ts":%d,"attributes":%s}'
+SENT_PLATFORMS = ("android", "ios", "desktop-web", "tv")
 
 Integers = NDArray[np.int64]
+Number = TypeVar("Number", int, Integers)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,39 @@ class Shape:
     experiments: int = 1
     arms: int = 3
     batch_records: int = 1000
+    # If any, attributes take the place of the context: a country and a platform that make so many segments,
+    # and a covariate. The last country and the last platform are not declared.
+    segments: int = 0
+    declares: bool = True
+    personalise: bool = False
+
+    @property
+    def has_segments(self) -> bool:
+        return bool(self.segments) and self.declares
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What its experiments declare."""
+        if not self.has_segments:
+            return {}
+        countries = [f"C{number}" for number in range(self.segments // len(SENT_PLATFORMS) - 1)]
+        segments = {"country": countries, "platform": SENT_PLATFORMS[:-1]}
+        return {"segments": segments, "personalise": self.personalise, "covariates": {"revenue": "spend"}}
+
+    def segment_of(self, unit: Number) -> Number:
+        return (unit * 2_654_435_761 >> 16) % self.segments
+
+    def attributes(self, unit: int) -> dict[str, Any] | None:
+        if not self.segments:
+            return None
+        country, platform = divmod(self.segment_of(unit), len(SENT_PLATFORMS))
+        return {"country": f"C{country}", "platform": SENT_PLATFORMS[platform], "spend": unit % 9_973 / 100}
+
+    def exposure(self, experiment: bytes, key: bytes, ts: int, unit: int) -> bytes:
+        if self.segments:
+            return ATTRIBUTED % (experiment, key, ts, msgspec.json.encode(self.attributes(unit)))
+        context = COUNTRIES[unit % len(COUNTRIES)], PLATFORMS[unit % len(PLATFORMS)], unit % 97
+        return EXPOSURE % (experiment, key, ts, *context)
 
     @property
     def experiment_names(self) -> list[str]:
@@ -51,6 +88,14 @@ class Shape:
     @property
     def arm_names(self) -> list[str]:
         return ["control", *(f"variant-{index}" for index in range(1, self.arms))]
+
+
+ATTRIBUTE_SHAPES = {
+    "plain": Shape(),
+    "undeclared": Shape(segments=32, declares=False),
+    "segmented": Shape(segments=32),
+    "personalised": Shape(segments=32, personalise=True),
+}
 
 
 class Batch(NamedTuple):
@@ -156,8 +201,7 @@ class Backlog:
             units.tolist(), self.experiment[units].tolist(), times.tolist(), strict=True
         ):
             key = self.units[unit]
-            context = COUNTRIES[unit % len(COUNTRIES)], PLATFORMS[unit % len(PLATFORMS)], unit % 97
-            yield key, EXPOSURE % (self._names[experiment], key, ts, *context)
+            yield key, self.shape.exposure(self._names[experiment], key, ts, unit)
 
     def _outcome_records(self, rows: Integers) -> Iterator[tuple[bytes, bytes]]:
         for unit, ts, metric, value in zip(*(column[rows].tolist() for column in self.outcomes), strict=True):

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from kafka import KafkaConsumer, TopicPartition
@@ -30,6 +30,7 @@ class Arena:
     directory: Path
     shape: Shape
     tuning: dict[str, str]
+    prefix: str = PREFIX  # of armstream's topics
 
 
 class Running(NamedTuple):
@@ -48,19 +49,25 @@ class Contestant:
 
 @contextlib.contextmanager
 def _armstream(arena: Arena) -> Iterator[Running]:
-    options = ["--broker", arena.broker, "--topic-prefix", PREFIX]
+    options = ["--broker", arena.broker, "--topic-prefix", arena.prefix]
     options += [f"--{name}={value}" for name, value in arena.tuning.items()]
     with Worker(arena.directory, arena.shape, options) as worker:
 
         def totals() -> Totals:
-            experiments = [worker.status(name)["arms"] for name in arena.shape.experiment_names]
-            return np.array(
-                [[[arm["closed"], *map(arm["totals"].get, METRICS)] for arm in arms] for arms in experiments],
-                np.float64,
-            )
+            return _totals_of([worker.status(name) for name in arena.shape.experiment_names])
 
         worker.wait_for("/readyz", worker.is_ready)
         yield Running(worker, totals)
+
+
+def totals_by_segment(worker: Worker, shape: Shape) -> Totals:
+    """Its rows are each experiment's segments in turn."""
+    return _totals_of([each for name in shape.experiment_names for each in worker.status(name)["segments"]])
+
+
+def _totals_of(statuses: list[Any]) -> Totals:
+    rows = [[[arm["closed"], *map(arm["totals"].get, METRICS)] for arm in each["arms"]] for each in statuses]
+    return np.array(rows, np.float64)
 
 
 def _kafka_streams(arena: Arena) -> contextlib.AbstractContextManager[Running]:

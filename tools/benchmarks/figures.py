@@ -17,6 +17,14 @@ def percentiles_ms(seconds: Sequence[float]) -> dict[str, float]:
     return dict(zip(["p50_ms", "p99_ms", "max_ms"], values.round(1).tolist(), strict=True))
 
 
+def with_shares(rates: dict[str, float]) -> dict[str, dict[str, float]]:
+    """Of the rate that is named "plain"."""
+    return {
+        name: {"rate": round(rate), "of_plain": round(rate / rates["plain"], 2)}
+        for name, rate in rates.items()
+    }
+
+
 def run_chosen(file_name: str, *benchmarks: Callable[[], Any]) -> None:
     by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
     parser = argparse.ArgumentParser()

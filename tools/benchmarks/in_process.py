@@ -3,6 +3,7 @@
 The peers choose an arm and learn from its reward. They keep no unit, window, log or interval.
 """
 
+import contextlib
 import json
 import random
 import subprocess
@@ -12,40 +13,68 @@ import urllib.request
 import uuid
 
 from stream_app import Experiment, Outcome
-from tools.benchmarks.figures import run_chosen
+from tools.benchmarks.backlog import ATTRIBUTE_SHAPES, GRACE_MS, WINDOW_MS
+from tools.benchmarks.figures import run_chosen, with_shares
 from tools.benchmarks.latency import running
 from tools.benchmarks.peers.bandit_libraries import BATCH_UNITS, RATES
 from tools.kafka.local import BUILD, REPO
 
 PEER_VERSIONS = ("mabwiser==2.7.4", "river==0.28.0")
 SIZES = {"one_by_one": (5_000, 50_000), "batches": (100_000, 1_000_000)}
+TURNS, UNITS_A_TURN = 5, 100_000
+
+
+def _requests(units, shape):
+    bodies = []
+    for first in range(0, units, BATCH_UNITS):
+        ids = [str(uuid.uuid4()) for _ in range(BATCH_UNITS)]
+        exposures = [
+            {"experiment": "checkout-0", "unit": unit}
+            | ({"attributes": shape.attributes(number)} if shape.segments else {})
+            for number, unit in enumerate(ids, first)
+        ]
+        outcomes = [{"unit": unit, "metric": "purchase", "id": unit} for unit in ids[: BATCH_UNITS * 3 // 10]]
+        bodies += [
+            ("/v1/assign", json.dumps(exposures).encode()),
+            ("/v1/outcomes", json.dumps(outcomes).encode()),
+        ]
+    return bodies
+
+
+def _post(worker, requests):
+    for path, events in requests:
+        urllib.request.urlopen(worker.url + path, events, timeout=60).close()
 
 
 def embedded_batches():
-    def post(path, events):
-        urllib.request.urlopen(worker.url + path, events, timeout=60).close()
-
     figures = {}
     for units in SIZES["batches"]:
-        bodies = []
-        for _ in range(units // BATCH_UNITS):
-            ids = [str(uuid.uuid4()) for _ in range(BATCH_UNITS)]
-            exposures = [{"experiment": "checkout-0", "unit": unit} for unit in ids]
-            outcomes = [
-                {"unit": unit, "metric": "purchase", "id": unit} for unit in ids[: BATCH_UNITS * 3 // 10]
-            ]
-            bodies += [
-                ("/v1/assign", json.dumps(exposures).encode()),
-                ("/v1/outcomes", json.dumps(outcomes).encode()),
-            ]
+        requests = _requests(units, ATTRIBUTE_SHAPES["plain"])
         with running(on_kafka=False) as (worker, _, stored):
             started = time.perf_counter()
-            for request in bodies:
-                post(*request)
+            _post(worker, requests)
             rate = 1.3 * units / (time.perf_counter() - started)
             size = sum(file.stat().st_size for file in stored.iterdir()) / (1.3 * units)
         figures[units] = {"events_per_second": round(rate), "bytes_per_event": round(size)}
     return figures
+
+
+def embedded_segments():
+    """Events a CPU-second. Each design has its own worker, and they take turns."""
+    with contextlib.ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(running(False, shape))[0] for name, shape in ATTRIBUTE_SHAPES.items()
+        }
+        before = {name: worker.meter.cpu_seconds() for name, worker in workers.items()}
+        for _ in range(TURNS):
+            for name, worker in workers.items():
+                _post(worker, _requests(UNITS_A_TURN, ATTRIBUTE_SHAPES[name]))
+        units, rates = TURNS * UNITS_A_TURN, {}
+        time.sleep((WINDOW_MS + GRACE_MS) / 1000 + 2)
+        for name, worker in workers.items():
+            rates[name] = 1.3 * units / (worker.meter.cpu_seconds() - before[name])
+            assert worker.status("checkout-0")["closed"] == units
+    return with_shares(rates)
 
 
 def _armstream(style: str, units: int) -> int:
@@ -84,4 +113,4 @@ def python_api():
 
 
 if __name__ == "__main__":
-    run_chosen("in_process.json", embedded_batches, python_api)
+    run_chosen("in_process.json", embedded_batches, embedded_segments, python_api)

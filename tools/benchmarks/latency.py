@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
 import uvloop
@@ -18,7 +19,7 @@ import uvloop
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire.batches import batches_of_values
 from stream_app.runtime.kafka.wire.connection import connect
-from tools.benchmarks.backlog import EXPOSURE, OUTCOME, PARTITIONS, Shape
+from tools.benchmarks.backlog import OUTCOME, PARTITIONS, Shape
 from tools.benchmarks.figures import percentiles_ms, run_chosen
 from tools.benchmarks.launch import Worker
 from tools.kafka.local import LocalKafka
@@ -28,10 +29,18 @@ EVENTS_PER_S, SEND_INTERVAL_S, OUTCOME_SHARE = 20_000, 0.002, 0.25
 REQUESTS_PER_S = 1_000
 IDLE_S = 120
 TRIALS = 10
+PLAIN = Shape()
+
+
+class Load(NamedTuple):
+    shape: Shape = PLAIN
+    events_per_s: int = EVENTS_PER_S
+    warm_up_s: int = WARM_UP_S
+    measured_s: int = MEASURED_S
 
 
 @contextlib.contextmanager
-def running(on_kafka: bool, experiments: int = 1) -> Iterator[tuple[Worker, str, Path]]:
+def running(on_kafka: bool, shape: Shape = PLAIN) -> Iterator[tuple[Worker, str, Path]]:
     """A ready worker, its broker, and the folder that its logs are stored in."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -40,27 +49,28 @@ def running(on_kafka: bool, experiments: int = 1) -> Iterator[tuple[Worker, str,
             broker, stored, options = kafka.address, kafka.directory / "data", ["--broker", kafka.address]
         else:
             broker, stored, options = "", folder / "data", ["--data-dir", str(folder / "data")]
-        worker = stack.enter_context(Worker(folder, Shape(experiments), options))
+        worker = stack.enter_context(Worker(folder, shape, options))
         worker.wait_for("/readyz", worker.is_ready)
         yield worker, broker, stored
 
 
-async def on_schedule(interval_s: float):
+async def on_schedule(interval_s: float, warm_up_s: int = WARM_UP_S, measured_s: int = MEASURED_S):
     """Yields each due time, and whether the warm-up is over."""
     started = time.perf_counter()
-    for step in range(round((WARM_UP_S + MEASURED_S) / interval_s)):
+    for step in range(round((warm_up_s + measured_s) / interval_s)):
         due = started + step * interval_s
         await asyncio.sleep(due - time.perf_counter())
-        yield due, step * interval_s >= WARM_UP_S
+        yield due, step * interval_s >= warm_up_s
 
 
-async def _decision_delays(broker: str) -> list[float]:
+async def time_decisions(worker: Worker, broker: str, load: Load) -> dict[str, float]:
     settings = KafkaSettings((broker,))
     topics = settings.topics
     due_at: dict[bytes, tuple[float, bool]] = {}
     delays: list[float] = []
-    outcomes_a_step = round(EVENTS_PER_S * SEND_INTERVAL_S * OUTCOME_SHARE)
-    exposures_a_step = round(EVENTS_PER_S * SEND_INTERVAL_S) - outcomes_a_step
+    cpu_before_s = 0.0
+    outcomes_a_step = round(load.events_per_s * SEND_INTERVAL_S * OUTCOME_SHARE)
+    exposures_a_step = round(load.events_per_s * SEND_INTERVAL_S) - outcomes_a_step
 
     async def read() -> None:
         positions = {(topics.decisions, number): 0 for number in range(PARTITIONS)}
@@ -75,11 +85,16 @@ async def _decision_delays(broker: str) -> list[float]:
     async with connect(settings, [topics.exposures, topics.outcomes, topics.decisions]) as connection:
         reading, step, stem = asyncio.create_task(read()), 0, str(uuid.uuid4())[:26].encode()
         async with asyncio.TaskGroup() as sends:
-            async for due in on_schedule(SEND_INTERVAL_S):
+            async for due in on_schedule(SEND_INTERVAL_S, load.warm_up_s, load.measured_s):
+                if due[1] and not cpu_before_s:
+                    cpu_before_s = worker.meter.cpu_seconds()
                 step, ts = step + 1, time.time_ns() // 10**6
                 units = [b"%s%08d%02d" % (stem, step, n) for n in range(exposures_a_step)]
                 due_at |= dict.fromkeys(units, due)
-                exposures = [EXPOSURE % (b"checkout-0", unit, ts, b"DE", b"ios", 1) for unit in units]
+                exposures = [
+                    load.shape.exposure(b"checkout-0", unit, ts, number)
+                    for number, unit in enumerate(units, step * len(units))
+                ]
                 outcomes = [OUTCOME % (unit, b"revenue", 9.5, unit, ts) for unit in units[:outcomes_a_step]]
                 batches = {
                     (topics.exposures, step % PARTITIONS): batches_of_values(exposures),
@@ -90,14 +105,13 @@ async def _decision_delays(broker: str) -> list[float]:
             await asyncio.sleep(0.1)
         assert not due_at, reading.exception()
         reading.cancel()
-    return delays
+    share = (worker.meter.cpu_seconds() - cpu_before_s) / load.measured_s
+    return percentiles_ms(delays) | {"share_of_a_core": round(share, 2)}
 
 
 def exposure_to_decision():
     with running(on_kafka=True) as (worker, broker, _):
-        before = worker.meter.cpu_seconds()
-        delays = uvloop.run(_decision_delays(broker))
-        return percentiles_ms(delays) | _core_share(worker, before)
+        return uvloop.run(time_decisions(worker, broker, Load()))
 
 
 async def _request_delays(url: str) -> dict[str, float]:
@@ -166,7 +180,7 @@ async def _feedback_delays(url: str) -> tuple[list[float], list[float]]:
 def outcome_to_feedback():
     figures = {}
     for runtime in ("embedded", "kafka"):
-        with running(runtime == "kafka", TRIALS) as (worker, _, _):
+        with running(runtime == "kafka", Shape(TRIALS)) as (worker, _, _):
             shown, steered = uvloop.run(_feedback_delays(worker.url))
             figures[runtime] = {"so_far": percentiles_ms(shown), "new_propensities": percentiles_ms(steered)}
     return figures

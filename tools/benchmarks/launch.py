@@ -80,11 +80,16 @@ class Worker(Program):
 
 def experiments_toml(shape: Shape) -> str:
     """The experiments that a backlog of this shape feeds."""
+    settings = "".join(f"{key} = {_as_toml(value)}\n" for key, value in shape.settings.items())
     return "\n".join(
         f"[experiments.{name}]\n"
         f"arms = {json.dumps(shape.arm_names)}\n"
         f'metrics = [{{name = "purchase"}}, {{name = "revenue", kind = "sum", range = [0, {REVENUE_CAP}]}}]\n'
         f'window = "{WINDOW_MS}ms"\n'
-        f'grace = "{GRACE_MS}ms"\n'
+        f'grace = "{GRACE_MS}ms"\n{settings}'
         for name in shape.experiment_names
     )
+
+
+def _as_toml(value: Any) -> str:
+    return json.dumps(value, separators=(", ", " = "))

@@ -1,4 +1,4 @@
-"""A worker's peak memory, in MB, on input that is skewed or old."""
+"""A worker's peak memory, in MB, on input that is skewed or old; and the bytes that a unit takes."""
 
 import json
 import tempfile
@@ -9,9 +9,10 @@ from pathlib import Path
 from kafka import KafkaAdminClient
 
 from stream_app.runtime.kafka.wire.batches import batches_of_values
-from tools.benchmarks.backlog import Batch, load
+from tools.benchmarks.backlog import ATTRIBUTE_SHAPES, Batch, load
 from tools.benchmarks.figures import peak_mb, run_chosen
 from tools.kafka.local import LocalKafka
+from tools.support.live_learn import LiveLearn
 from tools.support.workers import Worker, armstream, eventually
 
 PREFIX = "armstream"
@@ -116,6 +117,36 @@ def beside_a_paused_experiment_with_a_days_grace():
         return _peak_after(worker, 7_200_000)
 
 
+def _table_bytes(engine):
+    """The rows in use of all shards' tables, with the index of their units."""
+    tables = [table for shard in engine.shards for table in shard.tables().values()]
+    return sum(table.rows.nbytes for table in tables) + sum(
+        shard.units.heads.nbytes for shard in engine.shards
+    )
+
+
+def bytes_a_unit():
+    """After 100 simulated seconds at 2,000 events a second: with all windows open, and with all closed.
+
+    The first leaves out the outcomes that wait. Both have the epochs that the units were drawn in.
+    """
+    figures = {}
+    for name, shape in ATTRIBUTE_SHAPES.items():
+        engine = LiveLearn(1, window_s=101, settings=shape.settings, attributes=shape.attributes)
+        empty = _table_bytes(engine)
+        engine.run(100, 2_000)
+        waiting = sum(shard.outcomes.rows.nbytes + shard.totals.rows.nbytes for shard in engine.shards)
+        opened = _table_bytes(engine) - waiting - empty
+        engine.run(110, 0)
+        row = engine.table.experiments[engine.names[0]]
+        assert row.closed == row.units
+        figures[name] = {
+            "open": round(opened / sum(row.units), 2),
+            "closed": round((_table_bytes(engine) - empty) / sum(row.units), 2),
+        }
+    return figures
+
+
 if __name__ == "__main__":
     run_chosen(
         "memory.json",
@@ -124,4 +155,5 @@ if __name__ == "__main__":
         old_outcomes_of_no_experiment,
         old_outcomes_of_a_running_one,
         beside_a_paused_experiment_with_a_days_grace,
+        bytes_a_unit,
     )

@@ -54,19 +54,28 @@ def parse_decisions(values: list[bytes]) -> pa.Table:
     return pyarrow.json.read_json(pa.BufferReader(b"\n".join(values)))
 
 
-def check(backlogs: Sequence[Backlog], published: pa.Table, totals: Totals) -> None:
+def check(
+    backlogs: Sequence[Backlog], published: pa.Table, totals: Totals, by_segment: Totals | None = None
+) -> None:
     """Raise WrongOutput unless `published` and `totals` are right for all of the backlogs together."""
     exposures = sum(len(backlog.exposures.unit) for backlog in backlogs)
     _require(len(published) == exposures, f"{len(published)} decisions for {exposures} exposures")
     _require(len(pc.unique(published["id"])) == exposures, "decisions share an id")
-    expected = np.zeros_like(totals)
+    shape = backlogs[0].shape
+    expected = np.zeros((shape.experiments, shape.segments or 1, *totals.shape[1:]))
     for backlog in backlogs:
         arms = _check_decisions(backlog, _decisions_of(backlog, published))
-        np.add.at(expected, (backlog.experiment, arms), _unit_totals(backlog))
-    wrong = np.argwhere(~(np.abs(totals - expected) <= TOLERANCE))
-    for experiment, arm, _ in wrong[:1]:
-        got, wanted = totals[experiment, arm].tolist(), expected[experiment, arm].tolist()
-        raise WrongOutput(f"experiment {experiment}, arm {arm}: totals are {got}, the recount has {wanted}")
+        segments = shape.segment_of(np.arange(len(arms))) if shape.segments else 0
+        np.add.at(expected, (backlog.experiment, segments, arms), _unit_totals(backlog))
+    _check_totals("experiment", totals, expected.sum(axis=1))
+    if by_segment is not None:
+        _check_totals("segment", by_segment, expected.reshape(-1, *totals.shape[1:]))
+
+
+def _check_totals(kind: str, totals: Totals, expected: Totals) -> None:
+    for row, arm, _ in np.argwhere(~(np.abs(totals - expected) <= TOLERANCE))[:1]:
+        got, wanted = totals[row, arm].tolist(), expected[row, arm].tolist()
+        raise WrongOutput(f"{kind} {row}, arm {arm}: totals are {got}, the recount has {wanted}")
 
 
 def _decisions_of(backlog: Backlog, published: pa.Table) -> Decisions:

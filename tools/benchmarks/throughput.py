@@ -49,20 +49,22 @@ def backlogs(events: int, shape: Shape, seed: int) -> list[Backlog]:
     ]
 
 
-def drain(running: Running, broker: str, backlog: Backlog, earlier: list[Backlog]) -> dict[str, float]:
+def drain(
+    running: Running, broker: str, backlog: Backlog, earlier: list[Backlog], prefix: str = PREFIX
+) -> dict[str, float]:
     """Put a backlog in front of a contestant that has finished the `earlier` ones, and time it."""
     program, meter = running.program, running.program.meter
     exposures = sum(len(each.exposures.unit) for each in [*earlier, backlog])
     units = sum(len(each.units) for each in [*earlier, backlog])
-    partitions = [TopicPartition(DECISIONS, partition) for partition in range(PARTITIONS)]
-    ticks = threading.Timer(TICK_DELAY_S, load, (broker, PREFIX, backlog.ticks))
+    partitions = [TopicPartition(f"{prefix}.decisions", partition) for partition in range(PARTITIONS)]
+    ticks = threading.Timer(TICK_DELAY_S, load, (broker, prefix, backlog.ticks))
 
     with contextlib.ExitStack() as cleanup:
         consumer = cleanup.enter_context(contextlib.closing(KafkaConsumer(bootstrap_servers=broker)))
         cleanup.callback(ticks.cancel)
         load_start = time.monotonic()
         with meter.frozen():
-            load(broker, PREFIX, backlog.batches)
+            load(broker, prefix, backlog.batches)
             cpu_start, wall_start = meter.cpu_seconds(), time.monotonic()
         ticks.start()
         program.wait_for("decisions", lambda: sum(consumer.end_offsets(partitions).values()) >= exposures)

@@ -1,6 +1,7 @@
 """assign and learn over logs in memory, with learn paced and budgeted as it is on Kafka."""
 
 import json
+import time
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from stream_app.engine.route.blocks import Origins, exposure_columns, outcome_co
 from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.engine.route.direct import Request, clock_watermark
 from stream_app.model.config import build_experiment
+from stream_app.model.events import Exposure, encode
 from stream_app.runtime.kafka.learn_loop import tick_interval_s
 
 SHARDS = 8
@@ -23,7 +25,9 @@ BUYING_SHARE = 0.15
 
 
 class LiveLearn:
-    def __init__(self, experiments, ended=0, window_s=10, budget=None):
+    def __init__(self, experiments, ended=0, window_s=10, budget=None, settings=None, attributes=None):
+        """`settings` add to the design, and `attributes` gives those of a unit's number."""
+        self.ticks, self.learn_cpu_s, self._attributes = 0, 0.0, attributes or (lambda unit: None)
         self.now_ms = self._next_tick_ms = 1_767_225_600_000
         self.table, self.tally_log, self.batches = PolicyTable(), [], []
         self.learn, self._assign = LearnStage(SHARDS, self.table, budget=budget or Budget()), AssignStage()
@@ -36,12 +40,16 @@ class LiveLearn:
             "metrics": METRICS,
             "window": f"{window_s}s",
             "grace": "1s",
-        }
+        } | (settings or {})
         self.names = names[:experiments]
         self.command(
             Apply(self.now_ms, [build_experiment(name, design) for name in names]),
             *(Change(self.now_ms, name, "stopped") for name in names[experiments:]),
         )
+
+    @property
+    def shards(self):
+        return [each.shard for each in self._assign._shards.values()]
 
     def command(self, *commands):
         self.tally_log += map(pack, commands)
@@ -65,7 +73,9 @@ class LiveLearn:
             self._step_learn(self.now_ms if self.now_ms >= self._next_tick_ms else None)
 
     def expose(self, exposures):
-        if events := [json.dumps({"experiment": name, "unit": unit}).encode() for name, unit in exposures]:
+        if events := [
+            encode(Exposure(name, unit, attributes=self._attributes(unit))) for name, unit in exposures
+        ]:
             decoded, origins = (
                 decode_exposures(events, self.table.experiments),
                 Origins.direct(len(events), self.now_ms),
@@ -93,9 +103,11 @@ class LiveLearn:
 
     def _step_learn(self, tick_at_ms):
         while True:
-            start = self.learn.position
+            start, started_s = self.learn.position, time.process_time()
             self.carry_out(self.learn.step(enumerate(self.tally_log[start:], start), tick_at_ms))
+            self.learn_cpu_s += time.process_time() - started_s
             if self.learn.prompt_bytes:
+                self.ticks += 1
                 self._next_tick_ms = self.now_ms + 1000 * tick_interval_s(0, self.learn.prompt_bytes)
             if self.learn.position == len(self.tally_log):
                 return
