@@ -1,9 +1,11 @@
 """What experiments declare of their exposures' attributes, as columns. Nothing else of them is kept."""
 
+import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import repeat
 from math import nan
 from typing import Any
 
@@ -16,10 +18,9 @@ from stream_app.model.config import ExperimentConfig
 from stream_app.model.events import Exposure
 from stream_app.model.segments import place_of, places_of
 
-Attributes = Sequence[Mapping[str, Any]]
+Attributes = list[dict[str, Any]]
 
 _NONE: dict[str, Any] = {}
-_NUMBER_OR_NONE = {float, int, bool, type(None)}
 
 
 @dataclass(slots=True)
@@ -46,7 +47,7 @@ def declared_of(events: list[Exposure], names: list[str], named: Experiments) ->
         if config.segments:
             found.segments[rows] = config.segment_count - 1 - _segments(attributes, config)
         for column, name in enumerate(config.covariates.values()):
-            covariates[rows, column] = _numbers([each.get(name) for each in attributes])
+            covariates[rows, column] = _numbers(list(_values(attributes, name, nan)))
     return found
 
 
@@ -63,35 +64,49 @@ def _by_experiment(
         yield config, rows[config.name], [events[row] for row in rows[config.name]]
 
 
+def _values(attributes: Attributes, name: str, missing: Any = None) -> Iterator[Any]:
+    return map(dict.get, attributes, repeat(name), repeat(missing))
+
+
 def _segments(attributes: Attributes, config: ExperimentConfig) -> NDArray[np.int64]:
     ids = np.zeros(len(attributes), np.int64)
     for name, values in config.segments.items():
-        ids = ids * (len(values) + 1) + _places([each.get(name) for each in attributes], places_of(values))
+        ids = ids * (len(values) + 1) + np.frombuffer(_places(attributes, name, places_of(values)), np.uint8)
     return ids
 
 
-def _places(given: list[Any], places: Mapping[str, int]) -> NDArray[np.uint8]:
+class _KnownPlaces(dict[Any, int]):
+    """Works out each distinct value's place once."""
+
+    def __init__(self, places: Mapping[str, int]) -> None:
+        self._places = places
+
+    def __missing__(self, value: Any) -> int:
+        return self.setdefault(value, place_of(value, self._places))
+
+
+def _places(attributes: Attributes, name: str, places: Mapping[str, int]) -> bytes:
     with suppress(TypeError):  # a list or an object
-        distinct = set(given)
-        types = set(map(type, given)) if distinct & {0, 1} else set()
-        if bool not in types or types.isdisjoint({int, float}):  # a set takes true and 1 for one value
-            known = {value: place_of(value, places) for value in distinct}
-            return np.frombuffer(bytes(map(known.__getitem__, given)), np.uint8)
-    return np.array([place_of(value, places) for value in given], np.uint8)
+        known = _KnownPlaces(places)
+        found = bytes(map(known.__getitem__, _values(attributes, name)))
+        types = set(map(type, _values(attributes, name))) if 0 in known or 1 in known else set()
+        if bool not in types or types.isdisjoint({int, float}):  # a dict takes true and 1 for one key
+            return found
+    return bytes(place_of(value, places) for value in _values(attributes, name))
 
 
 def _numbers(given: list[Any]) -> NDArray[np.float32]:
     """NaN for what is no number that fits."""
-    numbers = None
-    if set(map(type, given)) <= _NUMBER_OR_NONE:
-        with suppress(OverflowError):
-            numbers = np.array(given, np.float64)
-    if numbers is None:
-        numbers = np.array(list(map(_number, given)))
+    try:
+        numbers = np.frombuffer(struct.pack(f"{len(given)}d", *given))
+    except struct.error:
+        numbers = np.array([value if type(value) is float else _number(value) for value in given])
     return np.where(np.abs(numbers) <= np.finfo(np.float32).max, numbers, nan).astype("<f4")
 
 
 def _number(value: Any) -> float:
+    if value is None:
+        return nan
     try:
         return float(
             {"true": 1, "false": 0}.get(value.strip().lower(), value) if isinstance(value, str) else value
