@@ -1,6 +1,7 @@
 """The recount passes the peers' job and notices each way of doing it wrong."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -80,6 +81,17 @@ def test_one_wrong_decision_fails(field, value, problem):
     decisions[-1][field] = value
     with pytest.raises(recount.WrongOutput, match=problem):
         check(decisions, totals)
+
+
+def test_a_unit_in_the_wrong_segment_fails():
+    backlog = Backlog(6000, replace(SHAPE, segments=32), seed=1)
+    decisions, totals = run_job(backlog.batches)
+    published = recount.parse_decisions([json.dumps(each).encode() for each in decisions])
+    all_in_one = np.zeros((SHAPE.experiments * 32, *totals.shape[1:]))
+    all_in_one[::32] = totals
+    recount.check([backlog], published, totals)
+    with pytest.raises(recount.WrongOutput, match="segment 0, arm 0"):
+        recount.check([backlog], published, totals, all_in_one)
 
 
 def test_a_missing_decision_fails():

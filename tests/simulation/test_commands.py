@@ -45,6 +45,7 @@ def test_plot_is_drawn(tmp_path, arms):
         ("--means .1,.2 --days 9 --change .1,.2", "write a day and the means"),
         ("--means .1,.2 --days 9 --change 3:.1,.2 --change 3.0:.2,.1", "day 3 has two changes"),
         ("--means .1,.2 --days 9 --weekend sat", "weekend is 'sat'"),
+        ("--means .1,.2 --segment .2,.1", "write a share and the means"),
         ("--means .1,.2 --plot study.txt", "plot is study.txt"),
         ("--means .1,.2 --plot no/such/study.png", "a folder that exists"),
     ],
@@ -62,6 +63,19 @@ def test_calendar_flags_reach_the_study():
     assert (printed["units"], printed["even_split_regret"]) == (20_000, pytest.approx(2000))
     assert printed["days_to_winner"] < 2 < 6 <= printed["days_to_withdrawal"] < 9
     assert printed["days_to_alarm"] < 2
+
+
+def test_personalise_adds_a_study_before_the_policies_with_the_same_segments():
+    printed = json.loads(run(f"{SMALL} --means .1,.2 --segment .25:.2,.1 --personalise --policy ucb --json"))
+    assert [(each["policy"], each["personalise"]) for each in printed["studies"]] == [
+        ("exp3eg", True),
+        ("ucb", False),
+    ]
+    for study in printed["studies"]:
+        assert [(own["share"], own["means"]) for own in study["segments"]] == [
+            (0.25, [0.2, 0.1]),
+            (0.75, [0.1, 0.2]),
+        ]
 
 
 def test_plan_prints_json():
