@@ -24,16 +24,16 @@ SIZES = {"one_by_one": (5_000, 50_000), "batches": (100_000, 1_000_000)}
 TURNS, UNITS_A_TURN = 5, 100_000
 
 
-def _requests(units, shape):
+def requests_of(units, shape, batch_units=BATCH_UNITS):
     bodies = []
-    for first in range(0, units, BATCH_UNITS):
-        ids = [str(uuid.uuid4()) for _ in range(BATCH_UNITS)]
+    for first in range(0, units, batch_units):
+        ids = [str(uuid.uuid4()) for _ in range(batch_units)]
         exposures = [
             {"experiment": "checkout-0", "unit": unit}
             | ({"attributes": shape.attributes(number)} if shape.segments else {})
             for number, unit in enumerate(ids, first)
         ]
-        outcomes = [{"unit": unit, "metric": "purchase", "id": unit} for unit in ids[: BATCH_UNITS * 3 // 10]]
+        outcomes = [{"unit": unit, "metric": "purchase", "id": unit} for unit in ids[: batch_units * 3 // 10]]
         bodies += [
             ("/v1/assign", json.dumps(exposures).encode()),
             ("/v1/outcomes", json.dumps(outcomes).encode()),
@@ -41,7 +41,7 @@ def _requests(units, shape):
     return bodies
 
 
-def _post(worker, requests):
+def post(worker, requests):
     for path, events in requests:
         urllib.request.urlopen(worker.url + path, events, timeout=60).close()
 
@@ -49,10 +49,10 @@ def _post(worker, requests):
 def embedded_batches():
     figures = {}
     for units in SIZES["batches"]:
-        requests = _requests(units, ATTRIBUTE_SHAPES["plain"])
+        requests = requests_of(units, ATTRIBUTE_SHAPES["plain"])
         with running(on_kafka=False) as (worker, _, stored):
             started = time.perf_counter()
-            _post(worker, requests)
+            post(worker, requests)
             rate = 1.3 * units / (time.perf_counter() - started)
             size = sum(file.stat().st_size for file in stored.iterdir()) / (1.3 * units)
         figures[units] = {"events_per_second": round(rate), "bytes_per_event": round(size)}
@@ -68,7 +68,7 @@ def embedded_segments():
         before = {name: worker.meter.cpu_seconds() for name, worker in workers.items()}
         for _ in range(TURNS):
             for name, worker in workers.items():
-                _post(worker, _requests(UNITS_A_TURN, ATTRIBUTE_SHAPES[name]))
+                post(worker, requests_of(UNITS_A_TURN, ATTRIBUTE_SHAPES[name]))
         units, rates = TURNS * UNITS_A_TURN, {}
         time.sleep((WINDOW_MS + GRACE_MS) / 1000 + 2)
         for name, worker in workers.items():

@@ -23,6 +23,10 @@ class Meter:
                 total += used.user + used.system + used.children_user + used.children_system
         return total
 
+    def written_bytes(self) -> int:
+        """To files and sockets, by the first process."""
+        return int(self._root.io_counters().write_chars)
+
     def sample_memory(self) -> int:
         """Resident bytes now. `peak_memory_bytes` is the highest sample."""
         total = 0

@@ -10,7 +10,7 @@ from statistics import median
 import uvloop
 
 from stream_app.engine.log.rows import pack_row
-from tools.benchmarks import latency, recount, throughput
+from tools.benchmarks import in_process, latency, recount, throughput
 from tools.benchmarks.backlog import ATTRIBUTE_SHAPES, Backlog, Shape, create_topics
 from tools.benchmarks.contestants import CONTESTANTS, Arena, totals_by_segment
 from tools.benchmarks.figures import run_chosen, with_shares
@@ -19,6 +19,7 @@ from tools.support.live_learn import LiveLearn
 
 WARM_UP_EVENTS, EVENTS, TURNS = 200_000, 2_000_000, 2
 LIVE_EVENTS_PER_S, LIVE_WARM_UP_S, LIVE_MEASURED_S = 2_000, 10, 15
+UNITS_A_REQUEST = 30
 LIVE_SHAPES = {
     "plain": Shape(),
     "32 segments": Shape(segments=32),
@@ -39,8 +40,13 @@ def backlog():
             arena.directory.mkdir()
             workers[name] = stack.enter_context(contestant.start(arena))
         for seed, events in enumerate([WARM_UP_EVENTS, *[EVENTS] * TURNS]):
+            # What is sent depends only on the number of segments.
+            sent = {
+                n: Backlog(events, Shape(segments=n), seed)
+                for n in {x.segments for x in ATTRIBUTE_SHAPES.values()}
+            }
             for name, shape in ATTRIBUTE_SHAPES.items():
-                waiting = Backlog(events, shape, seed)
+                waiting = sent[shape.segments]
                 figures = throughput.drain(workers[name], kafka.address, waiting, drained[name], name)
                 drained[name].append(waiting)
                 rates[name].append(figures["events_per_cpu_second"])
@@ -52,13 +58,36 @@ def backlog():
     return with_shares({name: median(own[1:]) for name, own in rates.items()})
 
 
-def live():
+def live_kafka():
     """A worker on Kafka under steady traffic: its share of a core, and its decisions' latency."""
     figures = {}
     for name, shape in LIVE_SHAPES.items():
         with latency.running(on_kafka=True, shape=shape) as (worker, broker, _):
             load = latency.Load(shape, LIVE_EVENTS_PER_S, LIVE_WARM_UP_S, LIVE_MEASURED_S)
             figures[name] = uvloop.run(latency.time_decisions(worker, broker, load))
+    return figures
+
+
+async def _serve_live(worker, shape):
+    interval_s, meter, before = 1.3 * UNITS_A_REQUEST / LIVE_EVENTS_PER_S, worker.meter, None
+    units = (LIVE_WARM_UP_S + LIVE_MEASURED_S) * LIVE_EVENTS_PER_S
+    requests = iter(in_process.requests_of(units, shape, UNITS_A_REQUEST))
+    async for _, is_measured in latency.on_schedule(interval_s, LIVE_WARM_UP_S, LIVE_MEASURED_S):
+        if is_measured and not before:
+            before = meter.cpu_seconds(), meter.written_bytes()
+        in_process.post(worker, [next(requests), next(requests)])
+    return {
+        "share_of_a_core": round((meter.cpu_seconds() - before[0]) / LIVE_MEASURED_S, 2),
+        "written_mb_a_second": round((meter.written_bytes() - before[1]) / LIVE_MEASURED_S / 1e6, 1),
+    }
+
+
+def live_embedded():
+    """The same over HTTP, with what the worker writes."""
+    figures = {}
+    for name, shape in LIVE_SHAPES.items():
+        with latency.running(on_kafka=False, shape=shape) as (worker, _, _):
+            figures[name] = uvloop.run(_serve_live(worker, shape))
     return figures
 
 
@@ -82,4 +111,4 @@ def learn():
 
 
 if __name__ == "__main__":
-    run_chosen("segments.json", backlog, live, learn)
+    run_chosen("segments.json", backlog, live_kafka, live_embedded, learn)
