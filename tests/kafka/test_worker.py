@@ -303,7 +303,7 @@ def test_commands_reach_the_shards_and_frozen_fields_are_refused(cluster):
         assert [answer("old"), answer("fresh")] == [("shipped", "b")] * 2
     status = json.loads(armstream("status", "shop", "--json", *cluster.target).stdout)
     assert (status["state"], status["shipped"], status["units"]) == ("shipped", "b", 1)
-    assert "which is final" in armstream("experiment", "resume", "shop", *cluster.target).stderr
+    assert "is shipped; it can be" in armstream("experiment", "resume", "shop", *cluster.target).stderr
 
     cluster.config.write_text(CONFIG.replace("2s", "3s"))
     refused = armstream("worker", *cluster.target, "--config", cluster.config, "--port", *free_ports(1))

@@ -8,7 +8,6 @@ from kafka import KafkaProducer
 
 from stream_app.runtime import deployment
 from tests.audit.archived import files_with, rows_of
-from tests.audit.conftest import run  # noqa: F401
 from tests.upkeep.stored import places_of
 from tests.upkeep.test_retention import purchases, start, visit  # noqa: F401
 from tools.support.workers import eventually, new_prefix
