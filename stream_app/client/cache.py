@@ -129,7 +129,8 @@ class AnswerCache:
         shelves = self._units, self._segments, self._ends
         while sum(map(len, shelves)) > self._max_entries or self._bytes > self._max_bytes:
             # An attribute may have endless values, so neither they nor units can push out all of the other.
-            self._drop(next(iter(max(self._units, self._segments, key=len) or self._ends)))
+            fullest = self._units if len(self._units) >= len(self._segments) else self._segments
+            self._drop(next(iter(fullest or self._ends)))
 
     def _drop_units(self, experiment: str, arm: str | None = None) -> None:
         units = chain(self._units.items(), self._segments.items())

@@ -55,7 +55,12 @@ def test_with_no_worker_it_holds_at_once_for_dead_letters_too(kafka, start, run,
         eventually(lambda: len(run("dead-letters", *target).out.splitlines()) == 5)
     monkeypatch.setattr(deployment, "COMMAND_TIMEOUT_S", 0)
     done = run("forget", ANN, 7, *target, "--json")
-    assert json.loads(done.out) == {"units": 2, "gone_by_ms": None, "topics_outside": [f"{prefix}.ours"]}
+    assert json.loads(done.out) == {
+        "units": 2,
+        "gone_by_ms": None,
+        "topics_outside": [f"{prefix}.ours"],
+        "overridden_in": [],
+    }
     assert "No worker has taken it up" in done.err
     assert draw_of(run, ANN, target) is None
     assert (run("export", *target, "--out", tmp_path / "out").code, files_with(ANN, tmp_path / "out")) == (
