@@ -58,10 +58,10 @@ def is_read_alone(name: str) -> bool:
 def open_sums(config: ExperimentConfig, saved: Callable[[str], Floats]) -> Floats:
     """[..., M, K]: what the units whose windows are open have scored so far, by a learner's saved state."""
     windows = range(len(config.metric_groups()))
-    return _by_metric(config, [saved(f"window{index}{_OPEN_SUMS}").sum(axis=0) for index in windows], -2)
+    return by_metric(config, [saved(f"window{index}{_OPEN_SUMS}").sum(axis=0) for index in windows], -2)
 
 
-def _by_metric(config: ExperimentConfig, by_window: list[Floats], axis: int) -> Floats:
+def by_metric(config: ExperimentConfig, by_window: list[Floats], axis: int) -> Floats:
     order = np.argsort([index for group in config.metric_groups() for index in group.ids])
     joined: Floats = np.concatenate(by_window, axis=axis).take(order, axis=axis)
     return joined
@@ -414,7 +414,7 @@ class CalendarLearner(Learner, Remembered):
 
     def _reported(self, by_window: list[Floats], by_ratio: list[Floats], axis: int) -> Floats:
         ratios = (np.expand_dims(each, axis) for each in by_ratio)
-        return np.concatenate([_by_metric(self.config, by_window, axis), *ratios], axis=axis)
+        return np.concatenate([by_metric(self.config, by_window, axis), *ratios], axis=axis)
 
     def _in_order(self, by_window: list[dict[str, RatioEvidence]]) -> list[RatioEvidence]:
         named = {name: each for own in by_window for name, each in own.items()}

@@ -137,18 +137,26 @@ class Race(Remembered):
         least = np.where((self.winner >= 0)[..., None] & (least <= 0), self.proven_lead, least)
         return np.maximum(estimate, least), least, mean
 
+    def advantages(self) -> tuple[Floats, Floats]:
+        """[i, j], of one race: by how much a unit i is better than j, and lower limits that hold together."""
+        sums, level = self.sums, self._level_after(max(int(self.restarts), 1))
+        estimate = ratio(pairs.advantages(sums, self._sign), sums[WEIGHT])
+        return np.where(sums[WEIGHT] > 0, estimate, np.nan), pairs.lower_limits(sums, level, self._sign)
+
     def _leads(self, sums: Floats) -> Floats:
         return pairs.advantages(sums, self._sign) / self._margins(sums)
 
     def _margins(self, sums: Floats) -> Floats:
-        """The best arm needs no share of the first race's budget, so the later races divide that share."""
-        first = winner_level(self._arms, self._confidence)
         result = np.empty_like(sums[WEIGHT])
         for count in set(np.ravel(self.restarts).tolist()):
-            level = first / ((self._arms - 1) * count * (count + 1)) if count else first
             own = (self.restarts == count)[..., None, None]
-            np.copyto(result, pairs.margins(sums, level, self._sign), where=own)
+            np.copyto(result, pairs.margins(sums, self._level_after(count), self._sign), where=own)
         return result
+
+    def _level_after(self, restarts: int) -> float:
+        """The best arm needs no share of the first race's budget, so the later races divide that share."""
+        first = winner_level(self._arms, self._confidence)
+        return first / ((self._arms - 1) * restarts * (restarts + 1)) if restarts else first
 
     def _allowed(self) -> Floats:
         """[..., 1]: the tolerance, for each unit."""

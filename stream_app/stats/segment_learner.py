@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from stream_app.model.config import ExperimentConfig
 from stream_app.stats import pairs, steering
-from stream_app.stats.arrays import Bools, Floats, normalised
+from stream_app.stats.arrays import Bools, Floats, normalised, ratio
 from stream_app.stats.borrowing import Borrowing
-from stream_app.stats.calendar_learner import CalendarLearner, Course
+from stream_app.stats.calendar_learner import CalendarLearner, Course, by_metric
 from stream_app.stats.capacity import capacity_of
 from stream_app.stats.contest import Contest, contest_of
 from stream_app.stats.floors import CycleFloors
@@ -86,6 +86,21 @@ class PersonalLearner(SegmentLearner):
         )
         *regret, even = (each.sum(axis=-1) + unknown for each in (*own.regret, own.even_split_regret))
         return replace(overall, regret=Interval(*regret), even_split_regret=even)
+
+    def thinning(self, propensities: Floats) -> Floats:
+        """[M, K], of one run: the share of its rate of outcomes that an arm keeps under these propensities.
+
+        An arm that loses in the segments that have outcomes is left with the units of those that have none.
+        """
+        by_window = []
+        for window in self.windows:
+            closed, opened = window.by_segment, window.cohorts
+            units = closed.counts + opened.units.sum(axis=0)
+            sizes = units.sum(axis=-1, keepdims=True)
+            rates = ratio(np.abs(closed.sums * closed.spans + opened.sums.sum(axis=0)).sum(axis=-1), sizes)
+            had, has = (ratio(rates.T @ mix, mix.sum(axis=0)) for mix in (units, sizes * propensities))
+            by_window.append(np.where(has < had, ratio(has, had), 1))
+        return by_metric(self.config, by_window, -2)
 
     def _floors_of(self, epoch: int) -> Floats:
         return self.floors.of(epoch)

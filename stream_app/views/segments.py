@@ -84,7 +84,7 @@ def _line(config: ExperimentConfig, status: Status, own: SegmentStatus, disagree
         for each in some:
             if finding(each, metric) == "worse":
                 harmed.setdefault(each.arm, []).append(metric.name)
-    harms = [f"{arm} harms {wording.names(metrics)}" for arm, metrics in harmed.items()]
+    harms = [f"{arm} has harmed {wording.names(metrics)}" for arm, metrics in harmed.items()]
     standing = STANDINGS.get(own.verdict.kind) if own.verdict.arm == own.best_arm else None
     return SegmentLine(
         own,

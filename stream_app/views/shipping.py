@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stream_app.engine.learn.results import sentences
 from stream_app.engine.learn.results.facts import facts_of
 from stream_app.engine.learn.results.segments import dissent_from
+from stream_app.engine.learn.results.verdict import harms_in
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import Change
 from stream_app.engine.log.rows import ExperimentRow
@@ -13,7 +14,7 @@ from stream_app.errors import ArmstreamError
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, naming
 from stream_app.model.segments import arms_by_segment, each_of, label_of
-from stream_app.model.status import SegmentStatus, Verdict
+from stream_app.model.status import Verdict
 from stream_app.views.segments import units_of
 
 _SAY_TO_SHIP = ("ship", "good_enough")
@@ -56,7 +57,7 @@ def objections(row: ExperimentRow, change: Change) -> Objections:
     for arm in dict.fromkeys(arms):
         own, number = [id_ for id_, each in enumerate(arms) if each == arm], config.arms.index(arm)
         found += sentences.dissent(config, number, dissent_from(number, [facts[id_] for id_ in own]))
-        found += _harms(arm, [status.segments[id_] for id_ in own])
+    found += sentences.harms_in_segments(harms_in(facts, list(map(config.arms.index, arms))))
     backed = [
         _names(each.verdict, arm)
         or (status.verdict.kind in _SAY_TO_SHIP and arm in (status.verdict.arm, each.best_arm))
@@ -101,12 +102,3 @@ def _arms_of(config: ExperimentConfig, change: Change) -> list[str]:
 
 def _names(verdict: Verdict, arm: str | None) -> bool:
     return verdict.kind in _SAY_TO_SHIP and verdict.arm == arm
-
-
-def _harms(arm: str, segments: list[SegmentStatus]) -> list[str]:
-    labels: dict[str, list[str]] = {}
-    for each in segments:
-        for harm in each.verdict.harms if each.verdict.arm == arm else ():
-            if harm.proven:
-                labels.setdefault(harm.metric, []).append(label_of(each.segment))
-    return [f"For {wording.names(own)}, {arm} is proven to harm {metric}." for metric, own in labels.items()]

@@ -124,7 +124,7 @@ def shoppers(green_value):
     [{"policy": "uniform"}, {"segments": {"tier": [0]}, "personalise": True}, {"policy": "external"}],
 )
 def test_a_ratio_is_a_quotient_of_totals_whose_denominators_may_differ(settings):
-    status = play(Rig(design(metrics=[ORDERS, ORDER_VALUE, SPEND], **settings)), shoppers(16))
+    status = play(Rig(design(metrics=[ORDERS, ORDER_VALUE, SPEND], **settings)), shoppers(16), steps=8)
     for own in (status, *status.segments):
         effect = next(each for each in own.effects if each.metric == "order_value")
         assert width(effect, -4) < 9

@@ -253,8 +253,8 @@ def test_a_page_clips_nothing_and_shows_no_unknown_as_a_number(page, url, name):
 @pytest.mark.parametrize("count", [3, 256])
 def test_segments_are_compact_stay_text_and_show_those_that_disagree_first(page, tmp_path, count):
     rates = {MARKUP[0]: [0.1, 0.6], MARKUP[1]: [0.7, 0.1], "other": [0.2, 0.2]}
-    rates |= {f"{MARKUP[2]}{n}": [0.2, 0.2] for n in range(count - 3)}
-    rig = played(rates, 6_000, shares=[0.5, 0.2, *[0.3 / (count - 2)] * (count - 2)], policy="uniform")
+    rates |= {str(n or MARKUP[2]): [0.2, 0.2] for n in range(count - 3)}
+    rig = played(rates, 20_000, shares=[0.5, 0.2, *[0.3 / (count - 2)] * (count - 2)], policy="uniform")
     status, out = rig.status(), tmp_path / "report.html"
     out.write_text(report_page(row_of(rig), status, 0), "utf-8")
     page.goto(out.as_uri())
@@ -265,8 +265,8 @@ def test_segments_are_compact_stay_text_and_show_those_that_disagree_first(page,
     first, second = (" ".join(rows.nth(n).inner_text().split()) for n in range(2))
     assert re.fullmatch(rf"platform={re.escape(MARKUP[1])} [\d,]+ units disagrees .* control winner.*", first)
     assert second.startswith(f"platform={MARKUP[0]}")
-    assert f" {100 * status.segments[0].effects[0].estimate:+.1f} " in second
-    assert "green harms order_value" in second
+    assert f" {100 * status.segments[0].effects[0].estimate:+.2f} " in second
+    assert "green has harmed order_value" in second
     assert "Against green for everyone, each segment's best arm" in page.inner_text("#segments")
     assert "order_value watched · revenue per purchase" in page.inner_text("#design")
     assert "20.0" in page.inner_text("#means")

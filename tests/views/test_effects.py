@@ -61,4 +61,4 @@ def test_a_winner_has_no_lead_over_an_arm_that_left_the_race_by_being_disabled()
 
 def test_an_estimate_whose_limits_were_withheld_keeps_its_own_precision():
     [row] = effect_rows(Metric("m", "sum"), [Effect("m", "b", "a", 0.12345, None, None, None, None, None)])
-    assert plain(row.all_time.estimate, row.all_time.interval, row.lift) == ["+0.123", "- to -", "-"]
+    assert plain(row.all_time.estimate, row.all_time.interval, row.lift) == ["+0.123", "no limits yet", "-"]

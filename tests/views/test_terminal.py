@@ -11,7 +11,7 @@ from stream_app.views.html.pages import report_page
 from stream_app.views.terminal import plain, status_view
 from tests.support.statuses import FIRST_RESULTS_MS, WARNING, eventful
 from tools.support.past import Past
-from tools.support.segmented import opposed, played, row_of
+from tools.support.segmented import played, row_of
 
 
 def shown(row, status, encoding="utf-8", width=160):
@@ -62,14 +62,15 @@ def test_a_status_needs_only_ascii(rates, width):
 
 @pytest.mark.parametrize("width", [80, 160])
 def test_segments_a_ratio_and_the_design_show_in_ascii(width):
-    rig = opposed(policy="exp3eg", personalise=True, covariates={"revenue": "[b]before"})
+    rates, covariates = {"ios": [0.25, 0.7], "android": [0.6, 0.2]}, {"revenue": "[b]before"}
+    rig = played(rates, 6_000, shares=[0.7, 0.3], personalise=True, covariates=covariates)
     status = rig.status()
     text = shown(row_of(rig), status, "ascii", width)
     assert "3 segments by platform (ios, android and other), personalised" in text
     assert "covariate [b]before" in text
     assert "order_value: watched, revenue per purchase" in text
     assert "got its segment's leading arm" in text
-    assert "For platform=ios, green harms order_value." in text
+    assert "For platform=ios, green has harmed order_value." in text
     assert "No units so far: platform=other." in text
     if width == 160:
         android = status.segments[1]

@@ -16,6 +16,7 @@ from stream_app.model.reasons import FINAL_STATES
 from stream_app.stats.arrays import Floats
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.learner import ALGORITHM_VERSION, Learner
+from stream_app.stats.segment_learner import PersonalLearner
 
 Counted = tuple[Tally, cells.Cells]
 
@@ -152,7 +153,9 @@ class CurrentRules:
         entered = entered_before, row.units_by_metric()
         times = arrivals.first_drawn_ms, at_ms, row.config.grace_ms
         heard, head_starts_ms = arrivals.counted > counted, row.head_starts_ms(arrivals.first_drawn_ms)
-        ended = arrivals.silences.hear(changes.sum(axis=(1, 2)), heard, entered, times, head_starts_ms)
+        ended = arrivals.silences.hear(
+            changes.sum(axis=(1, 2)), heard, entered, times, head_starts_ms, thinning_of(row, self.learner)
+        )
         for metric, arm in np.argwhere(ended).tolist():
             if not (row.state in FINAL_STATES or arm in row.disabled or row.config.is_watched_harm(metric)):
                 self.learner.start_afresh(arm, [metric])
@@ -188,6 +191,12 @@ class CurrentRules:
                 inverse=inverse,
                 more=more,
             )
+
+
+def thinning_of(row: ExperimentRow, learner: Learner) -> Floats:
+    if not (isinstance(learner, PersonalLearner) and row.segment_tickets):
+        return np.ones(())
+    return learner.thinning(np.array(row.segment_tickets) / TICKETS)
 
 
 def arrivals_of(row: ExperimentRow) -> Arrivals:

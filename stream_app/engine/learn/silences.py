@@ -46,7 +46,8 @@ class Silences(Remembered):
         self.late_start = np.zeros(shape)
         self.missed_units = np.zeros((metrics, arms))  # in silences of one arm that have ended
 
-    def stopped(self, entered: Floats, now_ms: int, grace_ms: int) -> Stopped:
+    def stopped(self, entered: Floats, now_ms: int, grace_ms: int, thinning: Floats) -> Stopped:
+        """`thinning` is the share of its earlier rate that an arm can expect of the units it now gets."""
         entered = _with_all(entered)
         since = entered - self.entered_by_last
         # Outcomes may come in batches, so a silence is long only beside the earlier ones.
@@ -54,7 +55,9 @@ class Silences(Remembered):
         quiet = np.maximum(self.quiet_closed, self.closed - self.entered_by_last)
         scoring = scoring_units(self.sums, self.squares)
         before = np.maximum(entered - np.maximum(quiet, is_long * since), scoring)
-        score = surprise(scoring, before, np.maximum(quiet, is_long * since / OPEN_UNITS_FACTOR))
+        telling = np.maximum(quiet, is_long * since / OPEN_UNITS_FACTOR)
+        telling[:, :-1] *= thinning
+        score = surprise(scoring, before, telling)
         found = score >= np.minimum(MISSING_OUTCOMES, 6 + 1.5 * scoring)
         units = np.maximum(quiet, since)
         everywhere = found[:, -1] & (units[:, -1] >= FEWEST_QUIET_UNITS)
@@ -75,6 +78,7 @@ class Silences(Remembered):
         entered: tuple[Floats, Floats],
         times: tuple[int, int, int],
         head_starts_ms: Ints,
+        thinning: Floats,
     ) -> Bools:
         """Returns where one arm's silence has ended.
 
@@ -82,7 +86,7 @@ class Silences(Remembered):
         first unit's, the tick's and the grace.
         """
         (earlier, later), (first_ms, now_ms, grace_ms) = map(_with_all, entered), times
-        was = self.stopped(entered[0], now_ms, grace_ms)
+        was = self.stopped(entered[0], now_ms, grace_ms, thinning)
         heard = _with_all(heard) > 0
         ended = was.alone & heard[:, :-1]
         self.missed_units += ended * was.units[:, :-1]

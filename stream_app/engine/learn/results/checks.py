@@ -12,9 +12,10 @@ from stream_app.engine.log import cells
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.model import wording
 from stream_app.model.config import UNIT_MS
+from stream_app.model.segments import label_of
 from stream_app.model.status import DataWarning, WarningCode
 from stream_app.stats import covariates
-from stream_app.stats.arrays import Bools, ratio
+from stream_app.stats.arrays import Bools, Floats, ratio
 from stream_app.stats.calendar_learner import CalendarLearner
 from stream_app.stats.race import NOBODY
 from stream_app.stats.silence import scoring_units, silent_arms
@@ -133,7 +134,7 @@ class _MetricCheck:
 
     def run(self) -> Iterator[DataWarning]:
         if self._facts.so_far.squares[self._index].any():
-            yield from self._silent_arms()
+            yield from list(self._silent_arms()) or self._silent_in_segments()
             yield from self._stopped()
             yield from self._misspelt()
             if self._metric.kind == "sum":
@@ -200,6 +201,25 @@ class _MetricCheck:
                 "Check the tracking there, or disable an arm that is broken.",
             )
 
+    def _silent_in_segments(self) -> Iterator[DataWarning]:
+        """An arm that is broken on one platform would otherwise pass for that segment's taste."""
+        labels, arms = list[str](), np.zeros(len(self._config.arms), bool)
+        for own in self._facts.segments:
+            units, sums, squares = (
+                x[self._index] for x in (own.closed.units, own.closed.sums, own.closed.squares)
+            )
+            # Segments are many, so twice as many outcomes must be missing.
+            silent = silent_arms(units / 2, sums, squares) & own.enabled & (own.so_far.sums[self._index] == 0)
+            if silent.any() and not (self._is_watched_harm and squares[0] <= 0):
+                labels, arms = [*labels, label_of(own.segment)], arms | silent
+        if labels:
+            yield self._warning(
+                "no_outcomes",
+                f"For {wording.names(labels)}, no outcome of {self._metric.name} has counted for "
+                f"{self._names(arms)}, though other arms have many. Check the tracking there.",
+                could_explain=False,
+            )
+
     def _stopped(self) -> Iterator[DataWarning]:
         facts, index, silences, name = self._facts, self._index, self._arrivals.silences, self._metric.name
         if self._is_watched_harm:
@@ -228,7 +248,9 @@ class _MetricCheck:
             return
         name, shares = self._metric.name, ratio(missed, missed + counted)
         # Even losses take the same share from each arm; even stragglers come at the same rate for each unit.
-        uneven = _exceeds(missed, missed + counted) & _exceeds(missed, self._facts.so_far.units[self._index])
+        by_outcomes, by_units = self._leanings()
+        uneven = _exceeds(missed, missed + counted, by_outcomes)
+        uneven &= _exceeds(missed, self._facts.so_far.units[self._index], by_units)
         uneven &= (
             (shares[:, None] - shares >= UNEVEN_SHARE) & self._facts.enabled & self._facts.enabled[:, None]
         )
@@ -251,6 +273,16 @@ class _MetricCheck:
             share = missed.sum() / (missed + counted).sum()
             text = f"{share:.0%} of the {name} outcomes did not count. {self._causes()}"
             yield self._warning("uncounted_outcomes", text, lost.sum() >= counted.sum())
+
+    def _leanings(self) -> tuple[Floats, Floats]:
+        """[i, j]: at most how many times more of i's outcomes than of j's are of some segment; and of its
+        units. It is not known of which segment a missed outcome was, and segments may lose unequal shares."""
+        config = self._config
+        if not (config.personalise or (config.segments and config.is_external and not config.weights)):
+            return np.ones(()), np.ones(())
+        closed = [own.closed for own in self._facts.segments]
+        scoring = [scoring_units(own.sums[self._index], own.squares[self._index]) for own in closed]
+        return _leaning(np.array(scoring)), _leaning(np.array([own.units[self._index] for own in closed]))
 
     def _could_explain(self, uneven: Bools) -> bool:
         """Whether the outcomes that were missed would take half of the favourite's lead."""
@@ -348,8 +380,17 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold()).removesuffix("s")
 
 
-def _exceeds(events: np.ndarray, exposure: np.ndarray) -> Bools:
-    """[i, j]: whether i has more of the pair's events than its part of the exposure can explain."""
-    both, part = events[:, None] + events, ratio(exposure[:, None], exposure[:, None] + exposure)
+def _leaning(counts: Floats) -> Floats:
+    """From [segment, arm]. A small segment's split is mostly chance, so it is shrunk to that of all."""
+    totals = counts.sum(axis=0)
+    shares = ratio(counts, totals) + FEW_OUTCOMES / max(totals.sum(), 1)
+    leaning: Floats = np.maximum((shares[:, :, None] / shares[:, None]).max(axis=0), 1)
+    return leaning
+
+
+def _exceeds(events: np.ndarray, exposure: np.ndarray, allowed: Floats) -> Bools:
+    """[i, j]: whether i has more of the pair's events than `allowed` times j's rate can explain."""
+    own = exposure[:, None] * allowed
+    both, part = events[:, None] + events, ratio(own, own + exposure)
     exceeds: Bools = events[:, None] - both * part > UNEVEN_SCORE * np.sqrt(both * part * (1 - part) + 1)
     return exceeds

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from stream_app.engine.learn.arrivals import Arrivals
-from stream_app.engine.learn.counting import arrivals_of
+from stream_app.engine.learn.counting import arrivals_of, thinning_of
 from stream_app.engine.learn.figures import open_sums_of, so_far_of
 from stream_app.engine.learn.silences import Stopped
 from stream_app.engine.log import cells
@@ -134,7 +134,7 @@ def facts_of(row: ExperimentRow) -> Facts:
         has_restarted,
         now_ms,
         next_look_ms,
-        arrivals.silences.stopped(entered, now_ms, config.grace_ms),
+        arrivals.silences.stopped(entered, now_ms, config.grace_ms, thinning_of(row, learner)),
         learner,
     )
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from stream_app.engine.learn.results.facts import Facts
 from stream_app.model.status import Dissent, SegmentGain
+from stream_app.stats.arrays import Floats
 from stream_app.stats.race import NOBODY
 
 
@@ -17,16 +18,11 @@ def dissent_from(arm: int, segments: Sequence[Facts]) -> list[Dissent]:
     """The segments in which another arm is proven to be better on the first metric."""
     found = []
     for own in segments:
-        config, summary = own.row.config, own.summary
-        least = (
-            summary.lower[0, :, arm] if config.metrics[0].better == "higher" else -summary.upper[0, :, arm]
-        )
-        least = np.where(own.enabled, least, 0)
-        better = int(own.race.winner)
+        least, better = np.where(own.enabled, _advantages(own)[1, :, arm], 0), int(own.race.winner)
         if better == NOBODY and least.max() > 0:
             better = int(least.argmax())
         if better not in (arm, NOBODY):
-            found.append(Dissent(own.segment, config.arms[better]))
+            found.append(Dissent(own.segment, own.row.config.arms[better]))
     return found
 
 
@@ -52,13 +48,26 @@ def gain_of(facts: Facts, best: list[int]) -> SegmentGain | None:
     config = facts.row.config
     metric, arms = config.metrics[0], np.arange(len(config.arms))
     span, sign = metric.range[1] - metric.range[0], 1 if metric.better == "higher" else -1
-    gains = np.zeros((3, len(arms)))  # over each arm
+    gains, is_compared = np.zeros((3, len(arms))), np.zeros(len(arms), bool)  # over each arm
     for own, arm, share in zip(facts.segments, best, units / units.sum(), strict=True):
-        estimate, *ends = (
-            sign * x[0, arm] for x in (own.summary.estimate, own.summary.lower, own.summary.upper)
-        )
-        figures = np.array([np.nan_to_num(estimate), np.minimum(*ends), np.maximum(*ends)])
-        gains += share * figures.clip(-span, span) * (arms != arm)
-    gains[:, ~facts.enabled] = np.inf
+        figures = np.where(arms == arm, np.nan, _advantages(own)[:, arm])
+        is_compared |= np.isfinite(figures[0])
+        gains += share * np.nan_to_num(figures.clip(-span, span))
+    gains[:, ~facts.enabled] = gains[0, ~is_compared] = np.inf
+    if np.isinf(gains[0]).all():
+        return None
     estimate, *ends = (sign * gains.min(axis=1)).tolist()
     return SegmentGain(config.arms[int(gains[0].argmin())], estimate, min(ends), max(ends))
+
+
+def _advantages(own: Facts) -> Floats:
+    """[3, i, j]: by how much i is better than j on the first metric, and at least, and at most.
+
+    A race that has started again leaves out units that no longer say what the arms are like, so this does.
+    """
+    metric, summary = own.row.config.metrics[0], own.summary
+    if own.has_restarted:
+        estimate, least = (each * (metric.range[1] - metric.range[0]) for each in own.race.advantages())
+        return np.array([estimate, least, -least.T])
+    figures = np.array([summary.estimate[0], summary.lower[0], summary.upper[0]])
+    return figures if metric.better == "higher" else -figures[[0, 2, 1]]

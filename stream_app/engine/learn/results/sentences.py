@@ -81,6 +81,13 @@ def dissent(config: ExperimentConfig, arm: int, found: list[Dissent]) -> list[st
     ]
 
 
+def harms_in_segments(found: dict[tuple[str, str], list[str]]) -> list[str]:
+    """`found` has their labels, by arm and metric."""
+    return [
+        f"For {wording.names(own)}, {arm} is proven to harm {metric}." for (arm, metric), own in found.items()
+    ]
+
+
 def gain(config: ExperimentConfig, found: SegmentGain) -> str:
     metric = config.metrics[0]
     estimate, interval = _figures(metric, found.estimate, found.lower, found.upper)

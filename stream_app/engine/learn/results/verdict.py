@@ -35,10 +35,15 @@ def verdict_of(facts: Facts, warnings: list[DataWarning]) -> Verdict:
     kind, arm, headline, details, next_step, lead, harms = _finding(facts, warnings)
     dissent = [] if kind in ("check_data", "waiting") else segments.dissent_from(facts.leader, facts.segments)
     if dissent:
-        details += sentences.dissent(row.config, facts.leader, dissent)
-        gain = segments.gain_of(facts, segments.best_arms(facts))
-        details += [sentences.gain(row.config, gain)] if gain else []
+        details += [each for each in _of_dissent(facts, dissent) if each not in details]
         headline, next_step = _with_dissent(facts, kind, headline, next_step, dissent)
+    elif kind in ("ship", "good_enough", "ahead") and (
+        harmed := harms_in(facts.segments, [arm] * len(facts.segments))
+    ):
+        details += sentences.harms_in_segments(harmed)
+        where = _where({label for labels in harmed.values() for label in labels})
+        headline += f", but harms {wording.names([metric for _, metric in harmed])} for {where}"
+        next_step = f"Weigh that harm first. {next_step}"
     for number, disabled in sorted(row.disabled.items()):
         by, why = " by a guardrail" * disabled.by_guardrail, disabled.why and f": {disabled.why.rstrip('.')}"
         sentence = f"{arms[number]} was disabled{by} on {wording.date_and_time(disabled.at_ms)}{why}."
@@ -88,11 +93,38 @@ def segment_verdict_of(facts: Facts, warnings: list[DataWarning], whole: Verdict
     return Verdict(kind, name, text, headline, details, whole.next_step, lead, [*harms])
 
 
+def harms_in(each: Sequence[Facts], arms: Sequence[int]) -> dict[tuple[str, str], list[str]]:
+    """By arm and watched metric, the segments where harm is proven, if they were given these arms."""
+    found: dict[tuple[str, str], list[str]] = {}
+    for own, arm in zip(each, arms, strict=True):
+        for harm in (harm for harm in _harms(own, arm) if harm.proven):
+            found.setdefault((own.row.config.arms[arm], harm.metric), []).append(label_of(own.segment))
+    return found
+
+
+def _of_dissent(facts: Facts, dissent: list[Dissent]) -> list[str]:
+    config, best = facts.row.config, segments.best_arms(facts)
+    details = sentences.dissent(config, facts.leader, dissent)
+    unbroken = [own.segment for own in facts.segments if facts.has_restarted and not own.has_restarted]
+    if dated := {label_of(each.segment) for each in dissent if each.segment in unbroken}:
+        details.append(
+            f"For {_where(dated)}, that also goes by units from before the race started again, "
+            "so it may be out of date."
+        )
+    if gain := segments.gain_of(facts, best):
+        details.append(sentences.gain(config, gain))
+    details += sentences.harms_in_segments(harms_in(facts.segments, best))
+    return details + (_harmed(facts) if set(best) - {0, facts.favourite} else [])
+
+
+def _where(labels: set[str]) -> str:
+    return min(labels) if len(labels) == 1 else f"{len(labels)} segments"
+
+
 def _with_dissent(
     facts: Facts, kind: VerdictKind, headline: str, next_step: str, dissent: list[Dissent]
 ) -> tuple[str, str]:
-    config, labels = facts.row.config, [label_of(each.segment) for each in dissent]
-    where = labels[0] if len(labels) == 1 else f"{len(labels)} segments"
+    config, where = facts.row.config, _where({label_of(each.segment) for each in dissent})
     if facts.favourite == NOBODY:
         headline = f"{headline}, and the segments differ" if kind == "racing" else headline
     elif kind != "changed":
@@ -122,7 +154,7 @@ def _finding(facts: Facts, warnings: list[DataWarning]) -> _Finding:
 
 
 def _waiting(facts: Facts) -> _Finding:
-    if facts.first_results_ms is None:
+    if facts.first_results_ms is None or (facts.segment and not facts.so_far.units.any()):
         step = "Send exposures for this experiment."
         return _Finding(
             "waiting", NOBODY, "Waiting for the first unit", ["No exposure has been counted yet."], step
@@ -145,7 +177,8 @@ def _racing(facts: Facts) -> _Finding:
     if facts.has_restarted:
         details = [f"The race on {name} has started again, and no arm has beaten every other since."]
     if beaten := [config.arms[arm] for arm in np.flatnonzero(facts.enabled & ~contest.active)]:
-        starved = "" if config.policy in WEIGHTED_POLICIES else ", and given little traffic"
+        steers = config.policy not in WEIGHTED_POLICIES and bool(facts.segment) == config.personalise
+        starved = ", and given little traffic" * steers
         details.append(f"Beaten so far{starved}: {wording.names(beaten)}.")
     if facts.enabled.sum() == 2 and not facts.has_restarted:
         details.append(sentences.effect(facts, 0, int(np.flatnonzero(facts.enabled)[1]), 0))
