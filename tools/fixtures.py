@@ -12,8 +12,8 @@ import msgspec
 
 from stream_app.audit.archive import ARCHIVE_VERSION
 from stream_app.audit.export import export
-from stream_app.engine import hashing
 from stream_app.engine.assign import snapshots
+from stream_app.engine.keys import locate
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.framing import ENVELOPE_VERSION
 from stream_app.engine.log.records import Change, Forget, Save
@@ -58,7 +58,7 @@ def _cut_and_back_up(folder):
     """The same past, with a unit forgotten, in a folder that starts from a savepoint."""
     shutil.copytree(folder / "data", folder / "cut")
     with EmbeddedDeployment(Store(folder / "cut")) as deployment:
-        pipeline, (shard, key) = Pipeline(deployment.store), hashing.locate([b"u300"], 2)
+        pipeline, (shard, key) = Pipeline(deployment.store), locate([b"u300"], 2)
         at_ms = max(pipeline.watermarks_ms)
         pipeline.execute(Forget(at_ms, {int(shard[0]): [int(key[0])]}))
         position = deployment.append(pack(Save(at_ms, 86_400_000)))

@@ -11,7 +11,7 @@ from stream_app.audit.findings import Difference
 from stream_app.audit.forgotten import Forgotten, without_unit
 from stream_app.audit.logs import Entry, LogName, Logs, Place
 from stream_app.audit.spool import Queue
-from stream_app.engine import hashing
+from stream_app.engine.keys import locate
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.framing import envelope_version, without_tail
 from stream_app.engine.log.records import Block, Erasure, Exposures, PackedTexts, ShardRecord
@@ -94,7 +94,7 @@ class ScouredLogs(BlankedLogs):
     def _found_in(self, block: Block) -> Mask:
         by_text, by_row = (
             np.fromiter(map(self._forgotten.has_key, keys.tolist()), bool)
-            for keys in (hashing.locate(block.units, 1)[1], block.rows["key"])
+            for keys in (locate(block.units, 1)[1], block.rows["key"])
         )
         found: Mask = by_text | by_row
         return found

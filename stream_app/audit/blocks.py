@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from stream_app.audit.findings import UNUSABLE, Difference, decoded, quoted
 from stream_app.audit.forgotten import Forgotten
 from stream_app.audit.logs import Entry, pages
 from stream_app.engine import hashing, uuids
+from stream_app.engine.keys import draw_tickets, id_keys, locate
 from stream_app.engine.log.records import Block, Exposures, Outcomes, Rows, ShardRecord, read_shard_record
 
 # Few enough that their objects stay in the processor's cache.
@@ -118,21 +118,17 @@ def _hashed(
         made[excused] = logged[excused]
         return name, logged, made
 
-    shard_of, keys = hashing.locate(units, shards)
+    shard_of, keys = locate(units, shards)
     yield field("key", rows["key"], keys)
     yield field("shard", np.full(len(rows), shard, shard_of.dtype), shard_of)
     if rows.dtype == Exposures.row_dtype:
-        drawn = hashing.draw_tickets(units, _salts(rows["salt"]))
+        drawn = draw_tickets(units, rows["salt"])
         yield field("ticket", rows["ticket"], np.where(is_external, rows["ticket"], drawn))
         return
     metrics = columns[2].dictionary_encode()
     metric_keys = np.array(list(map(hashing.name_hash, metrics.dictionary.to_pylist())), np.uint64)
     yield "metric key", rows["metric"], metric_keys[metrics.indices.to_numpy()]
-    yield field("id key", rows["id"], hashing.id_keys(ids))
-
-
-def _salts(salts: Rows) -> Iterable[int]:
-    return repeat(int(salts[0])) if (salts == salts[0]).all() else salts.tolist()
+    yield field("id key", rows["id"], id_keys(ids))
 
 
 def _column(blocks: Sequence[Block], index: int) -> pa.Array:

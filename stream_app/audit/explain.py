@@ -18,6 +18,7 @@ from stream_app.engine import hashing, uuids
 from stream_app.engine.assign.decisions import REPEAT, Decisions
 from stream_app.engine.assign.inspection import InspectedShard
 from stream_app.engine.assign.trace import FATES, Closed
+from stream_app.engine.keys import draw_tickets, locate
 from stream_app.engine.log.records import ONLY_FOR, Block, Erasure, Exposures, Outcomes, Rows, ShardRecord
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import ExperimentConfig, suggestion
@@ -56,7 +57,7 @@ class _Watch:
 
     def __init__(self, experiment: str, unit: str, logs: Logs, run: int | None) -> None:
         shards, savepoint = logs.extent.shards, logs.extent.savepoint
-        shard_of, keys = hashing.locate([unit.encode()], shards)
+        shard_of, keys = locate([unit.encode()], shards)
         self._shards, self._key, self._salt = shards, keys[0], np.uint64(hashing.name_hash(experiment))
         self.story = Story(
             experiment, unit, int(shard_of[0]), logs_start=savepoint.at_ms if savepoint else None
@@ -298,7 +299,7 @@ class _Watch:
             for arm, count, end in zip(self._config.arms, tickets, accumulate(tickets), strict=True)
         ]
         (ticket,), own = (
-            hashing.draw_tickets([self.story.unit.encode()], [int(self._salt)]),
+            draw_tickets([self.story.unit.encode()], [int(self._salt)]),
             shares[unit["arm"]],
         )
         if self._config.run:

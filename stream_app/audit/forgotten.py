@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from stream_app.audit.findings import Difference, decoded
 from stream_app.audit.logs import Entry
-from stream_app.engine import hashing, uuids
+from stream_app.engine import uuids
+from stream_app.engine.keys import locate
 from stream_app.engine.log.framing import Kind, kind_of
 from stream_app.engine.log.records import NEVER_MS, Erasure, Forget, Rows, read_tally_record
 from stream_app.engine.log.savepoints import Savepoint
@@ -57,7 +58,7 @@ class Forgotten:
         return key in self._at_ms
 
     def has_id(self, unit: bytes, since_ms: int = 0) -> bool:
-        keys = hashing.locate({unit, uuids.folded(unit)}, 1)[1].tolist()
+        keys = locate({unit, uuids.folded(unit)}, 1)[1].tolist()
         return any(self._at_ms.get(key, -1) >= since_ms for key in keys)
 
     def left_out_of(self, line: bytes) -> bytes:

@@ -1,7 +1,6 @@
 """The rows of the archive's tables, from what a shard does."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, get_args
 
 import numpy as np
@@ -108,16 +107,15 @@ class Results:
         reasons = np.concatenate([each.reasons for each in decisions])
         sizes, openings = np.array([len(each.reasons) for each in decisions]), Texts.of(prefixes)
         ids = strings(*_write_ids(openings.array, openings.bounds(), sizes))
-        text = np.concatenate([each.units for each in decisions])
-        starts = accumulate((len(each.units) for each in decisions), initial=0)
-        ends = [each.unit_ends + start for each, start in zip(decisions, starts, strict=False)]
-        bounds = np.concatenate([np.zeros(1, np.int64), *ends])
-        hashed = Texts.concatenate(
-            [Texts(ids.joined, ids.lengths) for each in decisions for ids in each.block.raw_ids[:1]]
+        hashed, spelt = (
+            Texts.concatenate([each.block.raw_ids[column] for each in decisions]) for column in (0, -1)
         )
         self._ids.extend(hashed.array, hashed.bounds(), np.flatnonzero(reasons == NEW))
         ts = np.concatenate(times)
-        who, draw = self._who(draws, tables.ids(bounds, text)), _draw(draws, ts, undrawn=reasons > STICKY)
+        who, draw = (
+            self._who(draws, tables.ids(spelt.bounds(), spelt.array)),
+            _draw(draws, ts, undrawn=reasons > STICKY),
+        )
         columns = [ids, *who, *draw, coded(reasons.clip(0), _REASONS), self._names.runs(draws["experiment"])]
         self._out.put("decisions", columns, ts, reasons != REPEAT)
 

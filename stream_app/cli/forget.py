@@ -99,7 +99,7 @@ def _in_commands(spellings: Iterable[set[bytes]]) -> Iterator[tuple[set[bytes], 
 
 
 def _keys(ids: set[bytes], shards: int) -> dict[int, list[int]]:
-    from stream_app.engine.hashing import locate
+    from stream_app.engine.keys import locate
 
     by_shard = defaultdict(list)
     for shard, key in sorted(zip(*(column.tolist() for column in locate(ids, shards)), strict=True)):

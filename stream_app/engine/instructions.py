@@ -1,13 +1,20 @@
-"""Two of the processor's abilities that numba has no words for. Only compiled loops can call them."""
+"""What numba has no words for: two of the processor's abilities, and xxHash. For compiled loops only."""
 
+import ctypes
 from typing import Any
 
+from llvmlite import binding
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from xxhash import _xxhash  # type: ignore[attr-defined]
 
 # LLVM's arguments for a read, to be kept in every level of the cache, of data.
 _PREFETCH_HINTS = (0, 3, 1)
+# Python's xxhash exports its C library. Cached loops find these by name, wherever it was loaded.
+_XXH3_64, _XXH3_128 = "XXH3_64bits_withSeed", "XXH3_128bits"
+for _name in (_XXH3_64, _XXH3_128):
+    binding.add_symbol(_name, ctypes.cast(ctypes.CDLL(_xxhash.__file__)[_name], ctypes.c_void_p).value)
 
 
 def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
@@ -15,8 +22,7 @@ def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, _signature: Any, values: Any) -> None:
         arguments = [_address(context, builder, array, *values), *map(cgutils.int32_t, _PREFETCH_HINTS)]
-        signature = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [each.type for each in arguments])
-        builder.call(cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0"), arguments)
+        _call(builder, "llvm.prefetch.p0", cgutils.ir.VoidType(), arguments)
 
     return types.void(array, types.int64), emit
 
@@ -34,6 +40,35 @@ def _copy_memory(_typing: Any, out: Any, at: Any, text: Any, start: Any, count: 
     return types.void(out, types.int64, text, types.int64, types.int64), emit
 
 
+def _xxh3_64(_typing: Any, text: Any, start: Any, count: Any, seed: Any) -> Any:
+    """Of a contiguous array of bytes, with no check of bounds."""
+
+    def emit(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        arguments = [_address(context, builder, text, *values[:2]), *values[2:]]
+        return _call(builder, _XXH3_64, cgutils.ir.IntType(64), arguments)
+
+    return types.uint64(text, types.int64, types.int64, types.uint64), emit
+
+
+def _xxh3_128(_typing: Any, text: Any, start: Any, count: Any) -> Any:
+    """Likewise. The low half and the high one come back in two registers, on x86-64 as on ARM64."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        arguments = [_address(context, builder, text, *values[:2]), values[2]]
+        both = _call(
+            builder, _XXH3_128, cgutils.ir.LiteralStructType([cgutils.ir.IntType(64)] * 2), arguments
+        )
+        halves = [builder.extract_value(both, half) for half in (0, 1)]
+        return context.make_tuple(builder, signature.return_type, halves)
+
+    return types.UniTuple(types.uint64, 2)(text, types.int64, types.int64), emit
+
+
+def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
+    signature = cgutils.ir.FunctionType(result, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [index]), cgutils.voidptr_t)
@@ -41,3 +76,5 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
 
 prefetch = intrinsic(_prefetch)
 copy_memory = intrinsic(_copy_memory)
+xxh3_64 = intrinsic(_xxh3_64)
+xxh3_128 = intrinsic(_xxh3_128)

@@ -5,6 +5,8 @@ from stream_app.engine.policy_table import PolicyTable
 from stream_app.model.reasons import FINAL_STATES
 
 BUSY_WATERMARK_MS = 250
+# A report costs as much as several small steps, so a stream of so many between two watermarks gets fewer.
+STREAM_STEPS, STREAM_WATERMARK_MS = 10, 1_000
 IDLE_WATERMARK_MS = 30_000
 # After a restart a slow producer's records are dated by their input's last mark, so that must be well within
 # the default skew of the time.
@@ -31,6 +33,7 @@ class Pacer:
         self._sent_ms = [0] * shards
         self._reports_spent_until_ms = [0] * shards
         self._unreported: set[int] = set()
+        self._unreported_steps = 0
         self._closing_pace_ms, self._paced_at_ms = BUSY_WATERMARK_MS, 0
         self._attended_ms = 0
 
@@ -45,18 +48,20 @@ class Pacer:
     def note_unreported(self, shards: list[int]) -> None:
         """Once their blocks are sure to be ahead of the next watermark."""
         self._unreported.update(shards)
+        self._unreported_steps += bool(shards)
 
     def due(self, now_ms: int, table: PolicyTable, margin_ms: int = 0) -> list[int]:
         """The shards that need a watermark, if its marks would be `margin_ms` behind the time."""
         if 0 <= now_ms - max(self._sent_ms) < BUSY_WATERMARK_MS:
             return []
+        busy_ms = BUSY_WATERMARK_MS if self._unreported_steps < STREAM_STEPS else STREAM_WATERMARK_MS
         idle_ms = SLOW_PRODUCER_WATERMARK_MS if self.has_slow_producer else IDLE_WATERMARK_MS
         pace_ms, closes_ms = min(self._closing_pace(now_ms, table), idle_ms), table.checkpoint.next_close_ms
 
         def interval_ms(shard: int) -> int:
             close_ms = closes_ms.get(shard, NEVER_MS) + margin_ms
             if shard in self._unreported:
-                return BUSY_WATERMARK_MS
+                return busy_ms if close_ms > now_ms else min(busy_ms, pace_ms)
             if close_ms > now_ms:
                 return idle_ms
             return pace_ms if close_ms > self._sent_ms[shard] else max(pace_ms, TABLE_LAG_MS)
@@ -65,6 +70,7 @@ class Pacer:
 
     def note_watermarks(self, shards: list[int], now_ms: int) -> None:
         for shard in shards:
+            self._unreported_steps = 0
             self._sent_ms[shard] = now_ms
             if shard in self._unreported:
                 self._unreported.remove(shard)

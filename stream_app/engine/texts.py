@@ -1,13 +1,16 @@
 """Many short byte strings in one buffer, so that they move between stages without an object for each."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream_app.engine.compiled import compiled, compiled_unchecked
 from stream_app.engine.instructions import copy_memory
+from stream_app.engine.log.records import PackedTexts
 
 Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int64]
@@ -23,7 +26,7 @@ class Texts:
         return cls(b"".join(texts), np.fromiter(map(len, texts), "<u2", len(texts)))
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Texts"]) -> "Texts":
+    def concatenate(cls, parts: Sequence[PackedTexts]) -> "Texts":
         return cls(b"".join(part.joined for part in parts), np.concatenate([part.lengths for part in parts]))
 
     @property
@@ -31,15 +34,39 @@ class Texts:
         return np.frombuffer(self.joined, np.uint8)
 
     def bounds(self) -> Integers:
-        """Text `n` runs from `bounds[n]` to `bounds[n + 1]`."""
-        bounds = np.zeros(len(self.lengths) + 1, np.int64)
-        self.lengths.cumsum(out=bounds[1:])
-        if bounds[-1] != len(self.joined):
-            raise ValueError("the texts' lengths do not add up")
-        return bounds
+        return bounds_of(self.joined, self.lengths.tobytes())
 
-    def reordered(self, order: NDArray[np.intp]) -> "Texts":
-        return Texts(gather(self.array, self.bounds(), order)[1].tobytes(), self.lengths[order])
+
+def packed(texts: Sequence[bytes]) -> PackedTexts:
+    return PackedTexts(b"".join(texts), _packed_lengths(texts))
+
+
+def packed_ids(ids: Sequence[Any]) -> PackedTexts:
+    """Of texts and numbers. None is as empty."""
+    try:
+        joined = "".join(ids)
+    except TypeError:
+        return packed_ids(["" if each is None else str(each) for each in ids])
+    if joined.isascii():
+        return PackedTexts(joined.encode(), _packed_lengths(ids))
+    return packed(list(map(str.encode, ids)))
+
+
+def _packed_lengths(texts: Sequence[Sized]) -> bytes:
+    return struct.pack(f"<{len(texts)}H", *map(len, texts))
+
+
+@compiled
+def bounds_of(joined: bytes, packed_lengths: bytes) -> Integers:
+    """Text `n` runs from `bounds[n]` to `bounds[n + 1]`."""
+    lengths = np.frombuffer(packed_lengths, np.uint16)
+    bounds, end = np.empty(len(lengths) + 1, np.int64), 0
+    for number in range(len(lengths)):
+        bounds[number], end = end, end + lengths[number]
+    bounds[-1] = end
+    if end != len(joined):
+        raise ValueError("the texts' lengths do not add up")
+    return bounds
 
 
 @compiled_unchecked

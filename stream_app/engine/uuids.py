@@ -2,21 +2,39 @@
 
 import numpy as np
 
-from stream_app.engine.texts import Texts
+from stream_app.engine.compiled import compiled, compiled_unchecked
+from stream_app.engine.log.records import PackedTexts
 from stream_app.model.uuids import LENGTHS, folded, is_uuid
 
 __all__ = ["folded", "may_have_one", "may_need_folding", "spellings", "usual_spellings"]
 
-_IS_LENGTH = np.isin(np.arange(max(LENGTHS) + 2), list(LENGTHS))
+_LENGTHS = tuple(sorted(LENGTHS))
+_A, _Z, _BRACE, _COLON = b"AZ{:"
 
 
-def may_have_one(units: Texts) -> bool:
-    return len(units.joined) >= min(LENGTHS) and bool(_IS_LENGTH.take(units.lengths, mode="clip").any())
+def may_have_one(units: PackedTexts) -> bool:
+    return _has_length_of_one(units.packed_lengths)
 
 
-def may_need_folding(units: Texts) -> bool:
-    joined = units.joined
-    return may_have_one(units) and (joined != joined.lower() or b"{" in joined or b":" in joined)
+def may_need_folding(units: PackedTexts) -> bool:
+    return _is_unfolded(units.joined) and may_have_one(units)
+
+
+@compiled
+def _has_length_of_one(packed_lengths: bytes) -> bool:
+    for length in np.frombuffer(packed_lengths, np.uint16):  # noqa: SIM110 - numba has no generators
+        if length in _LENGTHS:
+            return True
+    return False
+
+
+@compiled_unchecked
+def _is_unfolded(joined: bytes) -> bool:
+    text, found = np.frombuffer(joined, np.uint8), np.uint8(0)
+    for at in range(len(text)):
+        byte = text[at]
+        found = np.uint8(found | (np.uint8(byte - _A) <= _Z - _A) | (byte == _BRACE) | (byte == _COLON))
+    return bool(found)
 
 
 def spellings(unit: bytes) -> list[bytes]:

@@ -37,6 +37,16 @@ class Round:
     policy_rows: list[tuple[str, bytes]] = field(default_factory=list)
     snapshot_parts: dict[int, list[tuple[bytes, bytes | None]]] = field(default_factory=dict)  # None removes
 
+    def __bool__(self) -> bool:
+        return bool(
+            self.shard_records
+            or self.decisions
+            or self.tally_records
+            or self.dead_letters
+            or self.policy_rows
+            or self.snapshot_parts
+        )
+
 
 @dataclass(slots=True)
 class Writes:

@@ -9,7 +9,7 @@ from stream_app.audit.findings import unbroken
 from stream_app.audit.logs import Logs
 from stream_app.engine.assign.rebasing import Mask, part_of
 from stream_app.engine.assign.state import ShardState
-from stream_app.engine.hashing import locate
+from stream_app.engine.keys import locate
 from stream_app.engine.log.records import Block, Rows, read_shard_record
 from stream_app.errors import ArmstreamError
 

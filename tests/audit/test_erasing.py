@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from stream_app.engine import hashing
 from stream_app.engine.assign.snapshots import parts_of, state_of
+from stream_app.engine.keys import id_keys, locate
 from stream_app.engine.log import cells
 from stream_app.engine.log.records import Erasure
 from tools.support.lone_shard import LoneShard
@@ -13,7 +13,7 @@ from tools.support.rig import REVENUE, T0, WINDOW, design
 
 
 def key_of(unit):
-    return int(hashing.locate([unit.encode()], 1)[1][0])
+    return int(locate([unit.encode()], 1)[1][0])
 
 
 def erase(shard, position, *units):
@@ -59,7 +59,7 @@ def test_a_snapshot_keeps_no_hash_of_the_unit_or_of_its_outcomes_ids(state):
     shard.record("ann", "revenue", 10, value=5, id="order")
     shard.advance(20)
     shard.start_epoch(state=state)
-    hashes = [key_of("ann"), int(hashing.id_keys([b"order"])[0])]
+    hashes = [key_of("ann"), int(id_keys([b"order"])[0])]
     derived = shard.durable.shard.totals.rows["key"].tolist()
     assert all(each.to_bytes(8, "little") in saved_bytes(shard) for each in [*hashes, *derived])
     erase(shard, 0, "ann")

@@ -12,7 +12,7 @@ from stream_app.audit.archive_replay import replay_archive
 from stream_app.audit.explain import explain
 from stream_app.audit.export import export
 from stream_app.audit.folder import FolderLogs
-from stream_app.engine import hashing
+from stream_app.engine.keys import locate
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Forget, Save
 from stream_app.engine.policy_table import PolicyTable
@@ -32,7 +32,7 @@ class Upkept(Simulation):
         self._passes += 1
         if self._passes % 15 == 0 and cluster.decisions and not cluster.healthy:
             unit = json.loads(cluster.decisions[-1])["unit"].encode()
-            (shard,), (key,) = hashing.locate([unit], len(cluster.shard_logs))
+            (shard,), (key,) = locate([unit], len(cluster.shard_logs))
             cluster.tally_log.append(pack(Forget(cluster.now_ms, {int(shard): [int(key)]})))
             cluster.tally_log.append(pack(Save(cluster.now_ms, 1)))
 

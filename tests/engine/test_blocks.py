@@ -13,8 +13,10 @@ from stream_app.engine.log.framing import ENVELOPE_VERSION, MAGIC, Kind, seal
 from stream_app.engine.log.records import DIRECT_INPUT, InputTopic, Tick, Watermark, read_shard_record
 from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.engine.route.blocks import Origins, outcome_columns, split_into_blocks
+from stream_app.engine.route.blocks import split_into_blocks
+from stream_app.engine.route.columns import outcome_columns
 from stream_app.engine.route.decoding import decode_outcomes
+from stream_app.engine.route.origins import Origins
 from stream_app.errors import FormatError, NewerFormatError
 from tests.support.forms import unit_ids
 from tools.simulator.oracle import shard_of
@@ -73,10 +75,10 @@ def test_a_large_fetch_is_split_into_blocks_under_a_megabyte(count, text):
 
 def test_a_small_block_names_only_its_own_inputs():
     origins, inputs = Origins.direct(2, T0), [("topic", number) for number in range(5)]
-    origins.input[:] = 4, 1
+    origins.rows["input"] = 4, 1
     columns = outcome_columns(decode_outcomes([b'{"unit":1,"metric":"m"}'] * 2, None), origins, 1)
     block = split_into_blocks([columns], inputs)[0].block
-    assert (block.inputs, block.rows["input"].tolist()) == ([("topic", 1), ("topic", 4)], [1, 0])
+    assert (block.inputs, block.rows["input"].tolist()) == ([("topic", 4), ("topic", 1)], [0, 1])
 
 
 RECORDS = [

@@ -9,10 +9,13 @@ from scipy.stats import chi2_contingency
 from stream_app.engine import hashing
 from stream_app.engine.assign.shard import Shard
 from stream_app.engine.assign.targeting import point_of
+from stream_app.engine.keys import locate
 from stream_app.engine.log.records import DIRECT_INPUT, Epoch, Epochs, Watermark
 from stream_app.engine.log.snapshots import ShardHeader
-from stream_app.engine.route.blocks import Origins, exposure_columns, split_into_blocks
+from stream_app.engine.route.blocks import split_into_blocks
+from stream_app.engine.route.columns import exposure_columns
 from stream_app.engine.route.decoding import decode_exposures
+from stream_app.engine.route.origins import Origins
 from tools.support.rig import T0, design
 
 # Experiment, unit, salt, ticket, shard of 8, key.
@@ -99,5 +102,5 @@ def test_tickets_are_whole_positive_and_close_to_the_propensities(weights):
 )
 def test_the_points_in_the_documents(text, points):
     """These come from tools/support/points.py."""
-    _, keys = hashing.locate([b"u42", "Zoë".encode()], 1)
+    _, keys = locate([b"u42", "Zoë".encode()], 1)
     assert [point_of(key, np.uint64(hashing.name_hash(text))) for key in keys] == points

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from stream_app.engine.log.records import DIRECT_INPUT, Outage
-from stream_app.engine.route.blocks import Origins, exposure_columns, split_into_blocks
+from stream_app.engine.route.blocks import split_into_blocks
+from stream_app.engine.route.columns import exposure_columns
 from stream_app.engine.route.decoding import Lines, decode_exposures
+from stream_app.engine.route.origins import Origins
 from tools.support.lone_shard import LoneShard
 from tools.support.rig import T0, WINDOW, Rig, design
 
@@ -19,7 +21,7 @@ def expose(shard, *visits):
     """In one block. A visit is its arrival and its `ts`, in ms after T0."""
     events = [{"experiment": "shop", "unit": "u", "arm": "green", "ts": T0 + ts} for _, ts in visits]
     origins = Origins.direct(len(events), T0)
-    origins.arrival_ms += np.array([at for at, _ in visits])
+    origins.rows["arrival"] += np.array([at for at, _ in visits])
     decoded = decode_exposures(Lines.of(events), Rig(SHOP).pipeline.table.experiments)
     (routed,) = split_into_blocks([exposure_columns(decoded, origins, 1)], [DIRECT_INPUT])
     shard.take(routed.block)

@@ -8,8 +8,10 @@ from stream_app.engine.assign.trace import TracedShard
 from stream_app.engine.log import cells
 from stream_app.engine.log.records import Delayed, Outage, read_shard_record
 from stream_app.engine.log.snapshots import ShardHeader
-from stream_app.engine.route.blocks import Origins, outcome_columns, split_into_blocks
+from stream_app.engine.route.blocks import split_into_blocks
+from stream_app.engine.route.columns import outcome_columns
 from stream_app.engine.route.decoding import decode_outcomes
+from stream_app.engine.route.origins import Origins
 from tools.support.lone_shard import LoneShard
 from tools.support.rig import GRACE, T0, WINDOW, design
 

@@ -12,7 +12,7 @@ from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 
 from stream_app.cli.options import Target
 from stream_app.errors import ArmstreamError
-from stream_app.runtime.kafka.wire.batches import batches_of, seal
+from stream_app.runtime.kafka.wire.batches import HEADER, batches_of, seal
 from tools.benchmarks.backlog import Batch, load
 from tools.kafka import end_to_end
 from tools.kafka.local import REPO, free_ports
@@ -135,7 +135,7 @@ def test_records_that_cannot_be_copied_as_they_are_do_not_stop_the_topic(cluster
     batch = batches_of(
         [(None, b"broken", [(odd.decode(), b"1")]), (None, json.dumps(exposure(1)).encode(), [])]
     )[0]
-    unreadable = seal(memoryview(bytearray(batch.replace(odd, b"\xff" * 40))), 2)
+    unreadable = seal(batch.replace(odd, b"\xff" * 40)[HEADER.size :], 2)
     with cluster.worker() as worker:
         load(cluster.broker, cluster.prefix, [Batch("exposures", 0, unreadable)])
         huge = [(os.urandom(50_000) * 200, {"partition": 0}), (exposure(2), {"partition": 0})]

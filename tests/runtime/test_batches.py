@@ -14,8 +14,10 @@ from kafka.record.legacy_records import LegacyRecordBatchBuilder
 from stream_app.engine.assign.shard import Shard
 from stream_app.engine.log.records import DIRECT_INPUT, Epoch, Epochs
 from stream_app.engine.log.snapshots import ShardHeader
-from stream_app.engine.route.blocks import Origins, exposure_columns, split_into_blocks
+from stream_app.engine.route.blocks import split_into_blocks
+from stream_app.engine.route.columns import exposure_columns
 from stream_app.engine.route.decoding import decode_exposures
+from stream_app.engine.route.origins import Origins
 from stream_app.errors import FormatError, UnavailableError
 from stream_app.runtime.kafka.wire.batches import batches_of, open_batches
 from stream_app.runtime.kafka.wire.bulk import chunks, decision_batches

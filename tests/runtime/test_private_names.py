@@ -9,7 +9,6 @@ import faust
 import pytest
 from aiokafka import AIOKafkaClient, AIOKafkaConsumer
 from aiokafka.consumer.group_coordinator import GroupCoordinator
-from aiokafka.protocol.produce import ProduceRequest
 from faust.assignor import PartitionAssignor
 from faust.tables.recovery import Recovery
 from faust.transport.drivers import aiokafka as driver
@@ -76,13 +75,6 @@ def test_each_method_that_we_replace_is_still_there_and_takes_the_same_arguments
 def test_the_library_still_uses_the_name(owner, attribute):
     used = ast.walk(ast.parse(inspect.getsource(owner)))
     assert attribute in {node.attr for node in used if isinstance(node, ast.Attribute)}
-
-
-@pytest.mark.parametrize("newest", range(3, 9))
-def test_our_produce_request_has_aiokafkas_bytes(newest):
-    topics, versions = [("a", [(0, b"one"), (3, b"two")]), ("b", [(1, b"")])], {0: (0, newest)}
-    theirs = ProduceRequest(None, -1, 1_500, topics).prepare(versions)
-    assert connection._ProduceRequest(1_500, topics).prepare(versions).encode() == theirs.encode()
 
 
 def test_the_faust_table_is_the_store_of_the_policy_rows():

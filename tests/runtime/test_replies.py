@@ -2,9 +2,10 @@
 
 import json
 
-from stream_app.engine.route.blocks import Origins, exposure_columns
+from stream_app.engine.route.columns import exposure_columns
 from stream_app.engine.route.decoding import decode_exposures
 from stream_app.engine.route.direct import Request
+from stream_app.engine.route.origins import Origins
 from stream_app.runtime.kafka.replies import first_row_of, reply_pieces
 from stream_app.runtime.kafka.topics import MIN_OUTPUT_RECORD_BYTES
 from stream_app.runtime.kafka.wire.batches import batches_of, open_batches

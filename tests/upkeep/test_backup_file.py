@@ -10,7 +10,7 @@ import pytest
 from stream_app.audit.explain import explain
 from stream_app.audit.export import export
 from stream_app.audit.folder import FolderLogs
-from stream_app.engine.hashing import locate
+from stream_app.engine.keys import locate
 from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Change, Forget

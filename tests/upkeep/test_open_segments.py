@@ -13,8 +13,8 @@ from stream_app.audit.explain import explain
 from stream_app.audit.export import export
 from stream_app.audit.folder import FolderLogs
 from stream_app.audit.prose import story_lines
-from stream_app.engine import hashing
 from stream_app.engine.assign.snapshots import state_of
+from stream_app.engine.keys import locate
 from stream_app.engine.log.codec import encode, pack
 from stream_app.engine.log.records import Forget, Save, Tallies, read_tally_record
 from stream_app.model.segments import label_of
@@ -39,7 +39,7 @@ def app(tmp_path_factory):
         pipeline = Pipeline(store)
         visits = run_app(pipeline, T0, rounds=4, count=40)
         forgotten, *others = (visit for visit in visits[-80:] if visit.spend and len(visit.covariates) == 2)
-        shard, key = hashing.locate([forgotten.unit.encode()], 2)
+        shard, key = locate([forgotten.unit.encode()], 2)
         pipeline.execute(Forget(T0 + 760, {int(shard[0]): [int(key[0])]}))
     return SimpleNamespace(
         folder=folder, visits=visits, still_open=visits[-80:], forgotten=forgotten, others=others

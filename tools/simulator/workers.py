@@ -12,9 +12,10 @@ from stream_app.engine.learn.publishing import Budget
 from stream_app.engine.learn.stage import LearnStage
 from stream_app.engine.pacing import Pacer
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.engine.route.blocks import Origins, exposure_columns
+from stream_app.engine.route.columns import exposure_columns
 from stream_app.engine.route.decoding import Lines, decode_exposures
 from stream_app.engine.route.direct import Request
+from stream_app.engine.route.origins import Origins
 from stream_app.engine.route.reading import Chunk, Fetch, Read, Share, Survey, TopicFacts
 from stream_app.engine.route.stage import RouteStage
 from stream_app.errors import UnavailableError

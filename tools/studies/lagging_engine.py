@@ -11,9 +11,10 @@ from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Apply
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.engine.route.blocks import Origins, exposure_columns, outcome_columns
+from stream_app.engine.route.columns import exposure_columns, outcome_columns
 from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.engine.route.direct import Request, clock_watermark
+from stream_app.engine.route.origins import Origins
 
 SHARDS = 8
 _LAGGING = 3

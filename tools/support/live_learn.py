@@ -12,9 +12,10 @@ from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Apply, Change
 from stream_app.engine.pacing import BUSY_WATERMARK_MS
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.engine.route.blocks import Origins, exposure_columns, outcome_columns
+from stream_app.engine.route.columns import exposure_columns, outcome_columns
 from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.engine.route.direct import Request, clock_watermark
+from stream_app.engine.route.origins import Origins
 from stream_app.model.config import build_experiment
 from stream_app.model.events import Exposure, encode
 from stream_app.runtime.kafka.learn_loop import tick_interval_s

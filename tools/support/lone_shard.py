@@ -10,8 +10,10 @@ from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log import cells
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import DIRECT_INPUT, NEVER_MS, Epoch, Epochs, InputTopic, Watermark
-from stream_app.engine.route.blocks import Origins, exposure_columns, outcome_columns, split_into_blocks
+from stream_app.engine.route.blocks import split_into_blocks
+from stream_app.engine.route.columns import exposure_columns, outcome_columns
 from stream_app.engine.route.decoding import Lines, decode_exposures, decode_outcomes
+from stream_app.engine.route.origins import Origins
 from stream_app.model.config import FIRST_RULES
 from tools.support.rig import T0, design
 
@@ -61,7 +63,7 @@ class LoneShard:
 
     def record_all(self, events, at=0, exact=True, by_http=True):
         origins = Origins.direct(len(events), T0 + at)
-        origins.exact, origins.timed_by_worker[:] = exact, by_http
+        origins.exact, origins.rows["timed_by_worker"] = exact, by_http
         columns = outcome_columns(decode_outcomes(Lines.of(events), None), origins, 1)
         for each in split_into_blocks([columns], [DIRECT_INPUT]):
             self.take(each.block)

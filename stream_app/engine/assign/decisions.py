@@ -8,9 +8,9 @@ import numpy as np
 
 from stream_app.engine.compiled import compiled_unchecked
 from stream_app.engine.hashing import TICKETS
-from stream_app.engine.log.records import Exposures, Rows
+from stream_app.engine.log.records import EXPOSURE_ROW, Exposures, Rows
 from stream_app.engine.log.snapshots import ShardHeader
-from stream_app.engine.texts import Bytes, Integers, Texts, copy_bytes
+from stream_app.engine.texts import Bytes, Integers, Texts, bounds_of, copy_bytes
 from stream_app.model.config import ExperimentConfig
 from stream_app.model.reasons import Reason
 
@@ -21,8 +21,8 @@ REPEAT = -1
 _PIECES = [f',"reason":"{reason}","ts":'.encode() for reason in get_args(Reason)]
 _PIECES += [b"null", b"1.0", b"0.", b',"epoch":', b"}\n", b"\\u00", b"0123456789abcdef"]
 _NULL, _ONE, _ZERO_POINT, _EPOCH, _END, _ESCAPE, _HEX = range(8, 15)
-_LINE_BYTES_BESIDE_NAMES = 160
-_LONGEST_NAME_BYTES = 256
+# Its row, its propensity, its epoch and its time, and the pieces between them.
+_LINE_BYTES_BESIDE_NAMES = 10 + 12 + 10 + 20 + max(map(len, _PIECES)) + len(_PIECES[_EPOCH] + _PIECES[_END])
 _ESCAPE_BYTES = 6
 _QUOTE, _BACKSLASH, _ZERO, _SPACE = b'"\\0 '
 _REASONS = len(get_args(Reason))
@@ -42,10 +42,16 @@ class Decisions:
     block: Exposures
     lines: Bytes
     line_ends: Integers
-    units: Bytes
-    unit_ends: Integers
-    epoch_arms: Integers
-    reasons: Integers  # an index into Reason, or REPEAT
+    answers: Integers  # each row's epoch arm and reason
+
+    @property
+    def epoch_arms(self) -> Integers:
+        return self.answers[:, 0]
+
+    @property
+    def reasons(self) -> Integers:
+        """Indices into Reason, or REPEAT."""
+        return self.answers[:, 1]
 
 
 class Labels:
@@ -53,7 +59,7 @@ class Labels:
 
     def __init__(self) -> None:
         self._pieces = list(_PIECES)
-        self._joined: tuple[Bytes, Integers, int] | None = None
+        self._joined: tuple[Bytes, Integers] | None = None
 
     def add(self, config: ExperimentConfig) -> int:
         """Returns the index of the experiment's piece. Its arms' pieces follow."""
@@ -65,11 +71,11 @@ class Labels:
         self._joined = None
         return first
 
-    def joined(self) -> tuple[Bytes, Integers, int]:
-        """The text, each piece's start and the longest piece."""
+    def joined(self) -> tuple[Bytes, Integers]:
+        """The text, and each piece's start."""
         if self._joined is None:
             pieces = Texts.of(self._pieces)
-            self._joined = pieces.array, pieces.bounds(), int(pieces.lengths.max())
+            self._joined = pieces.array, pieces.bounds()
         return self._joined
 
 
@@ -82,26 +88,10 @@ def render(
     epoch_arms: Rows,
     labels: Labels,
 ) -> Decisions:
-    rows, units = block.rows, block.spelt_units
-    names = Texts(units.joined, units.lengths)
-    unit_text, unit_ends = names.array, names.bounds()[1:]
-    text, starts, longest = labels.joined()
-    id_start = b"%d-%d-" % (header.shard, position + header.id_offset)
-    opening = np.frombuffer(b'{"id":"' + id_start, np.uint8)
-    name_bytes = len(rows) * 2 * longest
-    if longest > _LONGEST_NAME_BYTES:  # one arm's payload must not make room in every experiment's lines
-        draws = epoch_arms[answers[:, 0]]
-        first = experiments["first_label"][draws["experiment"]]
-        name_bytes = sum(int((starts[at + 1] - starts[at]).sum()) for at in (first, first + 1 + draws["arm"]))
-    other_bytes = len(rows) * (len(opening) + _LINE_BYTES_BESIDE_NAMES) + len(unit_text) * _ESCAPE_BYTES
-    lines = np.empty(name_bytes + other_bytes, np.uint8)
-    ends = _write_lines(
-        lines, opening, rows, unit_text, unit_ends, answers, experiments, epoch_arms, text, starts
-    )
-    lines.resize(ends[-1] if len(ends) else 0, refcheck=False)
-    return Decisions(
-        position, id_start, block, lines, ends, unit_text, unit_ends, answers[:, 0], answers[:, 1]
-    )
+    units, id_start = block.spelt_units, b"%d-%d-" % (header.shard, position + header.id_offset)
+    texts = b'{"id":"' + id_start, block.packed_rows, units.joined, units.packed_lengths
+    lines, ends = _write_lines(*texts, answers, experiments, epoch_arms, *labels.joined())
+    return Decisions(position, id_start, block, lines, ends, answers)
 
 
 @compiled_unchecked
@@ -162,22 +152,33 @@ def _write_draw(
 
 @compiled_unchecked
 def _write_lines(
-    out: Bytes,
-    opening: Bytes,
-    rows: Rows,
-    units: Bytes,
-    unit_ends: Integers,
+    packed_opening: bytes,
+    packed_rows: bytes,
+    joined_units: bytes,
+    packed_lengths: bytes,
     answers: Integers,
     experiments: Rows,
     epoch_arms: Rows,
     text: Bytes,
     starts: Integers,
-) -> Integers:
+) -> tuple[Bytes, Integers]:
+    opening, rows = np.frombuffer(packed_opening, np.uint8), np.frombuffer(packed_rows, EXPOSURE_ROW)
+    units, bounds = np.frombuffer(joined_units, np.uint8), bounds_of(joined_units, packed_lengths)
     ends = np.empty(len(rows), np.int64)
-    written = np.zeros(_REMEMBERED_DRAWS, _WRITTEN)
+    written = np.zeros(min(len(rows), _REMEMBERED_DRAWS), _WRITTEN)
     at, any_escape = 0, False
     for place in range(len(units)):
         any_escape |= _needs_escape(units[place])
+    room = len(rows) * (len(opening) + _LINE_BYTES_BESIDE_NAMES) + len(units) * (
+        _ESCAPE_BYTES if any_escape else 1
+    )
+    for number in range(len(rows)):
+        if answers[number, 1] != REPEAT:
+            epoch_arm = epoch_arms[answers[number, 0]]
+            label = experiments[epoch_arm["experiment"]]["first_label"]
+            arm_label = label + 1 + epoch_arm["arm"]
+            room += starts[label + 1] - starts[label] + starts[arm_label + 1] - starts[arm_label]
+    out = np.empty(room, np.uint8)
     for number in range(len(rows)):
         reason = answers[number, 1]
         if reason != REPEAT:
@@ -186,14 +187,13 @@ def _write_lines(
             at = copy_bytes(out, at, opening, 0, len(opening))
             at = _write_digits(out, at, number, 1)
             at = copy_bytes(out, at, text, starts[label], starts[label + 1])
-            unit_start = unit_ends[number - 1] if number else 0
             if any_escape:
-                at = _write_escaped(out, at, units, unit_start, unit_ends[number], text, starts)
+                at = _write_escaped(out, at, units, bounds[number], bounds[number + 1], text, starts)
             else:
-                at = copy_bytes(out, at, units, unit_start, unit_ends[number])
+                at = copy_bytes(out, at, units, bounds[number], bounds[number + 1])
             # Few draws are in use at a time, so most lines can copy theirs from an earlier one.
             draw = answers[number, 0] * _REASONS + reason
-            earlier = written[draw % len(written)]
+            earlier = written[draw & (len(written) - 1)]
             if earlier["stop"] and earlier["draw"] == draw:
                 at = copy_bytes(out, at, out, earlier["start"], earlier["stop"])
             else:
@@ -202,4 +202,4 @@ def _write_lines(
             at = _write_digits(out, at, rows[number]["ts"], 1)
             at = copy_bytes(out, at, text, starts[_END], starts[_END + 1])
         ends[number] = at
-    return ends
+    return out[:at], ends

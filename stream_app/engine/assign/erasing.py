@@ -41,7 +41,7 @@ def stand_ins_of(erasure: Erasure, header: ShardHeader) -> dict[int, int]:
 
 def with_stand_ins(header: ShardHeader, block: AnyBlock) -> AnyBlock:
     """Events that were waiting to be read when their unit was forgotten are still its own."""
-    present = set(block.rows["key"].tolist() if header.erasing else ())
+    present = set(block.rows["key"].tolist())
     for at_ms, stand_ins in header.erasing:
         for key in stand_ins.keys() & present:
             rows = block.rows.copy()

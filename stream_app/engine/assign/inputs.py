@@ -1,13 +1,23 @@
 """What a shard knows of its inputs: which rows it has seen, and how far time has come."""
 
+from array import array
 from typing import TypeVar
 
 import msgspec
 import numpy as np
 
 from stream_app.engine.assign.decisions import REPEAT
-from stream_app.engine.compiled import compiled
-from stream_app.engine.log.records import UNDATED, Exposures, InputId, Outcomes, Rows, Watermark
+from stream_app.engine.compiled import compiled, inlined
+from stream_app.engine.log.records import (
+    EXPOSURE_ROW,
+    OUTCOME_ROW,
+    UNDATED,
+    Exposures,
+    InputId,
+    Outcomes,
+    Rows,
+    Watermark,
+)
 from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.texts import Integers
 
@@ -19,11 +29,14 @@ B = TypeVar("B", Exposures, Outcomes)
 
 def admit(header: ShardHeader, block: Exposures | Outcomes) -> Integers:
     """Each row's arrival, never behind its input's mark; REPEAT for a row seen before."""
-    slots = np.array([_slot(header, each) for each in block.inputs], np.int64)
+    try:
+        slots = array("q", map(header.input_slots.__getitem__, block.inputs))
+    except KeyError:
+        slots = array("q", [_slot(header, each) for each in block.inputs])
+    progress = slots.tobytes(), header.packed_progress
     if isinstance(block, Outcomes):
-        return _admit(block.rows, slots, _progress(header), NEXT_OUTCOME, header.watermark_ms)
-    earliest_ms = max(header.watermark_ms, header.exposed_ms)
-    return _admit(block.rows, slots, _progress(header), NEXT_EXPOSURE, earliest_ms)
+        return _admit_outcomes(block.packed_rows, *progress, header.watermark_ms)
+    return _admit_exposures(block.packed_rows, *progress, max(header.watermark_ms, header.exposed_ms))
 
 
 def dated(header: ShardHeader, block: B) -> B:
@@ -77,12 +90,25 @@ def _progress(header: ShardHeader) -> Integers:
 
 
 @compiled
-def _admit(rows: Rows, slots: Integers, progress: Integers, next_offset: int, watermark_ms: int) -> Integers:
+def _admit_exposures(rows: bytes, slots: bytes, progress: bytearray, earliest_ms: int) -> Integers:
+    return _admit(np.frombuffer(rows, EXPOSURE_ROW), slots, progress, NEXT_EXPOSURE, earliest_ms)
+
+
+@compiled
+def _admit_outcomes(rows: bytes, slots: bytes, progress: bytearray, earliest_ms: int) -> Integers:
+    return _admit(np.frombuffer(rows, OUTCOME_ROW), slots, progress, NEXT_OUTCOME, earliest_ms)
+
+
+@inlined
+def _admit(
+    rows: Rows, packed_slots: bytes, packed_progress: bytearray, next_offset: int, watermark_ms: int
+) -> Integers:
     """One block has all of a record's rows of its shard and kind, so they are taken or dropped together.
 
     A record that is read again under changed rules then cannot count twice.
     """
-    arrivals = np.empty(len(rows), np.int64)
+    arrivals, slots = np.empty(len(rows), np.int64), np.frombuffer(packed_slots, np.int64)
+    progress = np.frombuffer(packed_progress, np.int64).reshape(-1, 3)
     for number in range(len(rows)):
         row, before = rows[number], rows[max(number - 1, 0)]
         slot = slots[row["input"]]

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from stream_app.engine.assign import tables
 from stream_app.engine.assign.fates import added_s, arrival_of, decided_from
 from stream_app.engine.assign.joins import find_window
 from stream_app.engine.assign.state import ShardState
@@ -17,7 +16,7 @@ MAX_DOUBT_MS = 2**32 - 1
 def await_confirmation(state: ShardState, position: int, first_unit: int, arrival_ms: int) -> None:
     """The block at `position` drew the units from `first_unit` on."""
     row = position + state.header.id_offset, first_unit, state.units.size, arrival_ms
-    state.unconfirmed.append(np.array([row], tables.UNCONFIRMED))
+    state.unconfirmed.add(row)
 
 
 def confirm(state: ShardState, published: int) -> None:
@@ -26,7 +25,8 @@ def confirm(state: ShardState, published: int) -> None:
 
 
 def earliest_unconfirmed_ms(state: ShardState, first_position: int = 0) -> int:
-    return int(_blocks(state, first_position, NEVER_MS)["arrival"].min(initial=NEVER_MS))
+    blocks = state.unconfirmed
+    return _earliest_ms(blocks.store, blocks.size, _first_place(state, first_position))
 
 
 def renumber(state: ShardState, kept_units: Rows) -> None:
@@ -54,7 +54,7 @@ def excuse(state: ShardState, outage: Outage) -> None:
     state.windows.index()
     # Before the very first start, nobody was kept waiting.
     if since_ms and outage.until_ms - since_ms >= MIN_DELAY_MS:
-        state.outages.append(np.array([(since_ms, outage.until_ms)], tables.OUTAGE))
+        state.outages.add((since_ms, outage.until_ms))
 
 
 def pass_outages(state: ShardState) -> None:
@@ -64,17 +64,31 @@ def pass_outages(state: ShardState) -> None:
 
 
 def warm_up() -> None:
-    """Compiles both loops, or loads them from numba's cache, before any event waits for them."""
+    """Compiles the loops, or loads them from numba's cache, before any event waits for them."""
     state = ShardState(ShardHeader(0))
+    earliest_unconfirmed_ms(state)
     for loop in (_delay, _excuse):
         loop(state.windows.rows, 0, 0, *_stores(state))
 
 
 def _blocks(state: ShardState, first_position: int, stop_position: int) -> Rows:
     blocks, offset = state.unconfirmed.rows, state.header.id_offset
-    # A restored shard's positions start afresh, and the blocks that it inherited count as before them all.
-    first = blocks["place"].searchsorted(first_position + offset) if first_position else 0
-    return blocks[first : blocks["place"].searchsorted(stop_position + offset)]
+    first, stop = blocks["place"].searchsorted([_first_place(state, first_position), stop_position + offset])
+    return blocks[first:stop]
+
+
+def _first_place(state: ShardState, position: int) -> int:
+    """A restored shard's positions start afresh, and inherited blocks count as before them all."""
+    return position + state.header.id_offset if position else -NEVER_MS
+
+
+@compiled
+def _earliest_ms(blocks: Rows, count: int, first_place: int) -> int:
+    earliest_ms = NEVER_MS
+    while count and blocks[count - 1]["place"] >= first_place:
+        count -= 1
+        earliest_ms = min(earliest_ms, blocks[count]["arrival"])
+    return earliest_ms
 
 
 def _stores(state: ShardState) -> tuple[Rows, Rows, Rows]:

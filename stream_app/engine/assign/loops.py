@@ -21,16 +21,16 @@ from stream_app.engine.assign.tables import CLOSED_BIT, EPOCH_ARM_BITS, MAX_TS_S
 from stream_app.engine.assign.targeting import NO_OVERRIDE, override_of, point_of, takes_part
 from stream_app.engine.compiled import compiled
 from stream_app.engine.hashing import TICKETS
-from stream_app.engine.log.records import EXCLUDED, NEVER_MS, RESPELT, Rows
+from stream_app.engine.log.records import EXCLUDED, EXPOSURE_ROW, NEVER_MS, OUTCOME_ROW, RESPELT, Rows
 from stream_app.engine.texts import Integers
 
 
 @compiled
 def enrol(
-    rows: Rows,
-    arms: Rows,
-    flags: Rows,
-    segments: Rows,
+    packed_rows: bytes,
+    arms: bytes,
+    flags: bytes,
+    segments: bytes,
     overrides: tuple[Rows, Rows],
     arrivals: Integers,
     salts: NDArray[np.uint64],
@@ -44,8 +44,10 @@ def enrol(
     windows: Rows,
     earliest: Integers,
     window_count: int,
-) -> tuple[Integers, int, int, int]:
-    """Each exposure's epoch arm and reason, and the new numbers of epoch arms, of units and of windows."""
+) -> tuple[Integers, int, int, int, int]:
+    """Each exposure's epoch arm and reason; the earliest arrival of a unit that it drew; and the new numbers
+    of epoch arms, of units and of windows."""
+    rows, drawn_ms = np.frombuffer(packed_rows, EXPOSURE_ROW), NEVER_MS
     answers = np.empty((len(rows), 2), np.int64)
     mask = np.uint64(len(heads) - 1)
     for number in range(len(rows)):
@@ -100,6 +102,7 @@ def enrol(
         elif reason == NEW:
             ticket = int(np.int64(row["ticket"]))
             if not given:
+                drawn_ms = min(drawn_ms, arrivals[number])
                 epoch_arm += own_segment * experiment["segment_stride"]
                 if experiment["run_salt"]:
                     ticket = point_of(row["key"], experiment["run_salt"])
@@ -124,14 +127,14 @@ def enrol(
             unit_count += 1
             heads[bucket] = unit_count
         answers[number, 0], answers[number, 1] = epoch_arm, reason
-    return answers, epoch_arm_count, unit_count, window_count
+    return answers, drawn_ms, epoch_arm_count, unit_count, window_count
 
 
 @compiled
 def hold_outcomes(
-    rows: Rows,
+    packed_rows: bytes,
     arrivals: Integers,
-    flags: Rows,
+    flags: bytes,
     first_place: int,
     exact_arrivals: bool,
     experiments: Rows,
@@ -143,6 +146,7 @@ def hold_outcomes(
     count: int,
 ) -> int:
     """Keep outcomes until their windows close, and count those whose window already has."""
+    rows = np.frombuffer(packed_rows, OUTCOME_ROW)
     for number in range(len(rows)):
         near, far = turns_ahead(number, len(rows))
         prefetch_chain(units, unit_heads, rows[near]["key"], rows[far]["key"])

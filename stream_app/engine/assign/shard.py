@@ -87,9 +87,10 @@ class Shard(ShardState):
                 f"{self.header.position} should be; records were removed"
             )
         self.header.position += 1
+        if isinstance(record, (Exposures, Outcomes)):
+            block = erasing.with_stand_ins(self.header, record) if self.header.erasing else record
+            return self._take_block(position, block, silent)
         match record:
-            case Exposures() | Outcomes():
-                return self._take_block(position, erasing.with_stand_ins(self.header, record), silent)
             case Watermark():
                 lengthening.confirm(self, record.published)
                 inputs.advance(self.header, record, lengthening.earliest_unconfirmed_ms(self))
@@ -131,19 +132,18 @@ class Shard(ShardState):
         return output
 
     def _enrol(self, position: int, block: Exposures, arrivals: Integers) -> Integers:
-        rows, units, windows, first_unit = block.rows, self.units, self.windows, self.units.size
-        units.reserve(len(rows))
-        windows.reserve(len(rows) * self._most_spans)
-        epoch_arms = self.epoch_arms
+        units, windows, epoch_arms, first_unit = self.units, self.windows, self.epoch_arms, self.units.size
+        units.reserve(len(arrivals))
+        windows.reserve(len(arrivals) * self._most_spans)
         epoch_arms.reserve(len(block.packed_arms))
         if epoch_arms.size + 2 * len(block.packed_arms) > tables.EPOCH_ARM_BITS:
             raise FormatError(f"shard {self.header.shard} is full; restore a backup into more shards")
         try:
-            answers, epoch_arms.size, units.size, windows.size = loops.enrol(
-                rows,
-                block.arms,
-                block.flags,
-                block.segments,
+            answers, drawn_ms, epoch_arms.size, units.size, windows.size = loops.enrol(
+                block.packed_rows,
+                block.packed_arms,
+                block.packed_flags,
+                block.packed_segments,
                 self._overrides,
                 arrivals,
                 self._salts,
@@ -164,19 +164,17 @@ class Shard(ShardState):
             ) from None
         if block.packed_covariates:
             covariates.keep(self, block.covariates, answers, first_unit)
-        if block.may_lag and units.size > first_unit:
-            is_drawn = (answers[:, 1] == NEW) & (block.arms == 0 if block.packed_arms else True)
-            if is_drawn.any():
-                lengthening.await_confirmation(self, position, first_unit, int(arrivals[is_drawn].min()))
+        if block.may_lag and drawn_ms != NEVER_MS:
+            lengthening.await_confirmation(self, position, first_unit, drawn_ms)
         return answers
 
     def _hold(self, position: int, block: Outcomes, arrivals: Integers) -> None:
         outcomes, first = self.outcomes, self.outcomes.size
-        outcomes.reserve(len(block.rows))
+        outcomes.reserve(len(arrivals))
         outcomes.size = loops.hold_outcomes(
-            block.rows,
+            block.packed_rows,
             arrivals,
-            block.flags,
+            block.packed_flags,
             position << tables.PLACE_BITS,
             block.exact_arrivals,
             self.experiments.store,
@@ -188,7 +186,7 @@ class Shard(ShardState):
             first,
         )
         self._similar_names = self._similar_names or similar_names.SimilarNames(self)
-        self._similar_names.notice(outcomes.rows[first:], block.metrics)
+        self._similar_names.notice(outcomes.store[first : outcomes.size], block.metrics)
 
     def _settle(self, position: int, sweeps_by_metric: bool) -> list[Tallies]:
         """In the order that learn needs: a unit enters, is sighted, and closes."""

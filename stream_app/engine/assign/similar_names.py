@@ -9,6 +9,7 @@ import numpy as np
 from stream_app.engine.assign.decisions import STOPPED
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.assign.tables import PLACE_BITS
+from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import ONLY_FOR, PackedTexts, Rows
 
 MAX_NAMES_AN_EXPERIMENT = 8
@@ -36,10 +37,10 @@ class SimilarNames:
 
     def notice(self, held: Rows, names: PackedTexts) -> None:
         """`held` are the new rows of the block that has these names."""
-        keys = held["metric"]
-        unknown = np.flatnonzero(self._known[self._known.searchsorted(keys)] != keys)
+        unknown = _unknown_rows(held, self._known)
         if not len(unknown) or not self._slots:
             return
+        keys = held["metric"]
         distinct, counts = np.unique(keys[unknown], return_counts=True)
         commonest = (-counts).argsort(kind="stable")[:MAX_NAMES_A_BLOCK]
         if len(self._near) > MAX_REMEMBERED:
@@ -61,6 +62,15 @@ class SimilarNames:
         metrics = {metric for form in _forms(name) for metric in index.get(form, ())}
         slots = sorted({slot for metric in metrics for slot in self._slots[metric]})
         return name, [slot for slot in slots if only_for in ("", self._configs[slot].name)]
+
+
+@compiled
+def _unknown_rows(held: Rows, known: Rows) -> Rows:
+    rows, count = np.empty(len(held), np.int64), 0
+    for number in range(len(held)):
+        if known[np.searchsorted(known, held[number]["metric"])] != held[number]["metric"]:
+            rows[count], count = number, count + 1
+    return rows[:count]
 
 
 def take_counts(state: ShardState) -> dict[int, dict[str, int]]:

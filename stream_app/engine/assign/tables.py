@@ -198,6 +198,11 @@ class Table:
         self.store[self.size : self.size + len(rows)] = rows
         self.size += len(rows)
 
+    def add(self, row: tuple[int, ...]) -> None:
+        self.reserve(1)
+        self.store[self.size] = row
+        self.size += 1
+
     def _move(self, rows: Rows, capacity: int) -> None:
         self._room = _room_for(capacity, rows.dtype)
         self._write(rows)

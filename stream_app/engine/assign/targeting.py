@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from stream_app.engine import hashing, uuids
+from stream_app.engine import uuids
 from stream_app.engine.assign.decisions import STOPPED
 from stream_app.engine.assign.state import ShardState
 from stream_app.engine.compiled import allow_in_compiled, compiled
 from stream_app.engine.hashing import TICKETS
+from stream_app.engine.keys import locate
 from stream_app.engine.log.records import Rows
 from stream_app.model.points import scrambled
 
@@ -21,7 +22,7 @@ def overrides_of(state: ShardState) -> tuple[Rows, Rows]:
     found = {}
     for row, config in zip(state.experiments.rows, state.header.configs, strict=True):
         for unit, arm in {} if row["ended"] else config.overrides.items():
-            for key in hashing.locate(uuids.spellings(unit.encode()), 1)[1]:
+            for key in locate(uuids.spellings(unit.encode()), 1)[1]:
                 found[int(key ^ row["salt"])] = config.arms.index(arm)
     rows = np.array(sorted(found.items()), OVERRIDE)
     return rows["key"].copy(), rows["arm"].copy()

@@ -79,9 +79,11 @@ class Block(Record):
 
     def attach_tail(self, tail: memoryview | bytes) -> None:
         self.raw_ids = _decode_ids(tail)
-        count = len(self.packed_rows) / self.row_dtype.itemsize
-        if {len(self.flags) or count, *(len(column.packed_lengths) / 2 for column in self.texts)} != {count}:
+        if not self._has_rows(len(self.packed_rows) / self.row_dtype.itemsize):
             raise ValueError("a block's columns differ in length")
+
+    def _has_rows(self, count: float) -> bool:
+        raise NotImplementedError
 
     @property
     def texts(self) -> list[PackedTexts]:
@@ -115,12 +117,14 @@ class Exposures(Block):
     # Single floats, as many for each row: its covariates in their metrics' order, or NaN.
     packed_covariates: bytes = b""
 
-    def attach_tail(self, tail: memoryview | bytes) -> None:
-        super().attach_tail(tail)
-        count = len(self.rows)
-        lengths = {len(self.packed_arms), len(self.packed_segments)} - {0, count}
-        if lengths or len(self.packed_covariates) % max(4 * count, 1):
-            raise ValueError("a block's columns differ in length")
+    def _has_rows(self, count: float) -> bool:
+        return (
+            0 < len(self.raw_ids) <= 2
+            and len(self.raw_ids[0].packed_lengths) == len(self.raw_ids[-1].packed_lengths) == 2 * count
+            and {len(self.packed_flags), len(self.packed_arms), len(self.packed_segments)} <= {0, count}
+            and not len(self.packed_covariates) % (4 * count or 1)
+            and not count % 1
+        )
 
     @property
     def arms(self) -> NDArray[np.uint8]:
@@ -147,6 +151,10 @@ class Outcomes(Block):
     exact_arrivals: bool = False  # no row's is a producer's stamp, so they prove what came first
     reports: bool = False
     packed_flags: bytes = b""
+
+    def _has_rows(self, count: float) -> bool:
+        lengths = {len(column.packed_lengths) / 2 for column in self.texts}
+        return lengths == {count} and len(self.packed_flags) in (0, count) and not count % 1
 
     @property
     def texts(self) -> list[PackedTexts]:

@@ -27,7 +27,7 @@ _NONE: dict[str, Any] = {}
 class Declared:
     """By row, as a block has them."""
 
-    is_excluded: NDArray[np.bool_]
+    is_excluded: NDArray[np.bool_] | None
     segments: NDArray[np.uint8]
     covariates: NDArray[np.float32]
 
@@ -39,11 +39,12 @@ def declared_of(events: list[Exposure], names: list[str], named: Experiments) ->
     if not configs:
         return None
     covariates = np.full((len(events), max(len(each.covariates) for each in configs)), nan, "<f4")
-    found = Declared(np.zeros(len(events), bool), np.zeros(len(events), np.uint8), covariates)
+    excluded = np.zeros(len(events), bool) if any(each.exclude for each in configs) else None
+    found = Declared(excluded, np.zeros(len(events), np.uint8), covariates)
     for config, rows, own in _by_experiment(events, names, configs):
         attributes = [event.attributes or _NONE for event in own]
-        if config.exclude:
-            found.is_excluded[rows] = [is_excluded(each, config.exclude) for each in attributes]
+        if config.exclude and excluded is not None:
+            excluded[rows] = [is_excluded(each, config.exclude) for each in attributes]
         if config.segments:
             found.segments[rows] = config.segment_count - 1 - _segments(attributes, config)
         for column, name in enumerate(config.covariates.values()):

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine.log.records import PackedTexts
 from stream_app.engine.route.admission import Experiments, Refusal, exposure_refusals, outcome_refusals
 from stream_app.engine.route.forms import shown
 from stream_app.engine.route.lenient import LenientReader
@@ -17,12 +18,14 @@ from stream_app.engine.route.lines import Lines, Values
 from stream_app.engine.route.screening import placeholder_rows
 from stream_app.engine.route.strict import E, StrictReader
 from stream_app.engine.route.times import out_of_range
+from stream_app.engine.texts import packed, packed_ids
 from stream_app.model.events import MAX_TS_MS, MIN_TS_MS, UNIX_EPOCH, Exposure, Outcome, Problem
 
 __all__ = ["Decoded", "Lines", "Values", "decode_exposures", "decode_outcomes"]
 
 # An unusual event takes only this many of its neighbours to the slow path.
 PIECE_RECORDS = 200
+_NO_IDS, _ONE_A_RECORD = packed([]), np.zeros(0, np.intp)
 
 
 @dataclass(slots=True)
@@ -31,7 +34,9 @@ class Decoded(Generic[E]):
     ts_ms: NDArray[np.float64]  # NaN where the event has none
     indices: NDArray[np.intp]  # the place of each event's record in the input
     problems: list[Problem]
-    index_in_record: NDArray[np.intp] | int = 0
+    units: PackedTexts
+    ids: PackedTexts  # of outcomes
+    index_in_record: NDArray[np.intp]  # empty if each record gave one event
     experiments: Experiments = field(default_factory=dict)  # those that they were checked against
 
     def refuse(self, problems: dict[int, Refusal]) -> None:
@@ -44,6 +49,7 @@ class Decoded(Generic[E]):
         self.problems.sort(key=lambda problem: problem.index)
         self.events = list(compress(self.events, keep.tolist()))
         self.ts_ms, self.indices = self.ts_ms[keep], self.indices[keep]
+        self.units, self.ids = (packed(list(compress(each.split(), keep))) for each in (self.units, self.ids))
 
 
 _EXPOSURES, _OUTCOMES = StrictReader(Exposure), StrictReader(Outcome)
@@ -56,9 +62,12 @@ def decode_outcomes(
     usual = _OUTCOMES.read(values)
     decoded = _decode(usual, _OUTCOMES, LenientReader(Outcome, experiments or {}, zone), values)
     events = decoded.events
+    decoded.ids = packed_ids([event.id for event in events])
     # Such an id would make all of a unit's outcomes pass for repeats of its first.
-    for row in placeholder_rows([event.id for event in events]):
-        events[row].id = events[row].id and None
+    if rows := placeholder_rows(decoded.ids):
+        for row in rows:
+            events[row].id = None
+        decoded.ids = packed_ids([event.id for event in events])
     return _admitted(decoded, experiments, outcome_refusals)
 
 
@@ -80,11 +89,11 @@ def _admitted(
     refusals: Callable[[list[E], Experiments], dict[int, Refusal]] | None,
 ) -> Decoded[E]:
     """`refusals` is None if the parser has checked as much."""
-    units = [event.unit for event in decoded.events]
-    cause = 'stands for a missing id, and would make many people one unit; send the id, such as "u42"'
-    decoded.refuse(
-        {row: ("invalid", "unit", f"{shown(units[row])} {cause}") for row in placeholder_rows(units)}
-    )
+    if rows := placeholder_rows(decoded.units):
+        cause = 'stands for a missing id, and would make many people one unit; send the id, such as "u42"'
+        decoded.refuse(
+            {row: ("invalid", "unit", f"{shown(decoded.events[row].unit)} {cause}") for row in rows}
+        )
     if experiments is not None:
         decoded.experiments = experiments
         decoded.refuse(refusals(decoded.events, experiments) if refusals else {})
@@ -104,13 +113,14 @@ def _decode(
     if events is None:
         events, problems = _read_in_pieces(strict, lenient, values, drawn)
         indices = np.delete(indices, [problem.index for problem in problems])
-    times = [event.ts for event in events]
+    times, units = [event.ts for event in events], packed_ids([event.unit for event in events])
+    rest = indices, problems, units, _NO_IDS, _ONE_A_RECORD
     try:
-        return Decoded(events, np.fromiter(times, np.float64, len(times)), indices, problems)
+        return Decoded(events, np.fromiter(times, np.float64, len(times)), *rest)
     except TypeError:
         millisecond = timedelta(milliseconds=1)
         numbers = [(ts - UNIX_EPOCH) // millisecond if isinstance(ts, datetime) else ts for ts in times]
-    decoded = Decoded(events, np.array(numbers, np.float64), indices, problems)
+    decoded = Decoded(events, np.array(numbers, np.float64), *rest)
     unreal = np.flatnonzero((decoded.ts_ms < MIN_TS_MS) | (decoded.ts_ms >= MAX_TS_MS)).tolist()
     decoded.refuse({row: ("invalid", "ts", out_of_range(times[row])) for row in unreal})
     return decoded

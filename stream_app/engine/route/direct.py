@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from stream_app.engine.log.records import DIRECT_INPUT, Exposures, InputTopic, Watermark
 from stream_app.engine.pacing import Pacer
-from stream_app.engine.route.blocks import Columns, split_into_blocks
+from stream_app.engine.route.blocks import split_into_blocks
+from stream_app.engine.route.columns import Columns
 from stream_app.engine.route.sending import ask_for_reports, packed_by_shard, to_shards
 from stream_app.engine.writes import Round, Writes
 

@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine.compiled import compiled
 from stream_app.model.events import Problem
 
 REGISTRY_HEADER_BYTES = 5
@@ -18,6 +18,7 @@ DECODE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 T = TypeVar("T")
 
+_OPENING, _CLOSING = b"{}"
 _encode_lines = msgspec.json.Encoder().encode_lines
 _NOT_JSON = re.compile(rb'"\s*:\s*(NaN|-?Infinity|undefined|None|True|False)\b')
 
@@ -55,12 +56,17 @@ class Lines:
     def are_braced(self, max_bytes: int | None) -> bool:
         """If so, no JSON value can run from one event into the next: "}", a newline and "{" is valid
         neither inside a string nor inside an array or object."""
-        sizes = self.sizes()
-        return bool(
-            (max_bytes is None or sizes.max(initial=0) <= max_bytes)
-            and (self.text[self.ends - sizes] == ord("{")).all()
-            and (self.text[self.ends - 1] == ord("}")).all()
-        )
+        return _are_braced(self.text, self.ends, len(self.text) if max_bytes is None else max_bytes)
+
+
+@compiled
+def _are_braced(text: NDArray[np.uint8], ends: NDArray[np.int64], max_bytes: int) -> bool:
+    start = 0
+    for end in ends:
+        if not (0 < end - start <= max_bytes and text[start] == _OPENING and text[end - 1] == _CLOSING):
+            return False
+        start = end + 1
+    return True
 
 
 Values = Sequence[bytes] | Lines
@@ -73,7 +79,7 @@ def unframed(value: bytes) -> bytes:
 
 def decode_all(decoder: "msgspec.json.Decoder[T]", values: Values, max_bytes: int | None) -> list[T] | None:
     """None if any of them fails."""
-    with suppress(*DECODE_ERRORS):
+    try:
         if isinstance(values, Lines):
             if values.are_braced(max_bytes):
                 records = decoder.decode_lines(values.text.data)
@@ -81,6 +87,8 @@ def decode_all(decoder: "msgspec.json.Decoder[T]", values: Values, max_bytes: in
             values = values.take(slice(None))
         if max_bytes is None or max(map(len, values), default=0) <= max_bytes:
             return list(map(decoder.decode, map(unframed, values)))
+    except DECODE_ERRORS:
+        pass
     return None
 
 

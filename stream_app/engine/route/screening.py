@@ -1,14 +1,12 @@
 """Finds the placeholders among many ids, by looking closely only at those that end as one does."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine.compiled import compiled
+from stream_app.engine.log.records import PackedTexts
+from stream_app.engine.texts import bounds_of
 from stream_app.model.placeholders import ENDINGS, is_placeholder
-
-# Fewer than this are quicker to check one by one.
-MIN_SCREENED_IDS = 32
 
 
 def _suspect_endings() -> NDArray[np.bool_]:
@@ -19,28 +17,24 @@ def _suspect_endings() -> NDArray[np.bool_]:
         before, last = ending[:-1], ending[-1]
         rows = [ord(before), ord(before.upper())] if before else slice(None)
         suspect[rows, ord(last)] = suspect[rows, ord(last.upper())] = True
-    return suspect.ravel()
+    return suspect
 
 
 _IS_SUSPECT = _suspect_endings()
 
 
-def placeholder_rows(ids: list[Any]) -> list[int]:
-    rows = range(len(ids)) if len(ids) < MIN_SCREENED_IDS else _suspects(ids)
-    return [row for row in rows if type(ids[row]) is str and is_placeholder(ids[row])]
+def placeholder_rows(ids: PackedTexts) -> list[int]:
+    """An empty id is none."""
+    suspects = _suspects(ids.joined, ids.packed_lengths)
+    return [row for row, start, stop in suspects if is_placeholder(ids.joined[start:stop].decode())]
 
 
-def _suspects(ids: list[Any]) -> list[int] | range:
-    try:
-        joined = "\n".join(ids)
-    except TypeError:
-        if str not in set(map(type, ids)):
-            return []
-        joined = "\n".join([each if type(each) is str else "1" for each in ids])
-    text = np.frombuffer(f"{joined}\n".encode(), np.uint8)
-    ends = np.flatnonzero(text == ord("\n"))
-    if len(ends) > len(ids):
-        return range(len(ids))
-    endings = text[ends - 2].astype(np.intp) << 8 | text[ends - 1]
-    suspects: list[int] = np.flatnonzero(_IS_SUSPECT[endings]).tolist()
-    return suspects
+@compiled
+def _suspects(joined: bytes, packed_lengths: bytes) -> list[tuple[int, int, int]]:
+    """Each one's row, start and stop."""
+    bounds, found = bounds_of(joined, packed_lengths), []
+    for row in range(len(bounds) - 1):
+        start, stop = bounds[row], bounds[row + 1]
+        if stop > start and _IS_SUSPECT[joined[stop - 2] if stop - start > 1 else 0, joined[stop - 1]]:
+            found.append((row, start, stop))
+    return found

@@ -14,25 +14,20 @@ from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import InputTopic, Watermark
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.admission import may_be_outdated
-from stream_app.engine.route.blocks import (
-    Columns,
-    Origins,
-    Routed,
-    exposure_columns,
-    outcome_columns,
-    split_into_blocks,
-)
+from stream_app.engine.route.blocks import Routed, split_into_blocks
+from stream_app.engine.route.columns import Columns, exposure_columns, outcome_columns
 from stream_app.engine.route.decoding import Decoded, Lines, decode_exposures, decode_outcomes
 from stream_app.engine.route.formats.framing import SchemaId, Schemas
 from stream_app.engine.route.formats.holds import Hold, Missing
 from stream_app.engine.route.formats.transcoding import Transcoder
 from stream_app.engine.route.mapping import Mapped, Mappers
+from stream_app.engine.route.origins import Origins
 from stream_app.engine.route.progress import REPLICATION_MARGIN_MS, InputProgress
 from stream_app.engine.route.reading import Chunk, Fetch, Share, Survey, TopicFacts
 from stream_app.engine.route.sending import ask_for_reports, packed_by_shard, to_shards
 from stream_app.engine.writes import Commit, DeadLetter, Partition, Round, Writes
 from stream_app.errors import ArmstreamError, UnavailableError
-from stream_app.model.events import MAX_TS_MS, MIN_TS_MS, Problem
+from stream_app.model.events import Problem
 from stream_app.model.sources import Source
 
 log = logging.getLogger(__name__)
@@ -132,6 +127,12 @@ class RouteStage:
 
     def to_fetch(self) -> dict[Partition, int]:
         return {partition: at for partition, at in self.positions().items() if partition not in self.holds}
+
+    def has_only_outcomes(self, topic: str) -> bool:
+        if topic in self._own_topics:
+            return topic == self._own_topics[1]
+        source = self._table.sources.by_topic().get(topic)
+        return source is not None and not source.exposures
 
     def release(self, partition: Partition, hold: Hold, missing: Collection[SchemaId]) -> None:
         """Have it fetched again. The hold's records of the `missing` ids will be dead letters."""
@@ -243,14 +244,13 @@ class RouteStage:
                 by_kind, problems = self._decode(topic, chunk.values)
             if not table_is_complete and any(may_be_outdated(p, of_a_source=bool(source)) for p in problems):
                 return False
-            origins = _origins(chunk, earliest_ms, now_ms)
-            if not origins.exact:
-                slowest_ms = (origins.arrival_ms - chunk.stamp_ms)[~origins.timed_by_worker].max(initial=0)
-                self._pacer.has_slow_producer |= bool(slowest_ms > pacing.SLOW_PRODUCER_WATERMARK_MS)
+            origins = Origins.of(chunk, earliest_ms, now_ms)
+            self._pacer.has_slow_producer |= origins.slowest_ms > pacing.SLOW_PRODUCER_WATERMARK_MS
             for kind, decoded in by_kind.items():
-                make_columns = exposure_columns if kind == "exposure" else outcome_columns
-                columns[kind].append(make_columns(decoded, origins, self._shards))
-                counts["events", kind] += len(decoded.events)
+                if decoded.events:
+                    make_columns = exposure_columns if kind == "exposure" else outcome_columns
+                    columns[kind].append(make_columns(decoded, origins, self._shards))
+                    counts["events", kind] += len(decoded.events)
             for problem in problems:
                 partition, offset = (
                     (topic, inputs[chunk.read[problem.index]][1]),
@@ -294,11 +294,8 @@ class RouteStage:
             if mark_ms := min(progress.mark_ms, at_ms):
                 topics[name].marks_ms[number] = mark_ms
         declared = {name: InputTopic.of(t.id, t.partitions, t.marks_ms, at_ms) for name, t in topics.items()}
-        sources = self._table.sources.by_topic()
         for name, topic in declared.items():
-            topic.only_outcomes = (
-                not sources[name].exposures if name in sources else name == self._own_topics[1]
-            )
+            topic.only_outcomes = self.has_only_outcomes(name)
         return list(declared.values())
 
     def _check(self, topics: Mapping[str, TopicFacts]) -> None:
@@ -333,13 +330,3 @@ class RouteStage:
             log.error("%s[%d] lost offsets %d to %d unread", name, number, position, retained.start - 1)
             self.counts["expired_records",] += retained.start - position
         return max(position, retained.start)
-
-
-def _origins(chunk: Chunk, earliest_of_read_ms: Any, now_ms: int) -> Origins:
-    """A producer's stamp is believed only within the span in which the record can have arrived."""
-    by_producer = chunk.stamped_by_broker == 0
-    useless = (chunk.stamp_ms < MIN_TS_MS) | (chunk.stamp_ms > np.where(by_producer, now_ms, MAX_TS_MS - 1))
-    stamp_ms = np.where(useless, now_ms, chunk.stamp_ms)
-    arrival_ms = np.where(by_producer, np.maximum(stamp_ms, earliest_of_read_ms[chunk.read]), stamp_ms)
-    timed_by_worker = useless | (chunk.by_http != 0)
-    return Origins(chunk.read, chunk.offset, arrival_ms, arrival_ms, not by_producer.any(), timed_by_worker)

@@ -12,9 +12,10 @@ from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Command, Outage, StoredDecisions
 from stream_app.engine.pacing import Pacer
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.engine.route.blocks import Origins, exposure_columns, outcome_columns
+from stream_app.engine.route.columns import exposure_columns, outcome_columns
 from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.engine.route.direct import Request, clock_watermark
+from stream_app.engine.route.origins import Origins
 from stream_app.engine.route.sending import to_shards
 from stream_app.engine.writes import Round, Writes
 from stream_app.errors import FormatError

@@ -37,9 +37,9 @@ class Carrier:
     ) -> None:
         topics = self._topics
         for round_ in writes.in_order(self.clock.now_ms):
-            batches, sent_at_s = self._batches(connection, round_, letters), time.monotonic()
-            if not batches:
+            if not round_ or not (batches := self._batches(connection, round_, letters)):
                 continue
+            sent_at_s = time.monotonic()
             acknowledged = await connection.write(batches, retry=retry)
             stamps_ms = []
             for shard, records in round_.shard_records.items():
@@ -53,9 +53,8 @@ class Carrier:
                 self.clock.observe(min(stamps_ms), sent_at_s)
         writes.on_acknowledged()
         self.finished |= writes.input_commits
-        self.finished |= {
-            (topics.shards, n): (at, self.shard_log_id) for n, at in writes.shard_commits.items()
-        }
+        for shard, position in writes.shard_commits.items():
+            self.finished[topics.shards, shard] = position, self.shard_log_id
 
     def _batches(
         self, connection: Connection, round_: Round, letters: Letters | None
@@ -65,9 +64,9 @@ class Carrier:
         replies: list[Message] = []
         for shard, records in round_.shard_records.items():
             batches[topics.shards, shard] = batches_of_values(records)
+        partitions = connection.partition_count(topics.decisions) if round_.decisions else 0
         for shard, blocks in round_.decisions.items():
-            partition = topics.decisions, shard % connection.partition_count(topics.decisions)
-            batches[partition] += decision_batches(blocks)
+            batches[topics.decisions, shard % partitions] += decision_batches(blocks)
             # A caller need not wait for these writes: the block is in the log, so its decisions are settled.
             for each in blocks:
                 if each.block.reply_to and not self.deliver(each.block.reply_to, each.lines.tobytes()):

@@ -9,9 +9,10 @@ from contextlib import asynccontextmanager
 
 from stream_app.engine.pacing import MIN_OUTAGE_MS, Pacer
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.engine.route.blocks import Origins, exposure_columns
+from stream_app.engine.route.columns import exposure_columns
 from stream_app.engine.route.decoding import decode_exposures
 from stream_app.engine.route.direct import BLOCK_NUMBER_BYTES, Request
+from stream_app.engine.route.origins import Origins
 from stream_app.errors import UnavailableError
 from stream_app.model.events import refuse_any
 from stream_app.runtime.kafka.loop import Context, Loop, wait_at_most

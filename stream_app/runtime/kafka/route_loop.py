@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -33,7 +34,9 @@ SCHEMA_FETCH_BYTES = 256 * 1024
 IDLE_WAIT_MS = 500
 DRAIN_TIMEOUT_S = 3.0
 # Under a steady trickle, fetching no more often than this makes batches worth their fixed cost.
-MIN_FETCH_INTERVAL_S = 0.004
+MIN_FETCH_INTERVAL_S = 0.012
+# Nobody waits for an outcome, so while records keep coming those are fetched in fewer and larger batches.
+OUTCOME_FETCH_INTERVAL_S = 0.2
 
 
 class RouteLoop(Loop):
@@ -55,6 +58,8 @@ class RouteLoop(Loop):
         self._pacer, self._published, self._is_serving = pacer, published, is_serving
         self._failures_surveyed = self._letter_bytes = 0
         self._emptied_at_s: dict[Partition, float] = {}
+        self._resting: set[Partition] = set()
+        self._rest_ends_s = 0.0
         self._lookups = Lookups(Catalog(context.settings.registry), context.health)
 
     async def run(self) -> None:
@@ -119,6 +124,13 @@ class RouteLoop(Loop):
     async def _step(self, connection: Connection, wait_ms: int) -> None:
         stage, now_ms, failures = self.stage, self.carrier.clock.now_ms, connection.failures
         positions, max_bytes = stage.to_fetch(), FETCH_BYTES
+        if (rest_s := self._rest_ends_s - time.monotonic()) > 0:
+            positions = {
+                partition: at for partition, at in positions.items() if partition not in self._resting
+            }
+            wait_ms = min(wait_ms, math.ceil(rest_s * 1000))
+        else:
+            self._resting.clear()
         if any(source.needs_registry for source in self._policies.table.sources.sources.values()):
             # One partition's backlog fills so small a fetch, so inputs that are up to date go before it.
             lag, max_bytes = self.context.health.lag, SCHEMA_FETCH_BYTES
@@ -140,15 +152,24 @@ class RouteLoop(Loop):
             await self.carrier.carry_out(connection, writes, partial(self._letters, fetched))
         self.context.health.count(stage.counts)
         stage.counts.clear()
+        may_rest = any(fetch.reads for fetch in fetches)
+        resting = {fetch.topic for fetch in fetches if may_rest and stage.has_only_outcomes(fetch.topic)}
         for part in fetched:
             self.context.health.lag[part.partition] = max(0, part.end_offset - part.opened.next_offset)
             if part.opened.next_offset >= part.end_offset:
                 self._emptied_at_s[part.partition] = part.asked_at_s
+                if part.partition[0] in resting:
+                    self._rest(part.partition)
         for partition, hold in stage.holds.items():
             fetched_end = [part.end_offset for part in fetched if part.partition == partition]
             if end := max([*fetched_end, survey.log_ends.get(partition, 0) if survey else 0]):
                 self.context.health.lag[partition] = max(0, end - hold.offset)
         self._lookups.attend(stage)
+
+    def _rest(self, partition: Partition) -> None:
+        if not self._resting:
+            self._rest_ends_s = time.monotonic() + OUTCOME_FETCH_INTERVAL_S
+        self._resting.add(partition)
 
     def _by_topic(self, fetched: list[Fetched]) -> list[Fetch]:
         reads: dict[str, tuple[list[Read], list[Read]]] = defaultdict(lambda: ([], []))

@@ -8,7 +8,7 @@ import struct
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -20,18 +20,21 @@ from stream_app.errors import FormatError, UnavailableError
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.kafka.wire.records import (
     MAX_FRAMING_BYTES,
+    NULL,
     KafkaRecord,
     Message,
-    frame_record,
+    framing_of,
     pack_headers,
     part,
     read_record,
-    size_of,
 )
 
 # Under the 1 MB that a topic takes by default.
 MAX_BATCH_BYTES = 900_000
 HEADER: struct.Struct = Format.HEADER_STRUCT
+# The same in two parts: up to its checksum, and what that covers.
+_UNCHECKED, _CHECKED = struct.Struct(">qiibI"), struct.Struct(">hiqqqhii")
+STAMPED_BY_BROKER: int = Format.TIMESTAMP_TYPE_MASK
 MAGIC, MAGIC_AT = 2, 16
 NONE = -1
 DECOMPRESS = {
@@ -48,46 +51,44 @@ _NO_HEADERS = pack_headers([])
 def batches_of(
     messages: Iterable[Message], now_ms: int | None = None, *, compress: bool = False
 ) -> list[bytes]:
-    batches, batch, count = [], bytearray(HEADER.size), 0
+    batches, pieces, size, count = [], list[bytes](), HEADER.size, 0
     for key, value, headers in messages:
-        parts = key or b"", value or b"", pack_headers(headers) if headers else _NO_HEADERS
-        room = MAX_FRAMING_BYTES + sum(map(len, parts))
-        if count and len(batch) + room > MAX_BATCH_BYTES:
-            batches.append(_seal_any_size(batch, count, now_ms, compress))
-            batch, count = bytearray(HEADER.size), 0
-        start = len(batch)
-        batch += bytes(room)
-        places = frame_record(batch, start, count, size_of(key), size_of(value), len(parts[2]))
-        for at, data in zip(places, parts, strict=True):
-            batch[at : at + len(data)] = data
-        del batch[places[2] + len(parts[2]) :]
-        count += 1
-    return [*batches, _seal_any_size(batch, count, now_ms, compress)] if count else batches
+        tail = pack_headers(headers) if headers else _NO_HEADERS
+        key_size, value_size = NULL if key is None else len(key), NULL if value is None else len(value)
+        room = MAX_FRAMING_BYTES + key_size + value_size + len(tail)
+        if count and size + room > MAX_BATCH_BYTES:
+            batches.append(_seal_any_size(b"".join(pieces), count, now_ms, compress))
+            pieces, size, count = [], HEADER.size, 0
+        before_key, before_value = framing_of(count, key_size, value_size, len(tail))
+        pieces += before_key, key or b"", before_value, value or b"", tail
+        size, count = size + room, count + 1
+    if count:
+        batches.append(_seal_any_size(b"".join(pieces), count, now_ms, compress))
+    return batches
 
 
 def batches_of_values(values: Iterable[bytes], now_ms: int | None = None) -> list[bytes]:
-    return batches_of(((None, value, []) for value in values), now_ms)
+    return batches_of([(None, value, ()) for value in values], now_ms)
 
 
-def _seal_any_size(batch: bytearray, count: int, now_ms: int | None, compress: bool) -> bytes:
+def _seal_any_size(records: bytes, count: int, now_ms: int | None, compress: bool) -> bytes:
     # A huge event may have fitted its topic only because it was compressed.
-    if not compress and (count > 1 or len(batch) <= MAX_BATCH_BYTES):
-        return seal(memoryview(batch), count, now_ms)
-    batch[HEADER.size :] = gzip.compress(batch[HEADER.size :], compresslevel=6)
-    return seal(memoryview(batch), count, now_ms, Format.CODEC_GZIP)
+    if compress or HEADER.size + len(records) > MAX_BATCH_BYTES:
+        return seal(gzip.compress(records, compresslevel=6), count, now_ms, Format.CODEC_GZIP)
+    return seal(records, count, now_ms)
 
 
-def seal(batch: memoryview, count: int, now_ms: int | None = None, attributes: int = 0) -> bytes:
-    """Write the header of a batch whose records are already in place behind it."""
-    now_ms, length = now_ms or wall_ms(), len(batch) - Format.AFTER_LEN_OFFSET
-    fields = 0, length, NONE, MAGIC, 0, attributes, count - 1, now_ms, now_ms, NONE, NONE, NONE, count
-    HEADER.pack_into(batch, 0, *fields)
-    struct.pack_into(">I", batch, Format.CRC_OFFSET, google_crc32c.value(batch[Format.ATTRIBUTES_OFFSET :]))
-    return bytes(batch)
+def seal(records: bytes | memoryview, count: int, now_ms: int | None = None, attributes: int = 0) -> bytes:
+    """A batch of these framed records."""
+    now_ms = now_ms or wall_ms()
+    checked = _CHECKED.pack(attributes, count - 1, now_ms, now_ms, NONE, NONE, NONE, count)
+    crc = google_crc32c.extend(google_crc32c.value(checked), records)
+    length = HEADER.size + len(records) - Format.AFTER_LEN_OFFSET
+    return b"".join((_UNCHECKED.pack(0, length, NONE, MAGIC, crc), checked, records))
 
 
 def record_count(batch: bytes) -> int:
-    return int(HEADER.unpack_from(batch)[-1])
+    return int.from_bytes(batch[HEADER.size - 4 : HEADER.size])
 
 
 class Batch(NamedTuple):
@@ -99,7 +100,7 @@ class Batch(NamedTuple):
 
     @property
     def stamped_by_broker(self) -> bool:
-        return bool(self.attributes & Format.TIMESTAMP_TYPE_MASK)
+        return bool(self.attributes & STAMPED_BY_BROKER)
 
     def payload(self) -> Any:
         """The records' bytes, decompressed."""
@@ -115,7 +116,7 @@ class Batch(NamedTuple):
             yield KafkaRecord(self.first_offset + step, timestamp_ms, key, value, headers)
 
 
-@dataclass
+@dataclass(slots=True)
 class Opened:
     """The committed batches of one partition's fetch. The first may start before `position`."""
 
@@ -136,10 +137,10 @@ class Opened:
         return (record for n in holding for record in self.batches[n].records() if record.offset in offsets)
 
 
-def open_batches(data: bytes, position: int, aborted: Sequence[tuple[int, int]]) -> Opened:
+def open_batches(data: bytes | memoryview, position: int, aborted: Sequence[tuple[int, int]]) -> Opened:
     """`aborted` holds the producer and the first offset of each aborted transaction."""
-    opened, rest = Opened(position, position), memoryview(data)
-    upcoming = sorted(aborted, key=lambda transaction: transaction[1], reverse=True)
+    opened, rest = Opened(position, position, []), memoryview(data)
+    upcoming = sorted(aborted, key=itemgetter(1), reverse=True) if aborted else []
     aborting = set()
     while len(rest) > MAGIC_AT:
         if rest[MAGIC_AT] != MAGIC:  # before the size, since an old message can be shorter than this header
@@ -149,7 +150,7 @@ def open_batches(data: bytes, position: int, aborted: Sequence[tuple[int, int]])
             )
         if len(rest) < HEADER.size:
             break
-        offset, length, _, _, crc, attributes, span, first_ms, last_ms, producer, *_, count = (
+        offset, length, _, _, crc, attributes, span, first_ms, last_ms, producer, _, _, count = (
             HEADER.unpack_from(rest)
         )
         end = Format.AFTER_LEN_OFFSET + length
@@ -157,7 +158,7 @@ def open_batches(data: bytes, position: int, aborted: Sequence[tuple[int, int]])
             break
         if google_crc32c.value(rest[Format.ATTRIBUTES_OFFSET : end]) != crc:
             raise UnavailableError(f"the batch at offset {offset} fails its checksum")
-        timestamp_ms = last_ms if attributes & Format.TIMESTAMP_TYPE_MASK else first_ms
+        timestamp_ms = last_ms if attributes & STAMPED_BY_BROKER else first_ms
         batch, rest = Batch(rest[:end], attributes, count, offset, timestamp_ms), rest[end:]
         opened.next_offset = max(opened.next_offset, offset + span + 1)
         while upcoming and upcoming[-1][1] <= offset:

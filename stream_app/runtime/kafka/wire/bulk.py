@@ -1,5 +1,6 @@
 """Events out of batches and decisions into them, in compiled loops, with no object for each record."""
 
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -9,12 +10,14 @@ from stream_app.engine.assign.decisions import Decisions
 from stream_app.engine.compiled import allow_in_compiled, compiled, compiled_unchecked
 from stream_app.engine.route.decoding import Lines
 from stream_app.engine.route.formats.framing import SCHEMA_HEADER
+from stream_app.engine.route.origins import Origins
 from stream_app.engine.route.reading import Chunk
-from stream_app.engine.texts import Bytes, Integers, copy_bytes
+from stream_app.engine.texts import Bytes, Integers, bounds_of, copy_bytes
 from stream_app.runtime.kafka.wire import records
 from stream_app.runtime.kafka.wire.batches import (
     HEADER,
     MAX_BATCH_BYTES,
+    STAMPED_BY_BROKER,
     Batch,
     Opened,
     batches_of_values,
@@ -29,6 +32,7 @@ NEWLINE = ord("\n")
 # The only headers of an outcome that a worker took over HTTP.
 BY_HTTP = [("armstream.via", b"http")]
 _PACKED_BY_HTTP = np.frombuffer(pack_headers(BY_HTTP), np.uint8)
+_pack_batch = struct.Struct("6q").pack
 
 allow_in_compiled(read_record, frame_record, records.read_varint, records.write_varint, records.varint_bytes)
 
@@ -50,26 +54,23 @@ def chunks(parts: Sequence[Opened]) -> Iterator[Chunk]:
 
 def decision_batches(blocks: Iterable[Decisions]) -> list[bytes]:
     """Keyed by unit."""
-    batches, out, at, count = [], np.empty(MAX_BATCH_BYTES, np.uint8), HEADER.size, 0
+    batches, out, at, count = [], np.empty(MAX_BATCH_BYTES - HEADER.size, np.uint8), 0, 0
     for each in blocks:
-        row = 0
+        row, units = 0, each.block.spelt_units
         while row < len(each.line_ends):
             row, at, count = _frame(
-                out, at, count, row, each.lines, each.line_ends, each.units, each.unit_ends
+                out, at, count, row, each.lines, each.line_ends, units.joined, units.packed_lengths
             )
             if row < len(each.line_ends):
                 batches.append(seal(out[:at].data, count))
-                at, count = HEADER.size, 0
+                at, count = 0, 0
     return [*batches, seal(out[:at].data, count)] if count else batches
 
 
 def _chunk(parts: Sequence[Opened], gathered: list[tuple[int, Batch]]) -> Chunk:
     payload = b"".join([batch.payload() for _, batch in gathered])
-    batches = [
-        (n, parts[n].position, b.record_count, b.first_offset, b.timestamp_ms, b.stamped_by_broker)
-        for n, b in gathered
-    ]
-    text, (ends, *columns) = _split(np.frombuffer(payload, np.uint8), np.array(batches, np.int64))
+    batches = [_pack_batch(n, parts[n].position, *batch[1:]) for n, batch in gathered]
+    text, (ends, *columns) = _split(payload, b"".join(batches))
     chunk = Chunk(Lines(text, ends), *columns)
     chunk.schema_headers = partial(_schema_headers, parts, gathered, payload)
     return chunk
@@ -86,13 +87,18 @@ def _schema_headers(
 
 
 @compiled
-def _split(payload: Bytes, batches: Integers) -> tuple[Bytes, Integers]:
+def _split(packed_payload: bytes, packed_batches: bytes) -> tuple[Bytes, Integers]:
     """The values, a line each, and by record: the end of its line, and then the columns of a chunk."""
+    payload, batches = (
+        np.frombuffer(packed_payload, np.uint8),
+        np.frombuffer(packed_batches, np.int64).reshape(-1, 6),
+    )
     text = np.empty(len(payload), np.uint8)
-    columns = np.empty((6, batches[:, 2].sum()), np.int64)
+    columns = np.empty((6, batches[:, 3].sum()), np.int64)
     at = used = kept = 0
     for number in range(len(batches)):
-        read, position, count, first_offset, timestamp_ms, stamped = batches[number]
+        read, position, attributes, count, first_offset, timestamp_ms = batches[number]
+        stamped = attributes & STAMPED_BY_BROKER != 0
         for _ in range(count):
             at, delay_ms, step, _, _, value_at, value_size = read_record(payload, at)
             if first_offset + step >= position:
@@ -105,7 +111,7 @@ def _split(payload: Bytes, batches: Integers) -> tuple[Bytes, Integers]:
                     payload, headers_at
                 )
                 used, kept = used + 1, kept + 1
-    return text[:used], columns[:, :kept].copy()
+    return text[:used], np.ascontiguousarray(columns[:, :kept]) if kept < columns.shape[1] else columns
 
 
 @compiled
@@ -121,13 +127,14 @@ def _frame(
     first: int,
     lines: Bytes,
     line_ends: Integers,
-    keys: Bytes,
-    key_ends: Integers,
+    joined_keys: bytes,
+    key_lengths: bytes,
 ) -> tuple[int, int, int]:
     """Add rows from `first` until `out` is full. Returns the next row, the bytes used and the records."""
+    keys, bounds = np.frombuffer(joined_keys, np.uint8), bounds_of(joined_keys, key_lengths)
     for row in range(first, len(line_ends)):
-        line_start, key_start = (line_ends[row - 1], key_ends[row - 1]) if row else (0, 0)
-        value_size, key_size = line_ends[row] - line_start - 1, key_ends[row] - key_start
+        line_start, key_start = line_ends[row - 1] if row else 0, bounds[row]
+        value_size, key_size = line_ends[row] - line_start - 1, bounds[row + 1] - key_start
         if value_size < 0:
             continue
         if at + key_size + value_size + MAX_FRAMING_BYTES > len(out):
@@ -141,9 +148,8 @@ def _frame(
 
 
 def warm_up() -> None:
-    """Compiles both loops, or loads them from numba's cache, before any event waits for them."""
-    list(chunks([open_batches(batches_of_values([b"{}"])[0], 0, [])]))
-    nothing = np.empty(0, np.int64)
-    _frame(
-        np.empty(0, np.uint8), 0, 0, 0, np.empty(0, np.uint8), nothing, np.frombuffer(b"", np.uint8), nothing
-    )
+    """Compiles the loops, or loads them from numba's cache, before any event waits for them."""
+    (chunk,) = chunks([open_batches(batches_of_values([b"{}"])[0], 0, [])])
+    Origins.of(chunk, np.zeros(1, np.int64), 0)
+    chunk.values.are_braced(None)
+    _frame(np.empty(0, np.uint8), 0, 0, 0, np.empty(0, np.uint8), np.empty(0, np.int64), b"", b"")

@@ -6,7 +6,6 @@ watermark needs: when a fetch was asked for, and where its partition ended.
 
 import asyncio
 import logging
-import struct
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Container, Iterable, Mapping, Sequence
@@ -27,16 +26,15 @@ from aiokafka.errors import (
     OffsetOutOfRangeError,
     for_code,
 )
-from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
-from aiokafka.protocol.produce import ProduceRequest
 
 from stream_app.engine.writes import Partition
 from stream_app.errors import ArmstreamError, UnavailableError
 from stream_app.runtime.kafka.settings import KafkaSettings
 from stream_app.runtime.kafka.wire.batches import Opened, open_batches, record_count
 from stream_app.runtime.kafka.wire.login import client_options
+from stream_app.runtime.kafka.wire.messages import Fetch, Produce
 from stream_app.runtime.kafka.wire.probe import ask_witnesses, find_brokers
 
 log = logging.getLogger(__name__)
@@ -50,8 +48,6 @@ RETRY_PAUSE_S = 0.25
 LONG_WAIT_MS = 5_000
 BULK_BYTES = 4 * 1024 * 1024
 ENDLESS = 2**62
-READ_COMMITTED = 1
-ALL_REPLICAS = -1
 NO_LEADER = -1
 LATEST = -1
 # A consumer is told the high watermark, and Kafka's DEBUGGING_REPLICA_ID the log's end.
@@ -93,6 +89,9 @@ class Acknowledged:
     offset: int  # of the batch's first record
     record_count: int
     timestamp_ms: int  # -1 unless the broker stamps this topic
+
+
+_Asked = tuple[int, dict[Partition, int], float]  # of which broker, from which positions, and when
 
 
 class _Client(AIOKafkaClient):  # type: ignore[misc]
@@ -155,23 +154,6 @@ def _hang_up(client: _Client, brokers: Container[int]) -> None:
 aiokafka.consumer.consumer.AIOKafkaClient = _Client
 
 
-class _ProduceRequest:
-    """aiokafka's request, encoded with one copy of the batches where its schema makes six."""
-
-    def __init__(self, timeout_ms: int, topics: list[tuple[str, list[tuple[int, bytes]]]]) -> None:
-        # Versions 3 to 8 share this layout. The -1 says that there is no transaction.
-        self._pieces = [struct.pack(">hhii", -1, ALL_REPLICAS, timeout_ms, len(topics))]
-        for topic, batches in topics:
-            self._pieces.append(struct.pack(f">h{len(topic)}si", len(topic), topic.encode(), len(batches)))
-            for number, batch in batches:
-                self._pieces += struct.pack(">ii", number, len(batch)), batch
-
-    def prepare(self, versions: Any) -> Any:
-        request = ProduceRequest(None, ALL_REPLICAS, 0, []).prepare(versions)
-        request.encode = partial(b"".join, self._pieces)
-        return request
-
-
 @asynccontextmanager
 async def connect(settings: KafkaSettings, topics: Iterable[str]) -> AsyncIterator["Connection"]:
     client = _Client(
@@ -198,7 +180,9 @@ class Connection:
         self._muted_until_s: dict[tuple[int, Any], float] = {}  # by broker and socket
         self.failures = 0
         self._quiet_until_s = 0.0
-        self._fetching: dict[asyncio.Task[Any], tuple[int, dict[Partition, int], float]] = {}
+        self._fetching: dict[asyncio.Task[Any], _Asked] = {}
+        self._leaders: dict[Partition, int] = {}
+        client.cluster.add_listener(lambda _: self._leaders.clear())
 
     def partition_count(self, topic: str) -> int:
         partitions = self._client.cluster.partitions_for_topic(topic)
@@ -219,7 +203,8 @@ class Connection:
         while waiting:
             by_leader = self._by_leader({partition: queue[-1] for partition, queue in waiting.items()})
             failures = []
-            for results in await asyncio.gather(*(self._produce(*each) for each in by_leader.items())):
+            sends = [self._produce(leader, some) for leader, some in by_leader.items()]
+            for results in [await sends[0]] if len(sends) == 1 else await asyncio.gather(*sends):
                 for partition, result in results.items():
                     if isinstance(result, Acknowledged):
                         acknowledged[partition].append(result)
@@ -238,42 +223,47 @@ class Connection:
 
         A slower broker's answer comes with a later call, so move a position only by what this returns.
         """
-        asked = {partition for _, some, _ in self._fetching.values() for partition in some}
+        fetched: list[Fetched] = []
+        failures = []
+        for (leader, some, asked_at_s), response in await self._ask(
+            positions, wait_ms, max_bytes, partition_bytes
+        ):
+            if isinstance(response, KafkaError):
+                failures.append(response)
+                continue
+            for partition, code, end_offset, aborted, data in response.parts:
+                if not code:
+                    opened = _open(partition, data, some[partition], aborted)
+                    fetched.append(Fetched(partition, opened, end_offset, asked_at_s))
+                elif code != OffsetOutOfRangeError.errno:
+                    failures.append(_error(code, partition[0]))
+                elif leader in await self._members():
+                    raise MissingOffsetError(partition, some[partition])
+                else:
+                    failures.append(_PassingError(f"broker {leader} is cut off from its cluster"))
+        if failures:
+            await self._recover(failures, retry=True)
+        return fetched
+
+    async def _ask(
+        self, positions: Mapping[Partition, int], wait_ms: int, max_bytes: int, partition_bytes: int
+    ) -> list[tuple[_Asked, Any]]:
         busy = {leader for leader, _, _ in self._fetching.values()}
-        for leader, some in self._by_leader({p: at for p, at in positions.items() if p not in asked}).items():
-            if leader not in busy:
-                topics = _by_runs_of_topic(
-                    (topic, (n, at, partition_bytes)) for (topic, n), at in some.items()
-                )
-                request = FetchRequest(wait_ms, 1, max_bytes, READ_COMMITTED, topics)
-                task = asyncio.create_task(self._send(leader, request, FETCH_SOCKET))
-                self._fetching[task] = leader, some, time.monotonic()
+        if busy:
+            asked = {partition for _, some, _ in self._fetching.values() for partition in some}
+            positions = {partition: at for partition, at in positions.items() if partition not in asked}
+        by_leader = self._by_leader(positions)
+        for leader in by_leader.keys() - busy:
+            asking = leader, by_leader[leader], time.monotonic()
+            send = self._send(leader, Fetch(asking[1], wait_ms, max_bytes, partition_bytes), FETCH_SOCKET)
+            if not busy and len(by_leader) == 1:  # a task would take three more turns of the loop
+                return [(asking, await send)]
+            self._fetching[asyncio.create_task(send)] = asking
         if not self._fetching:
             await asyncio.sleep(wait_ms / 1000)
             return []
         done, _ = await asyncio.wait(self._fetching, return_when=asyncio.FIRST_COMPLETED)
-        fetched: list[Fetched] = []
-        failures = []
-        for task in done:
-            leader, some, asked_at_s = self._fetching.pop(task)
-            if isinstance(response := task.result(), KafkaError):
-                failures.append(response)
-                continue
-            for topic, answers in response.topics:
-                for number, code, end_offset, _, _, aborted, *_, data in answers:
-                    partition = topic, number
-                    if code == OffsetOutOfRangeError.errno:
-                        if leader in await self._members():
-                            raise MissingOffsetError(partition, some[partition])
-                        failures.append(_PassingError(f"broker {leader} is cut off from its cluster"))
-                    elif code:
-                        failures.append(_error(code, topic))
-                    else:
-                        opened = _open(partition, data or b"", some[partition], aborted or ())
-                        fetched.append(Fetched(partition, opened, end_offset, asked_at_s))
-        if failures:
-            await self._recover(failures, retry=True)
-        return fetched
+        return [(self._fetching.pop(task), task.result()) for task in done]
 
     async def ends(self, partitions: Iterable[Partition], *, readable: bool = False) -> dict[Partition, int]:
         """Where each leader's log ends. Unless `readable`, that counts records that wait for a slow replica.
@@ -325,26 +315,23 @@ class Connection:
     def _by_leader(self, items: Mapping[Partition, Any]) -> dict[int, dict[Partition, Any]]:
         grouped: dict[int, dict[Partition, Any]] = defaultdict(dict)
         for partition, item in items.items():
-            leader = self._client.cluster.leader_for_partition(TopicPartition(*partition))
-            grouped[NO_LEADER if leader is None else leader][partition] = item
+            if (leader := self._leaders.get(partition)) is None:
+                leader = self._client.cluster.leader_for_partition(TopicPartition(*partition))
+                leader = self._leaders[partition] = NO_LEADER if leader is None else leader
+            grouped[leader][partition] = item
         return grouped
 
     async def _produce(
         self, leader: int, batches: dict[Partition, bytes]
     ) -> dict[Partition, Acknowledged | KafkaError]:
-        topics = _by_runs_of_topic(
-            ((topic, (number, batch)) for (topic, number), batch in sorted(batches.items()))
-        )
-        request = _ProduceRequest(REQUEST_TIMEOUT_MS, topics)
-        response = await self._send(leader, request, ConnectionGroup.DEFAULT)
+        response = await self._send(leader, Produce(batches, REQUEST_TIMEOUT_MS), ConnectionGroup.DEFAULT)
         if isinstance(response, KafkaError):
             return dict.fromkeys(batches, response)
         return {
-            (topic, number): _error(code, topic)
+            partition: _error(code, partition[0])
             if code
-            else Acknowledged(offset, record_count(batches[topic, number]), timestamp_ms)
-            for topic, answers in response.topics
-            for number, code, offset, timestamp_ms, *_ in answers
+            else Acknowledged(offset, record_count(batches[partition]), timestamp_ms)
+            for partition, code, offset, timestamp_ms in response.parts
         }
 
     async def _send(self, leader: int, request: Any, socket: Any) -> Any:
@@ -394,7 +381,9 @@ def _error(code: int, topic: str) -> KafkaError:
     )
 
 
-def _open(partition: Partition, data: bytes, position: int, aborted: Sequence[tuple[int, int]]) -> Opened:
+def _open(
+    partition: Partition, data: memoryview, position: int, aborted: Sequence[tuple[int, int]]
+) -> Opened:
     try:
         return open_batches(data, position, aborted)
     except ArmstreamError as error:
@@ -402,5 +391,4 @@ def _open(partition: Partition, data: bytes, position: int, aborted: Sequence[tu
 
 
 def _by_runs_of_topic(entries: Iterable[tuple[str, Any]]) -> list[tuple[str, list[Any]]]:
-    """A request's list of topics. A topic may come twice, which keeps the order of its partitions."""
     return [(topic, [entry for _, entry in run]) for topic, run in groupby(entries, itemgetter(0))]

@@ -4,6 +4,7 @@ They are plain Python over any buffer. bulk.py compiles the same functions for e
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 NULL = -1
@@ -72,6 +73,14 @@ def frame_record(
     key_at = write_varint(out, write_varint(out, at + 2, step), key_size)
     value_at = write_varint(out, key_at + max(key_size, 0), value_size)
     return key_at, value_at, value_at + max(value_size, 0)
+
+
+@lru_cache(maxsize=4_096)
+def framing_of(step: int, key_size: int, value_size: int, headers_size: int) -> tuple[bytes, bytes]:
+    """What goes before a record's key, and what goes before its value."""
+    out = bytearray(MAX_FRAMING_BYTES + max(key_size, 0))
+    key_at, value_at, _ = frame_record(out, 0, step, key_size, value_size, headers_size)
+    return bytes(out[:key_at]), bytes(out[key_at + max(key_size, 0) : value_at])
 
 
 def read_varint(data: Any, at: int) -> tuple[int, int]:
