@@ -21,7 +21,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python -m tools.benchmarks.throughput
+	$(BIN)/python -m tools.benchmarks.throughput $(ARGS)
 
 chaos: $(READY)
 	$(BIN)/python -m tools.kafka.chaos $(ARGS)

@@ -26,7 +26,8 @@ UNITS_PER_MS = 8
 RETURNING_SHARE = 0.1
 OUTCOME_SHARE = 0.3
 REPEATED_OUTCOME_SHARE = 0.02
-LZ4 = 3
+EVENTS_A_UNIT = 1 + RETURNING_SHARE + OUTCOME_SHARE * (1 + REPEATED_OUTCOME_SHARE)
+UNCOMPRESSED, LZ4 = 0, 3
 
 # Producers send more than the engine reads; the context brings both events to about 150 bytes.
 EXPOSURE = b'{"experiment":"%s","unit":"%s","ts":%d,"context":{"country":"%s","platform":"%s","build":%d}}'
@@ -37,6 +38,7 @@ ATTRIBUTED = b'{"experiment":"%s","unit":"%s","ts":%d,"attributes":%s}'
 SENT_PLATFORMS = ("android", "ios", "desktop-web", "tv")
 
 Integers = NDArray[np.int64]
+Record = tuple[bytes, bytes]
 Number = TypeVar("Number", int, Integers)
 
 
@@ -52,10 +54,19 @@ class Shape:
     segments: int = 0
     declares: bool = True
     personalise: bool = False
+    window_ms: int = WINDOW_MS
+    grace_ms: int = GRACE_MS
 
     @property
     def has_segments(self) -> bool:
         return bool(self.segments) and self.declares
+
+    @property
+    def inputs(self) -> list[str]:
+        return ["exposures", "outcomes"]
+
+    def sources_toml(self, prefix: str) -> str:
+        return ""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -99,7 +110,7 @@ ATTRIBUTE_SHAPES = {
 
 
 class Batch(NamedTuple):
-    """A Kafka record batch for `exposures` or `outcomes`."""
+    """A Kafka record batch for a stream, such as `exposures`."""
 
     stream: str
     partition: int
@@ -118,11 +129,36 @@ class Outcomes(NamedTuple):
     value: NDArray[np.float64]
 
 
-class Backlog:
-    """About `events` events, as columns for a recount and as batches for Kafka.
+class Traffic:
+    """Units, and their events as columns for a recount. Each is in one experiment from `first_ts` on."""
 
-    Each unit is in one experiment, and is first exposed at `first_ts`. Some units return later. Some have
-    one outcome, which may miss the window or be sent twice. Both streams are keyed by unit.
+    exposures: Exposures
+    outcomes: Outcomes
+
+    def __init__(self, rng: np.random.Generator, shape: Shape, first_ts: Integers) -> None:
+        self.shape = shape
+        self.units = uuids(rng, len(first_ts))
+        self.experiment = rng.integers(shape.experiments, size=len(first_ts))
+        self.first_ts = first_ts
+        self._partition = partitions_of(self.units)
+        self._names = [name.encode() for name in shape.experiment_names]
+
+    def _exposure_records(self, units: Integers, times: Integers) -> Iterator[Record]:
+        for unit, experiment, ts in zip(
+            units.tolist(), self.experiment[units].tolist(), times.tolist(), strict=True
+        ):
+            key = self.units[unit]
+            yield key, self.shape.exposure(self._names[experiment], key, ts, unit)
+
+    def _cut(self, units: Integers) -> Iterator[tuple[int, Integers]]:
+        return cut(self._partition[units], self.shape.batch_records)
+
+
+class Backlog(Traffic):
+    """About `events` events, also as batches for Kafka.
+
+    Some units return later. Some have one outcome, which may miss the window or be sent twice. Both streams
+    are keyed by unit.
 
     `ticks` hold one harmless event for each partition: a returning unit or an outcome that matches nobody.
     Sent once the last window is over, they let a program that takes its time from the records close it.
@@ -130,14 +166,8 @@ class Backlog:
 
     def __init__(self, events: int, shape: Shape, seed: int) -> None:
         rng = np.random.default_rng(seed)
-        count = round(events / (1 + RETURNING_SHARE + OUTCOME_SHARE * (1 + REPEATED_OUTCOME_SHARE)))
-        self.shape = shape
-        self.units = _uuids(rng, count)
-        self.experiment = rng.integers(shape.experiments, size=count)
-        self.first_ts = FIRST_TS + np.arange(count) // UNITS_PER_MS
-        self._partition = _partitions(self.units)
-        self._names = [name.encode() for name in shape.experiment_names]
-
+        count = round(events / EVENTS_A_UNIT)
+        super().__init__(rng, shape, self._first_times(count))
         self.outcomes = self._draw_outcomes(rng, events=round(count * OUTCOME_SHARE))
         exposures = self._draw_exposures(rng, returning=events - count - len(self.outcomes.unit))
         self.batches = self._pack(exposures)
@@ -148,10 +178,16 @@ class Backlog:
         self.exposures = Exposures(*map(np.concatenate, zip(exposures, ticks, strict=True)))
         self.events = events + len(self.ticks)
 
+    def _first_times(self, count: int) -> Integers:
+        return FIRST_TS + np.arange(count) // UNITS_PER_MS
+
+    def _return_times(self, rng: np.random.Generator, first_ts: Integers) -> Integers:
+        return rng.integers(first_ts, self.first_ts[-1] + 1) + 1
+
     def _draw_exposures(self, rng: np.random.Generator, returning: int) -> Exposures:
         again = rng.integers(len(self.units), size=returning)
         unit = np.concatenate([np.arange(len(self.units)), again])
-        ts = np.concatenate([self.first_ts, rng.integers(self.first_ts[again], self.first_ts[-1] + 1) + 1])
+        ts = np.concatenate([self.first_ts, self._return_times(rng, self.first_ts[again])])
         order = np.argsort(ts, kind="stable")
         return Exposures(unit[order], ts[order])
 
@@ -177,8 +213,8 @@ class Backlog:
         return [batch for _, batch in sorted(timed, key=lambda pair: pair[0])]
 
     def _pack_ticks(self, rng: np.random.Generator, ticks: Exposures) -> list[Batch]:
-        unexplained = _uuids(rng, 100 * PARTITIONS)
-        by_partition = dict(zip(_partitions(unexplained).tolist(), unexplained, strict=True))
+        unexplained = uuids(rng, 100 * PARTITIONS)
+        by_partition = dict(zip(partitions_of(unexplained).tolist(), unexplained, strict=True))
         batches = []
         for partition, exposure in enumerate(self._exposure_records(*ticks)):
             unit = by_partition[partition]
@@ -189,28 +225,14 @@ class Backlog:
             ]
         return batches
 
-    def _cut(self, units: Integers) -> Iterator[tuple[int, Integers]]:
-        partitions = self._partition[units]
-        for partition in range(PARTITIONS):
-            rows = np.flatnonzero(partitions == partition)
-            for start in range(0, len(rows), self.shape.batch_records):
-                yield partition, rows[start : start + self.shape.batch_records]
-
-    def _exposure_records(self, units: Integers, times: Integers) -> Iterator[tuple[bytes, bytes]]:
-        for unit, experiment, ts in zip(
-            units.tolist(), self.experiment[units].tolist(), times.tolist(), strict=True
-        ):
-            key = self.units[unit]
-            yield key, self.shape.exposure(self._names[experiment], key, ts, unit)
-
-    def _outcome_records(self, rows: Integers) -> Iterator[tuple[bytes, bytes]]:
+    def _outcome_records(self, rows: Integers) -> Iterator[Record]:
         for unit, ts, metric, value in zip(*(column[rows].tolist() for column in self.outcomes), strict=True):
             key = self.units[unit]
             order = b"%016x" % (unit * 0x9E3779B97F4A7C15 % 2**64)
             yield key, OUTCOME % (key, METRICS[metric].encode(), value, order, ts)
 
 
-def _uuids(rng: np.random.Generator, count: int) -> list[bytes]:
+def uuids(rng: np.random.Generator, count: int) -> list[bytes]:
     template = np.frombuffer(str(uuid.UUID(int=0)).encode(), np.uint8)
     digits = np.frombuffer(b"0123456789abcdef", np.uint8)
     text = digits[rng.integers(len(digits), size=(count, len(template)), dtype=np.uint8)]
@@ -218,14 +240,22 @@ def _uuids(rng: np.random.Generator, count: int) -> list[bytes]:
     return list(text.view(f"S{len(template)}").ravel().tolist())
 
 
-def _partitions(keys: list[bytes]) -> Integers:
+def partitions_of(keys: list[bytes]) -> Integers:
     # Any function of the key keeps the two topics co-partitioned; the last digit is random and cheap.
     return np.array([int(key[-1:], 16) % PARTITIONS for key in keys])
 
 
-def pack_batch(stream: str, partition: int, records: Iterable[tuple[bytes, bytes]]) -> Batch:
+def cut(partitions: Integers, batch_records: int) -> Iterator[tuple[int, Integers]]:
+    """The partition and the rows of each full batch."""
+    for partition in range(PARTITIONS):
+        rows = np.flatnonzero(partitions == partition)
+        for start in range(0, len(rows), batch_records):
+            yield partition, rows[start : start + batch_records]
+
+
+def pack_batch(stream: str, partition: int, records: Iterable[Record], codec: int = LZ4) -> Batch:
     builder = DefaultRecordBatchBuilder(
-        2, LZ4, is_transactional=0, producer_id=-1, producer_epoch=-1, base_sequence=-1, batch_size=2**30
+        2, codec, is_transactional=0, producer_id=-1, producer_epoch=-1, base_sequence=-1, batch_size=2**30
     )
     for offset, (key, value) in enumerate(records):
         builder.append(offset, FIRST_TS, key, value, [])

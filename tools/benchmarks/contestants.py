@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -13,15 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from kafka import KafkaConsumer, TopicPartition
 
-from tools.benchmarks import backlog
+from tools.benchmarks import backlog, jvm, tunings
 from tools.benchmarks.backlog import METRICS, PARTITIONS, Shape
 from tools.benchmarks.launch import Program, Worker
+from tools.benchmarks.peers.job import CELL
+from tools.benchmarks.production import ProductionShape
 from tools.benchmarks.recount import Totals
-from tools.kafka.local import BUILD, classpath
+from tools.kafka.local import BUILD
 
 PREFIX = "bench"
 COMMIT_INTERVAL_S = 5
-PEERS = Path(__file__).parent / "peers"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,11 @@ class Arena:
     tuning: dict[str, str]
     prefix: str = PREFIX  # of armstream's topics
 
+    @property
+    def counts_open_windows(self) -> bool:
+        """Totals are of closed units, unless none will close."""
+        return isinstance(self.shape, ProductionShape)
+
 
 class Running(NamedTuple):
     program: Program
@@ -41,20 +46,23 @@ class Running(NamedTuple):
 @dataclass(frozen=True)
 class Contestant:
     start: Callable[[Arena], contextlib.AbstractContextManager[Running]]
-    backlog_share: float
+    tunings: dict[str, dict[str, str]]
+    """For each part that it runs, the cheapest settings found; `--tune` tries others."""
+    backlog_share: float = 1
     """Slow peers get this share of the events."""
-    tuning: dict[str, str]
-    """The fastest settings found; `--tune` tries others."""
 
 
 @contextlib.contextmanager
 def _armstream(arena: Arena) -> Iterator[Running]:
     options = ["--broker", arena.broker, "--topic-prefix", arena.prefix]
     options += [f"--{name}={value}" for name, value in arena.tuning.items()]
-    with Worker(arena.directory, arena.shape, options) as worker:
+    with Worker(arena.directory, arena.shape, options, arena.shape.sources_toml(arena.prefix)) as worker:
 
         def totals() -> Totals:
-            return _totals_of([worker.status(name) for name in arena.shape.experiment_names])
+            statuses = [worker.status(name) for name in arena.shape.experiment_names]
+            return (
+                _totals_of(statuses, "units", "so_far") if arena.counts_open_windows else _totals_of(statuses)
+            )
 
         worker.wait_for("/readyz", worker.is_ready)
         yield Running(worker, totals)
@@ -65,17 +73,17 @@ def totals_by_segment(worker: Worker, shape: Shape) -> Totals:
     return _totals_of([each for name in shape.experiment_names for each in worker.status(name)["segments"]])
 
 
-def _totals_of(statuses: list[Any]) -> Totals:
-    rows = [[[arm["closed"], *map(arm["totals"].get, METRICS)] for arm in each["arms"]] for each in statuses]
+def _totals_of(statuses: list[Any], units: str = "closed", sums: str = "totals") -> Totals:
+    rows = [[[arm[units], *map(arm[sums].get, METRICS)] for arm in each["arms"]] for each in statuses]
     return np.array(rows, np.float64)
 
 
 def _kafka_streams(arena: Arena) -> contextlib.AbstractContextManager[Running]:
-    jars = classpath(PEERS / "kafka_streams/pom.xml", BUILD / "kafka-streams-jars")
-    source = PEERS / "kafka_streams/Peer.java"
-    subprocess.run(["javac", "-cp", jars, "-d", arena.directory, source], check=True)
-    path = os.pathsep.join([str(arena.directory), jars])
-    return _peer(arena, ["java", *arena.tuning["jvm"].split(), "-cp", path, "Peer"])
+    return _peer(arena, jvm.build("kafka_streams", "StreamsPeer", arena.directory, arena.tuning["jvm"]))
+
+
+def _flink(arena: Arena) -> contextlib.AbstractContextManager[Running]:
+    return _peer(arena, jvm.build("flink", "FlinkPeer", arena.directory, arena.tuning["jvm"]))
 
 
 def _quix(arena: Arena) -> contextlib.AbstractContextManager[Running]:
@@ -87,7 +95,7 @@ def _quix(arena: Arena) -> contextlib.AbstractContextManager[Running]:
         "--quiet",
         "--disable-pip-version-check",
         "-r",
-        str(PEERS / "quix-requirements.txt"),
+        str(jvm.PEERS / "quix-requirements.txt"),
     ]
     subprocess.run([python, "-m", "pip", *install], check=True)
     return _peer(arena, [str(python), "-m", "tools.benchmarks.peers.quix_app"])
@@ -96,6 +104,7 @@ def _quix(arena: Arena) -> contextlib.AbstractContextManager[Running]:
 @contextlib.contextmanager
 def _peer(arena: Arena, command: list[str]) -> Iterator[Running]:
     """Run a peer. It takes its settings as one JSON argument, and publishes running totals to a topic."""
+    segments = arena.shape.settings.get("segments", {})
     settings = {
         "broker": arena.broker,
         "prefix": PREFIX,
@@ -103,8 +112,12 @@ def _peer(arena: Arena, command: list[str]) -> Iterator[Running]:
         "partitions": PARTITIONS,
         "experiments": arena.shape.experiment_names,
         "arms": arena.shape.arm_names,
-        "window_ms": backlog.WINDOW_MS,
-        "grace_ms": backlog.GRACE_MS,
+        "inputs": [f"{PREFIX}.{stream}" for stream in arena.shape.inputs],
+        "countries": segments.get("country", []),
+        "platforms": segments.get("platform", []),
+        "window_ms": arena.shape.window_ms,
+        "grace_ms": arena.shape.grace_ms,
+        "so_far": arena.counts_open_windows,
         "revenue_cap": backlog.REVENUE_CAP,
         "commit_interval_s": COMMIT_INTERVAL_S,
         "tuning": arena.tuning,
@@ -123,26 +136,18 @@ def _peer(arena: Arena, command: list[str]) -> Iterator[Running]:
                 for records in fetched.values():
                     for record in records:
                         report = json.loads(record.value)
-                        cells = np.reshape(report["totals"], (*latest.shape[1:3], -1))
-                        latest[report["partition"]] = cells[..., : 1 + len(METRICS)]
+                        cells = np.reshape(
+                            report["totals"], (arena.shape.experiments, -1, arena.shape.arms, CELL)
+                        )
+                        latest[report["partition"]] = cells.sum(axis=1)[..., : 1 + len(METRICS)]
             return np.asarray(latest.sum(axis=0))
 
         yield Running(program, totals)
 
 
 CONTESTANTS = {
-    # The session, as long as Kafka Streams' default, must outlast the freeze while a backlog is loaded.
-    "armstream": Contestant(_armstream, 1, {"shards": str(PARTITIONS), "session-timeout": "45"}),
-    "kafka_streams": Contestant(
-        _kafka_streams,
-        1,
-        {
-            "store": "hash",
-            "cache": "false",
-            "compression.type": "none",
-            "jvm": "-Xms4g -Xmx8g -Xmn2500m -XX:+UseParallelGC -XX:MaxTenuringThreshold=0 "
-            "-XX:+UseTransparentHugePages -XX:+AlwaysPreTouch",
-        },
-    ),
-    "quix": Contestant(_quix, 1 / 5, {"store": "rocksdb", "compression.type": "none"}),
+    "armstream": Contestant(_armstream, tunings.ARMSTREAM),
+    "kafka_streams": Contestant(_kafka_streams, tunings.KAFKA_STREAMS),
+    "flink": Contestant(_flink, tunings.FLINK),
+    "quix": Contestant(_quix, tunings.QUIX, backlog_share=1 / 10),
 }

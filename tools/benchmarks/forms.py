@@ -10,7 +10,7 @@ import time
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
-from tools.benchmarks import recount, sources, throughput
+from tools.benchmarks import draining, recount, sources
 from tools.benchmarks.backlog import PARTITIONS, Backlog, Shape, create_topics, load, pack_batch
 from tools.benchmarks.contestants import CONTESTANTS, PREFIX, Arena
 from tools.benchmarks.figures import run_chosen
@@ -77,19 +77,19 @@ def events():
     contestant, drained, rates = CONTESTANTS["armstream"], [], {}
     with LocalKafka() as kafka:
         create_topics(kafka.address, PREFIX, ["exposures", "outcomes", "decisions"])
-        arena = Arena(kafka.address, kafka.directory / "worker", Shape(), contestant.tuning)
+        arena = Arena(kafka.address, kafka.directory / "worker", Shape(), contestant.tunings["backlog"])
         arena.directory.mkdir()
 
         def drain(form):
             backlog = RewrittenBacklog(form, seed=len(drained))
-            rates[form] = throughput.drain(running, kafka.address, backlog, drained)["events_per_cpu_second"]
+            rates[form] = draining.drain(running, kafka.address, backlog, drained)["events_per_cpu_second"]
             drained.append(backlog)
 
         with contestant.start(arena) as running:
             for form in ["usual", *(each for each in FORMS if each != "http_date")]:  # the first warms up
                 drain(form)
             recount.check(
-                drained, recount.read_decisions(kafka.address, throughput.DECISIONS), running.totals()
+                drained, recount.read_decisions(kafka.address, f"{PREFIX}.decisions"), running.totals()
             )
             drain("http_date")
     return _with_shares(rates)

@@ -11,32 +11,23 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import aiohttp
 import uvloop
 
-from stream_app.runtime.kafka.settings import KafkaSettings
-from stream_app.runtime.kafka.wire.batches import batches_of_values
-from stream_app.runtime.kafka.wire.connection import connect
-from tools.benchmarks.backlog import OUTCOME, PARTITIONS, Shape
+from tools.benchmarks import parts
+from tools.benchmarks.backlog import Shape
 from tools.benchmarks.figures import percentiles_ms, run_chosen
 from tools.benchmarks.launch import Worker
+from tools.benchmarks.steady import Phase, SteadyTraffic
 from tools.kafka.local import LocalKafka
 
 WARM_UP_S, MEASURED_S = 30, 30
-EVENTS_PER_S, SEND_INTERVAL_S, OUTCOME_SHARE = 20_000, 0.002, 0.25
+EVENTS_PER_S = 20_000
 REQUESTS_PER_S = 1_000
 IDLE_S = 120
 TRIALS = 10
 PLAIN = Shape()
-
-
-class Load(NamedTuple):
-    shape: Shape = PLAIN
-    events_per_s: int = EVENTS_PER_S
-    warm_up_s: int = WARM_UP_S
-    measured_s: int = MEASURED_S
 
 
 @contextlib.contextmanager
@@ -63,55 +54,14 @@ async def on_schedule(interval_s: float, warm_up_s: int = WARM_UP_S, measured_s:
         yield due, step * interval_s >= warm_up_s
 
 
-async def time_decisions(worker: Worker, broker: str, load: Load) -> dict[str, float]:
-    settings = KafkaSettings((broker,))
-    topics = settings.topics
-    due_at: dict[bytes, tuple[float, bool]] = {}
-    delays: list[float] = []
-    cpu_before_s = 0.0
-    outcomes_a_step = round(load.events_per_s * SEND_INTERVAL_S * OUTCOME_SHARE)
-    exposures_a_step = round(load.events_per_s * SEND_INTERVAL_S) - outcomes_a_step
-
-    async def read() -> None:
-        positions = {(topics.decisions, number): 0 for number in range(PARTITIONS)}
-        while True:
-            for part in await connection.fetch(positions, 500, 1 << 24, 1 << 20):
-                positions[part.partition], now = part.opened.next_offset, time.perf_counter()
-                for record in part.opened.records():
-                    due, measured = due_at.pop(record.key)
-                    if measured:
-                        delays.append(now - due)
-
-    async with connect(settings, [topics.exposures, topics.outcomes, topics.decisions]) as connection:
-        reading, step, stem = asyncio.create_task(read()), 0, str(uuid.uuid4())[:26].encode()
-        async with asyncio.TaskGroup() as sends:
-            async for due in on_schedule(SEND_INTERVAL_S, load.warm_up_s, load.measured_s):
-                if due[1] and not cpu_before_s:
-                    cpu_before_s = worker.meter.cpu_seconds()
-                step, ts = step + 1, time.time_ns() // 10**6
-                units = [b"%s%08d%02d" % (stem, step, n) for n in range(exposures_a_step)]
-                due_at |= dict.fromkeys(units, due)
-                exposures = [
-                    load.shape.exposure(b"checkout-0", unit, ts, number)
-                    for number, unit in enumerate(units, step * len(units))
-                ]
-                outcomes = [OUTCOME % (unit, b"revenue", 9.5, unit, ts) for unit in units[:outcomes_a_step]]
-                batches = {
-                    (topics.exposures, step % PARTITIONS): batches_of_values(exposures),
-                    (topics.outcomes, step % PARTITIONS): batches_of_values(outcomes),
-                }
-                sends.create_task(connection.write(batches))
-        while due_at and not reading.done():
-            await asyncio.sleep(0.1)
-        assert not due_at, reading.exception()
-        reading.cancel()
-    share = (worker.meter.cpu_seconds() - cpu_before_s) / load.measured_s
-    return percentiles_ms(delays) | {"share_of_a_core": round(share, 2)}
+def time_decisions(shape: Shape, phase: Phase) -> dict[str, float]:
+    """The live part of `throughput`, for armstream alone."""
+    entry = parts.Entry("armstream", "live")
+    return parts.live(entry, SteadyTraffic([phase], shape, seed=1))[phase.events_per_s]
 
 
 def exposure_to_decision():
-    with running(on_kafka=True) as (worker, broker, _):
-        return uvloop.run(time_decisions(worker, broker, Load()))
+    return time_decisions(PLAIN, Phase(EVENTS_PER_S, WARM_UP_S, MEASURED_S))
 
 
 async def _request_delays(url: str) -> dict[str, float]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from tools.benchmarks.backlog import GRACE_MS, REVENUE_CAP, WINDOW_MS, Shape
+from tools.benchmarks.backlog import REVENUE_CAP, Shape
 from tools.benchmarks.meter import Meter
 from tools.kafka.local import REPO, free_ports
 
@@ -58,11 +58,11 @@ class Worker(Program):
     `options` choose the runtime, such as ["--broker", address] or ["--data-dir", folder].
     """
 
-    def __init__(self, directory: Path, shape: Shape, options: list[str]) -> None:
+    def __init__(self, directory: Path, shape: Shape, options: list[str], sources: str = "") -> None:
         (port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{port}"
         config = directory / "experiments.toml"
-        config.write_text(experiments_toml(shape))
+        config.write_text(experiments_toml(shape) + sources)
         command = [sys.executable, "-m", "stream_app", "worker", "--config", str(config), "--port", str(port)]
         super().__init__([*command, *options], directory / f"worker-{port}.log")
 
@@ -85,8 +85,8 @@ def experiments_toml(shape: Shape) -> str:
         f"[experiments.{name}]\n"
         f"arms = {json.dumps(shape.arm_names)}\n"
         f'metrics = [{{name = "purchase"}}, {{name = "revenue", kind = "sum", range = [0, {REVENUE_CAP}]}}]\n'
-        f'window = "{WINDOW_MS}ms"\n'
-        f'grace = "{GRACE_MS}ms"\n{settings}'
+        f'window = "{shape.window_ms}ms"\n'
+        f'grace = "{shape.grace_ms}ms"\n{settings}'
         for name in shape.experiment_names
     )
 

@@ -1,8 +1,10 @@
 """CPU time and memory of a process and all of its descendants, read from outside."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -21,6 +23,16 @@ class Meter:
             with contextlib.suppress(psutil.NoSuchProcess):
                 used = process.cpu_times()
                 total += used.user + used.system + used.children_user + used.children_system
+        return total
+
+    def compiler_seconds(self) -> float:
+        """The part of that which a JVM's compiler threads took."""
+        total = 0.0
+        for thread in self._root.threads():
+            with contextlib.suppress(OSError):
+                name = Path(f"/proc/{self._root.pid}/task/{thread.id}/comm").read_text()
+                if re.match("C[12] Compiler", name):
+                    total += thread.user_time + thread.system_time
         return total
 
     def written_bytes(self) -> int:

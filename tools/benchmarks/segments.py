@@ -10,10 +10,11 @@ from statistics import median
 import uvloop
 
 from stream_app.engine.log.rows import pack_row
-from tools.benchmarks import in_process, latency, recount, throughput
+from tools.benchmarks import draining, in_process, latency, recount
 from tools.benchmarks.backlog import ATTRIBUTE_SHAPES, Backlog, Shape, create_topics
 from tools.benchmarks.contestants import CONTESTANTS, Arena, totals_by_segment
 from tools.benchmarks.figures import run_chosen, with_shares
+from tools.benchmarks.steady import Phase
 from tools.kafka.local import LocalKafka
 from tools.support.live_learn import LiveLearn
 
@@ -36,7 +37,9 @@ def backlog():
     with LocalKafka() as kafka, contextlib.ExitStack() as stack:
         for name, shape in ATTRIBUTE_SHAPES.items():
             create_topics(kafka.address, name, ["exposures", "outcomes", "decisions"])
-            arena = Arena(kafka.address, kafka.directory / name, shape, contestant.tuning, prefix=name)
+            arena = Arena(
+                kafka.address, kafka.directory / name, shape, contestant.tunings["backlog"], prefix=name
+            )
             arena.directory.mkdir()
             workers[name] = stack.enter_context(contestant.start(arena))
         for seed, events in enumerate([WARM_UP_EVENTS, *[EVENTS] * TURNS]):
@@ -47,7 +50,7 @@ def backlog():
             }
             for name, shape in ATTRIBUTE_SHAPES.items():
                 waiting = sent[shape.segments]
-                figures = throughput.drain(workers[name], kafka.address, waiting, drained[name], name)
+                figures = draining.drain(workers[name], kafka.address, waiting, drained[name], name)
                 drained[name].append(waiting)
                 rates[name].append(figures["events_per_cpu_second"])
                 print(name, figures, flush=True)
@@ -62,9 +65,9 @@ def live_kafka():
     """A worker on Kafka under steady traffic: its share of a core, and its decisions' latency."""
     figures = {}
     for name, shape in LIVE_SHAPES.items():
-        with latency.running(on_kafka=True, shape=shape) as (worker, broker, _):
-            load = latency.Load(shape, LIVE_EVENTS_PER_S, LIVE_WARM_UP_S, LIVE_MEASURED_S)
-            figures[name] = uvloop.run(latency.time_decisions(worker, broker, load))
+        figures[name] = latency.time_decisions(
+            shape, Phase(LIVE_EVENTS_PER_S, LIVE_WARM_UP_S, LIVE_MEASURED_S)
+        )
     return figures
 
 

@@ -1,4 +1,4 @@
-"""The peers' job for one partition, over any key-value store. Peer.java does the same.
+"""The peers' job for one partition, over any key-value store. jvm/Job.java does the same.
 
 A unit's result is added to a bucket of units that share a deadline, so closing windows is folding a few
 buckets into the totals, with no second look at each unit.
