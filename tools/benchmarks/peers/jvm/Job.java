@@ -101,7 +101,7 @@ final class Job {
         if (input != Input.OUTCOMES) exposuresReadTo = arrival;
         if (input != Input.EXPOSURES) outcomesReadTo = arrival;
         switch (input) {
-            case EXPOSURES -> expose(key, JSON.parseObject(value, Event.class), offset, arrival);
+            case EXPOSURES -> expose(input, key, JSON.parseObject(value, Event.class), offset, arrival);
             case OUTCOMES -> observe(JSON.parseObject(value, Event.class), arrival);
             case CALLS -> map(key, SegmentCall.parseIfMatching(value), offset, arrival);
         }
@@ -112,7 +112,7 @@ final class Job {
     private void map(byte[] key, SegmentCall call, long offset, long arrival) {
         if (call == null) return;
         if (call.isExposure()) {
-            expose(key, call.exposure(), offset, arrival);
+            expose(Input.CALLS, key, call.exposure(), offset, arrival);
         } else {
             byte[] before = loadUnit();
             replace(before, with(with(before, call.purchase(), arrival), call.revenue(), arrival));
@@ -124,7 +124,7 @@ final class Job {
         return stored == null ? UNEXPOSED : stored;
     }
 
-    private void expose(byte[] key, Event event, long offset, long arrival) {
+    private void expose(Input input, byte[] key, Event event, long offset, long arrival) {
         byte[] unit = loadUnit();
         int cell = ByteBuffer.wrap(unit).getInt();
         Decision decision = new Decision();
@@ -135,7 +135,7 @@ final class Job {
             cell = row * arms.size() + (int) (draw * arms.size() >>> 32);
             replace(unit, ByteBuffer.wrap(unit.clone()).putInt(cell).putLong(event.ts).putLong(arrival).array());
         }
-        decision.id = partition + "-" + offset;
+        decision.id = input.ordinal() + "-" + partition + "-" + offset;
         decision.experiment = event.experiment;
         decision.unit = event.unit;
         decision.arm = arms.get(cell % arms.size());
