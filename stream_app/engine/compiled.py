@@ -28,6 +28,10 @@ def inlined(function: F) -> F:
     return _compile(function, boundscheck=True, forceinline=True)
 
 
+def inlined_unchecked(function: F) -> F:
+    return _compile(function, error_model="numpy", forceinline=True)
+
+
 def allow_in_compiled(*functions: Callable[..., Any]) -> None:
     """They stay plain Python for other callers."""
     for function in functions:

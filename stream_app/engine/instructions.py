@@ -1,4 +1,4 @@
-"""What numba has no words for: two of the processor's abilities, and xxHash. For compiled loops only."""
+"""What numba has no words for: pointers, vectors, prefetching and xxHash. For compiled loops only."""
 
 import ctypes
 from typing import Any
@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from xxhash import _xxhash  # type: ignore[attr-defined]
 
+VECTOR_BYTES = 32
 # LLVM's arguments for a read, to be kept in every level of the cache, of data.
 _PREFETCH_HINTS = (0, 3, 1)
 # Python's xxhash exports its C library. Cached loops find these by name, wherever it was loaded.
@@ -38,6 +39,43 @@ def _copy_memory(_typing: Any, out: Any, at: Any, text: Any, start: Any, count: 
     if not out.is_c_contig or not text.is_c_contig:
         return None
     return types.void(out, types.int64, text, types.int64, types.int64), emit
+
+
+def _pointer_to(_typing: Any, array: Any) -> Any:
+    """To contiguous bytes, which the caller has to keep alive."""
+
+    def emit(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return types.CPointer(types.uint8)(array), emit
+
+
+def _are_equal(_typing: Any, one: Any, at: Any, other: Any, start: Any, count: Any) -> Any:
+    """C's memcmp, from two pointers."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        arguments = [builder.gep(values[0], [values[1]]), builder.gep(values[2], [values[3]]), values[4]]
+        return cgutils.is_null(builder, _call(builder, "memcmp", cgutils.int32_t, arguments))
+
+    return types.boolean(one, types.int64, other, types.int64, types.int64), emit
+
+
+def _first_special(_typing: Any, text: Any, at: Any) -> Any:
+    """How many of the next VECTOR_BYTES come before a quote, a backslash or a control character."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        vector = cgutils.ir.VectorType(cgutils.int8_t, VECTOR_BYTES)
+        loaded = builder.load(
+            builder.bitcast(builder.gep(values[0], values[1:]), vector.as_pointer()), align=1
+        )
+        quotes, backslashes, controls = (
+            builder.icmp_unsigned(test, loaded, vector([ord(byte)] * VECTOR_BYTES))
+            for test, byte in [("==", '"'), ("==", "\\"), ("<", " ")]
+        )
+        bits = builder.bitcast(builder.or_(builder.or_(quotes, backslashes), controls), cgutils.int32_t)
+        return builder.zext(builder.cttz(bits, cgutils.false_bit), cgutils.ir.IntType(64))
+
+    return types.int64(text, types.int64), emit
 
 
 def _xxh3_64(_typing: Any, text: Any, start: Any, count: Any, seed: Any) -> Any:
@@ -76,5 +114,8 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
 
 prefetch = intrinsic(_prefetch)
 copy_memory = intrinsic(_copy_memory)
+pointer_to = intrinsic(_pointer_to)
+are_equal = intrinsic(_are_equal)
+first_special = intrinsic(_first_special)
 xxh3_64 = intrinsic(_xxh3_64)
 xxh3_128 = intrinsic(_xxh3_128)

@@ -52,6 +52,12 @@ def packed_ids(ids: Sequence[Any]) -> PackedTexts:
     return packed(list(map(str.encode, ids)))
 
 
+def taken(texts: PackedTexts, rows: Integers) -> PackedTexts:
+    bounds = bounds_of(texts.joined, texts.packed_lengths)
+    joined = gather(np.frombuffer(texts.joined, np.uint8), bounds, rows)[1]
+    return PackedTexts(joined.tobytes(), texts.lengths.take(rows).tobytes())
+
+
 def _packed_lengths(texts: Sequence[Sized]) -> bytes:
     return struct.pack(f"<{len(texts)}H", *map(len, texts))
 

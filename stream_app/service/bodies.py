@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from aiohttp import web
 
-from stream_app.engine.route.lines import why_not_json
+from stream_app.engine.route.members import why_not_json
 from stream_app.service.batcher import OverloadedError
 from stream_app.service.replies import RequestError
 

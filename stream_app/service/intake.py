@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from stream_app.engine.route.admission import may_be_outdated
-from stream_app.engine.route.decoding import Decoded, decode_exposures, decode_outcomes
+from stream_app.engine.route.decoded import DecodedExposures, DecodedOutcomes
+from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.engine.route.mapping import Mapped, Mappers
 from stream_app.engine.route.unlogged import have_all_ended, unlogged_decisions
 from stream_app.errors import UnavailableError
 from stream_app.model.config import suggestion
-from stream_app.model.events import BadEventError, Exposure, Outcome, encode, refuse_any
+from stream_app.model.events import BadEventError, encode, refuse_any
 from stream_app.model.reasons import FINAL_STATES
 from stream_app.service.backend import Backend
 from stream_app.service.batcher import Batcher
@@ -20,7 +21,7 @@ from stream_app.service.replies import RequestError
 
 NOT_READY = "the worker is starting, rebalancing, stalled or stopping; retry shortly"
 
-D = TypeVar("D", Decoded[Exposure], Decoded[Outcome], Mapped)
+D = TypeVar("D", DecodedExposures, DecodedOutcomes, Mapped)
 
 
 class Intake:
@@ -47,7 +48,7 @@ class Intake:
         """Each exposure's decision, as JSON. Those of ended experiments do not depend on the log."""
         backend = self._backend
 
-        def decode() -> Decoded[Exposure]:
+        def decode() -> DecodedExposures:
             return decode_exposures(exposures, backend.table.experiments)
 
         if backend.ready:
@@ -81,9 +82,9 @@ class Intake:
         except BadEventError:  # counted, since a webhook's sender may show nobody the answer
             backend.health.count({("source_records", name, "refused"): len(records)})
             raise
-        if mapped.exposures.events:
+        if mapped.exposures:
             await self._decide(list(map(encode, mapped.exposures.events)))
-        if mapped.outcomes.events:
+        if mapped.outcomes:
             await self._outcomes.submit(list(map(encode, mapped.outcomes.events)))
         backend.health.count(mapped.counts(name))
         return mapped

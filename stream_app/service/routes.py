@@ -84,7 +84,7 @@ class Api:
     async def source(self, request: web.Request) -> web.Response:
         records, _ = await events_of(request)
         mapped = await self.intake.map(request.match_info["name"], records)
-        events = len(mapped.exposures.events), len(mapped.outcomes.events)
+        events = len(mapped.exposures), len(mapped.outcomes)
         return json_response(SourceAnswer(len(records), mapped.skipped, *events), 202)
 
     async def experiments(self, _: web.Request) -> web.Response:

@@ -66,9 +66,8 @@ def test_a_usual_event_is_kept_as_sent_and_no_event_depends_on_its_neighbours(se
                 each.ts_ms.tolist(),
                 {"value": 1, "id": None, "ts": None} | event,
             )
-            assert [got.unit, got.metric, got.value, got.id] == [
-                event[f] for f in ("unit", "metric", "value", "id")
-            ]
+            assert [got.unit, got.metric, got.value] == [str(event["unit"]), event["metric"], event["value"]]
+            assert got.id == (None if event["id"] in (None, "") else str(event["id"]))
             assert math.isnan(ts) if event["ts"] is None else ts == event["ts"]
 
 
@@ -105,7 +104,7 @@ def test_rfc_3339_in_any_zone_is_the_millisecond_that_it_falls_in(microseconds, 
         ('"value":NaN', None, "not valid JSON"),
         ('"unit":""', "unit", "it is empty"),
         (f'"unit":"{"u" * 513}"', "unit", "the limit is 512"),
-        ('"unit":"\\ud800"', None, "not valid JSON"),
+        ('"unit":"\\ud800"', "unit", "not valid JSON"),
         (f'"pad":"{"x" * MAX_EVENT_BYTES}"', None, "the limit is 262,144"),
         (f'"deep":{"[" * 100_000}', None, "not valid JSON"),
     ],
@@ -118,4 +117,4 @@ def test_a_refusal_names_the_field_and_the_cause(rest, field, cause):
 
 
 def test_a_schema_registrys_framing_is_skipped():
-    assert decode_outcomes([b'\0\0\0\0\x07{"unit":1,"metric":"m"}'], None).events[0].unit == 1
+    assert decode_outcomes([b'\0\0\0\0\x07{"unit":1,"metric":"m"}'], None).events[0].unit == "1"

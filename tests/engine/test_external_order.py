@@ -8,8 +8,9 @@ import pytest
 from stream_app.engine.log.records import DIRECT_INPUT, Outage
 from stream_app.engine.route.blocks import split_into_blocks
 from stream_app.engine.route.columns import exposure_columns
-from stream_app.engine.route.decoding import Lines, decode_exposures
+from stream_app.engine.route.decoding import decode_exposures
 from stream_app.engine.route.origins import Origins
+from stream_app.engine.route.spans import Spans
 from tools.support.lone_shard import LoneShard
 from tools.support.rig import T0, WINDOW, Rig, design
 
@@ -22,7 +23,7 @@ def expose(shard, *visits):
     events = [{"experiment": "shop", "unit": "u", "arm": "green", "ts": T0 + ts} for _, ts in visits]
     origins = Origins.direct(len(events), T0)
     origins.rows["arrival"] += np.array([at for at, _ in visits])
-    decoded = decode_exposures(Lines.of(events), Rig(SHOP).pipeline.table.experiments)
+    decoded = decode_exposures(Spans.encoding(events), Rig(SHOP).pipeline.table.experiments)
     (routed,) = split_into_blocks([exposure_columns(decoded, origins, 1)], [DIRECT_INPUT])
     shard.take(routed.block)
 

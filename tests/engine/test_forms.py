@@ -5,20 +5,19 @@ import json
 from datetime import UTC, datetime, timedelta, timezone
 from email.utils import format_datetime
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from stream_app.engine.log.rows import ExperimentRow
-from stream_app.engine.route.decoding import PIECE_RECORDS, Lines, decode_exposures, decode_outcomes
+from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
+from stream_app.engine.route.fields import PIECE_ROWS
 from stream_app.engine.route.mapping import Mapper
 from stream_app.engine.route.preview import preview
-from stream_app.engine.route.strict import StrictReader
 from stream_app.errors import ArmstreamError
 from stream_app.model.definitions import parse_definitions
-from stream_app.model.events import Exposure, Outcome, encode
+from stream_app.model.events import Exposure, Outcome
 from tests.support.forms import AT_MS, CONFIG, IDS, MISNAMED, PLACEHOLDERS, REAL_IDS, TIMES, VALUES, WRONG
 from tools.support.designs import experiments_named
 
@@ -36,27 +35,25 @@ def encoded(event):
 
 
 def lines_of(events):
-    values = [encoded(event) + b"\n" for event in events]
-    return Lines(np.frombuffer(b"".join(values), np.uint8), np.cumsum(list(map(len, values))) - 1)
+    return list(map(encoded, events))
 
 
 def read(event, decode=decode_outcomes, experiments=EXPERIMENTS):
     """The event with its time in milliseconds, or else its problem.
 
-    It must be the same in a request and amid a fetch, and again once the decoder has met its keys.
+    It must be the same in a request and amid a fetch.
     """
-    usual, at = PAID if decode is decode_outcomes else SEEN, PIECE_RECORDS + 7
+    usual, at = PAID if decode is decode_outcomes else SEEN, PIECE_ROWS + 7
     amid = lines_of([usual] * at + [event] + [usual] * 9)
     results = []
-    for values, place in 2 * [([encoded(event)], 0), (amid, at)]:
+    for values, place in [([encoded(event)], 0), (amid, at)]:
         decoded = decode(values, experiments)
         assert [each.index for each in decoded.problems] in ([], [place])
         if decoded.problems:
             results.append(replace(decoded.problems[0], index=0))
         else:
-            got = decoded.events[place]
-            results.append(replace(got, ts=got.ts and decoded.ts_ms[place]))
-    assert results == 4 * results[:1]
+            results.append(decoded.events[place])
+    assert results[0] == results[1]
     return results[0]
 
 
@@ -66,6 +63,7 @@ def mapped(record, source=DEFINED.sources[0]):
 
 @pytest.mark.parametrize(("form", "unit"), [*IDS, *zip(REAL_IDS, REAL_IDS, strict=True)], ids=str)
 def test_an_id_is_read_as_meant(form, unit):
+    unit = str(unit)
     assert read(SEEN | {"unit": form}, decode_exposures) == Exposure("checkout", unit)
     assert read(PAID | {"unit": form, "id": form}) == Outcome(unit, "revenue", 1, unit)
     events = mapped(RECORD | {"user": form, "device": unit, "message": form}).outcomes.events
@@ -130,18 +128,9 @@ def test_other_keys_are_ignored_where_that_changes_no_result(keys, outcome):
     assert read(PAID | keys) == outcome
 
 
-def test_the_fast_path_lets_no_arm_and_no_unknown_experiment_through():
+def test_an_arm_and_an_unknown_experiment_are_refused():
     assert "cannot bring its own" in read(SEEN | {"arm": "green"}, decode_exposures).cause
     assert read(SEEN | {"experiment": "absent"}, decode_exposures).reason == "unknown_experiment"
-
-
-def test_keys_that_a_sender_always_adds_come_to_be_read_on_the_fast_path():
-    reader, event = StrictReader(Outcome), PAID | {"value": 2, "price": 2, "currency": "EUR"}
-    assert reader.read(lines_of([event])) is None
-    reader.expect(event)
-    assert reader.read(lines_of([event])) == [Outcome("u", "revenue", 2)]
-    assert reader.read(lines_of([PAID | {"price": 2}])) is None
-    assert json.loads(encode(reader.read(lines_of([PAID | {"value": 2}])))) == [PAID | {"value": 2}]
 
 
 def test_a_null_value_counts_one_unless_a_running_experiment_would_add_it_up():

@@ -3,12 +3,10 @@
 import json
 import re
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream_app.engine.route.decoding import Lines
 from stream_app.engine.route.mapping import Mapper
 from stream_app.errors import ArmstreamError
 from stream_app.model.definitions import parse_definitions
@@ -44,15 +42,10 @@ SEEN = {"event": "seen", "user": "u", "at": T0, "about": {"test": "shop"}}
 
 
 def mapped(text, *records, experiments=("shop",)):
-    """Both as a request's records and as a fetch's, which have to agree."""
     mapper = Mapper(parse_definitions(text).sources[0])
     values = [record if isinstance(record, bytes) else json.dumps(record).encode() for record in records]
-    text, sizes = b"".join(value + b"\n" for value in values), [len(value) + 1 for value in values]
-    lines = Lines(np.frombuffer(text, np.uint8), np.cumsum(sizes, dtype=np.int64) - 1)
     known = experiments and experiments_named(*experiments)
-    one, other = mapper.map(values, known), mapper.map(lines, known)
-    assert (one.drafts, one.problems, one.skipped) == (other.drafts, other.problems, other.skipped)
-    return other
+    return mapper.map(values, known)
 
 
 def test_an_outcome_counts_for_each_id_that_is_there():
@@ -63,7 +56,9 @@ def test_an_outcome_counts_for_each_id_that_is_there():
         PAID | {"device": "u"},
     ]
     result = mapped(SOURCE, *records, SEEN | {"device": "d"}, SEEN)
-    assert result.outcomes.events == [Outcome(unit, "spend", 3, "m", T0) for unit in ("u", 7, "d", "u", "u")]
+    assert result.outcomes.events == [
+        Outcome(unit, "spend", 3, "m", T0) for unit in ("u", "7", "d", "u", "u")
+    ]
     assert result.outcomes.indices.tolist() == [0, 0, 1, 2, 3]
     assert result.outcomes.index_in_record.tolist() == [0, 1, 0, 0, 0]
     assert [(each.experiment, each.unit, each.ts) for each in result.exposures.events] == [

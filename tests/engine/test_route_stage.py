@@ -18,9 +18,9 @@ from stream_app.engine.log.records import (
 from stream_app.engine.log.snapshots import ShardHeader
 from stream_app.engine.pacing import Pacer
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.engine.route.decoding import Lines
 from stream_app.engine.route.progress import REPLICATION_MARGIN_MS
 from stream_app.engine.route.reading import Chunk, Fetch, Read, Share, Survey, TopicFacts
+from stream_app.engine.route.spans import Spans
 from stream_app.engine.route.stage import RouteStage
 from stream_app.errors import UnavailableError
 from stream_app.model.definitions import parse_definitions
@@ -67,7 +67,12 @@ def fetch(topic, records, stamps_ms=T0, by_broker=0, by_http=0):
     count = len(records)
     zeros = np.zeros(count, np.int64)
     chunk = Chunk(
-        Lines.of(records), zeros, np.arange(count), zeros + stamps_ms, zeros + by_broker, zeros + by_http
+        Spans.encoding(records),
+        zeros,
+        np.arange(count),
+        zeros + stamps_ms,
+        zeros + by_broker,
+        zeros + by_http,
     )
     return [Fetch(topic, [Read(0, count, count, T0, 0)], lambda: [chunk], [])]
 

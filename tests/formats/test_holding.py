@@ -14,9 +14,9 @@ from stream_app.engine.learn.learning import Learn
 from stream_app.engine.log.records import Apply, TopicStart, Watermark, read_shard_record
 from stream_app.engine.pacing import Pacer
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.engine.route.decoding import Lines
 from stream_app.engine.route.formats.holds import MAX_IDS_A_HOLD
 from stream_app.engine.route.reading import Chunk, Fetch, Read, Share, Survey, TopicFacts
+from stream_app.engine.route.spans import Spans
 from stream_app.engine.route.stage import RouteStage
 from stream_app.errors import ArmstreamError
 from stream_app.model.definitions import parse_definitions
@@ -121,12 +121,8 @@ class Routing:
 
 
 def _chunk(values, read, offset, stamp_ms):
-    text, ends = (
-        b"".join(value + b"\n" for value in values),
-        np.cumsum([len(each) + 1 for each in values]) - 1,
-    )
     zeros = np.zeros(len(values), np.int64)
-    lines, offsets = Lines(np.frombuffer(text, np.uint8), ends), np.arange(len(values)) + offset
+    lines, offsets = Spans.of(values), np.arange(len(values)) + offset
     return Chunk(lines, zeros + read, offsets, zeros + stamp_ms, zeros + 1, zeros)
 
 

@@ -15,7 +15,9 @@ from stream_app.engine.route.formats.framing import UnreadableError, unframe
 from stream_app.engine.route.formats.shapes import wanted_of
 from stream_app.engine.route.formats.transcoding import PICKING_ERRORS, json_form
 from stream_app.engine.route.mapping import Mapper
+from stream_app.engine.route.members import MemberFinder
 from stream_app.engine.route.paths import PathReader
+from stream_app.engine.route.spans import Spans
 from stream_app.model.definitions import parse_definitions
 from stream_app.runtime.kafka.registry.catalog import Catalog
 from stream_app.runtime.kafka.settings import RegistrySettings
@@ -42,8 +44,10 @@ def check(opened, expected):
     """In what is picked for the rules, and in the whole record as a dead letter shows it."""
     shape, value = opened
     for made in (shape.picker(wanted_of(expected))(value), json_form(None, shape, value)):
-        columns, problems = PathReader(expected).read([msgspec.json.encode(made)])
-        assert not problems
+        reader = PathReader(expected)
+        members = MemberFinder(reader.first_keys).find(Spans.encoding([made]))
+        assert not members.broken
+        columns = reader.values(members)
         assert {path: repr(found) for path, (found,) in columns.items()} == {
             path: repr(wanted) for path, wanted in expected.items()
         }

@@ -115,9 +115,7 @@ def test_a_fetch_gives_exactly_the_committed_records(steps, position, codec, tor
     opened = open_batches(b"".join(log) + batch_at(end)[:torn_bytes], position, aborted)
     wanted = [(offset, offset) for offset in sorted(committed) if offset >= position]
     assert [(record.offset, int(record.value)) for record in opened.records()] == wanted
-    in_bulk = [
-        zip(each.offset.tolist(), each.values.take(slice(None)), strict=True) for each in chunks([opened])
-    ]
+    in_bulk = [zip(each.offset.tolist(), each.values.split(), strict=True) for each in chunks([opened])]
     assert [(offset, int(value)) for chunk in in_bulk for offset, value in chunk] == wanted
     assert opened.next_offset == max(end, position)
 

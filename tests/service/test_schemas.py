@@ -8,7 +8,6 @@ from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
 from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
-from stream_app.engine.route.lines import decode_all
 from stream_app.model.events import Exposure, Outcome
 from stream_app.service import openapi
 from stream_app.service.health import Health
@@ -58,6 +57,13 @@ def test_a_schema_is_valid_and_so_are_its_examples(kind):
         msgspec.convert(example, kind)
 
 
+def is_of_type(text, kind):
+    try:
+        return bool(msgspec.json.decode(text, type=kind))
+    except msgspec.DecodeError:
+        return False
+
+
 @pytest.mark.parametrize("kind", [Exposure, Outcome])
 def test_a_schema_accepts_just_the_usual_forms(kind):
     schema = validator(stored(f"{kind.__name__.lower()}.schema.json"))
@@ -67,9 +73,7 @@ def test_a_schema_accepts_just_the_usual_forms(kind):
     texts = [json.dumps(event).encode() for event in events]
     decoded = decode_exposures(texts, None) if kind is Exposure else decode_outcomes(texts, None)
     valid = [at for at, event in enumerate(events) if schema.is_valid(event)]
-    assert valid == [
-        at for at, text in enumerate(texts) if decode_all(msgspec.json.Decoder(kind), [text], None)
-    ]
+    assert valid == [at for at, text in enumerate(texts) if is_of_type(text, kind)]
     assert valid
     assert set(valid) < set(decoded.indices)
 

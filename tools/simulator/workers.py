@@ -13,10 +13,11 @@ from stream_app.engine.learn.stage import LearnStage
 from stream_app.engine.pacing import Pacer
 from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.columns import exposure_columns
-from stream_app.engine.route.decoding import Lines, decode_exposures
+from stream_app.engine.route.decoding import decode_exposures
 from stream_app.engine.route.direct import Request
 from stream_app.engine.route.origins import Origins
 from stream_app.engine.route.reading import Chunk, Fetch, Read, Share, Survey, TopicFacts
+from stream_app.engine.route.spans import Spans
 from stream_app.engine.route.stage import RouteStage
 from stream_app.errors import UnavailableError
 from tools.simulator.cluster import Asked, compacted
@@ -108,10 +109,7 @@ def _fetch(cluster, rng, topic, positions):
 def _chunks(rows, size, topic):
     for start in range(0, len(rows), size):
         some = rows[start : start + size]
-        values = [entry.value + b"\n" for _, _, entry in some]
-        lines = Lines(
-            np.frombuffer(bytearray().join(values), np.uint8), np.cumsum(list(map(len, values))) - 1
-        )
+        lines = Spans.of([entry.value for _, _, entry in some])
         columns = [
             (read, offset, entry.stamp_ms, topic.stamped_by_broker, entry.by_http)
             for read, offset, entry in some

@@ -12,8 +12,9 @@ from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import DIRECT_INPUT, NEVER_MS, Epoch, Epochs, InputTopic, Watermark
 from stream_app.engine.route.blocks import split_into_blocks
 from stream_app.engine.route.columns import exposure_columns, outcome_columns
-from stream_app.engine.route.decoding import Lines, decode_exposures, decode_outcomes
+from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.engine.route.origins import Origins
+from stream_app.engine.route.spans import Spans
 from stream_app.model.config import FIRST_RULES
 from tools.support.rig import T0, design
 
@@ -51,7 +52,7 @@ class LoneShard:
     def expose(self, units, at=0, *, may_lag=False, **fields):
         events = [{"experiment": self.name, "unit": unit} | fields for unit in units]
         columns = exposure_columns(
-            decode_exposures(Lines.of(events), None), Origins.direct(len(events), T0 + at), 1
+            decode_exposures(Spans.encoding(events), None), Origins.direct(len(events), T0 + at), 1
         )
         blocks = split_into_blocks([columns], [DIRECT_INPUT], may_lag=may_lag)
         outputs = [self.take(each.block) for each in blocks]
@@ -64,7 +65,7 @@ class LoneShard:
     def record_all(self, events, at=0, exact=True, by_http=True):
         origins = Origins.direct(len(events), T0 + at)
         origins.exact, origins.rows["timed_by_worker"] = exact, by_http
-        columns = outcome_columns(decode_outcomes(Lines.of(events), None), origins, 1)
+        columns = outcome_columns(decode_outcomes(Spans.encoding(events), None), origins, 1)
         for each in split_into_blocks([columns], [DIRECT_INPUT]):
             self.take(each.block)
 

@@ -1,37 +1,43 @@
 """Checks well-formed events against the experiments that they name."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Mapping
+
+import numpy as np
 
 from stream_app.engine.log.rows import ExperimentRow
+from stream_app.engine.route.coded import Coded
+from stream_app.engine.route.json_values import Floats
 from stream_app.model import wording
 from stream_app.model.config import ExperimentConfig, suggestion
-from stream_app.model.events import Exposure, Outcome, Problem
+from stream_app.model.events import Problem
 from stream_app.model.placeholders import is_placeholder
 from stream_app.model.reasons import FINAL_STATES, Fault
 
 Experiments = Mapping[str, ExperimentRow]
 Refusal = tuple[Fault, str, str]  # with its field and its cause
 
-_experiment_of, _arm_of = attrgetter("experiment"), attrgetter("arm")
 
-
-def exposure_refusals(events: Sequence[Exposure], experiments: Experiments) -> dict[int, Refusal]:
-    """By place in `events`."""
-    names = set(map(_experiment_of, events))
-    if all(name in experiments and not experiments[name].config.is_external for name in names) and (
-        set(map(_arm_of, events)) <= {None}
+def exposure_refusals(
+    names: Coded[str], arms: Coded[str | int | None], propensities: Floats | None, experiments: Experiments
+) -> list[tuple[int, Refusal]]:
+    """With their rows."""
+    if arms.values == [None] and all(
+        name in experiments and not experiments[name].config.is_external for name in names.values
     ):
-        return {}
-    kinds = [(event.experiment, event.arm, event.propensity is not None) for event in events]
-    refused = {kind: why for kind in set(kinds) for why in _refusal(experiments, *kind)}
-    return {row: refused[kind] for row, kind in enumerate(kinds) if kind in refused} if refused else {}
+        return []
+    has_chance = Coded.constant(False, len(names.codes))
+    if propensities is not None:
+        has_chance = Coded([False, True], np.isfinite(propensities).astype(np.int64))
+    kinds = names.paired(arms).paired(has_chance)
+    return _rows(kinds.map(lambda kind: _refusal(experiments, *kind[0], kind[1])))
 
 
-def outcome_refusals(events: Sequence[Outcome], experiments: Experiments) -> dict[int, Refusal]:
-    unknown = {name for name in set(map(_experiment_of, events)) if name and name not in experiments}
-    rows = enumerate(map(_experiment_of, events)) if unknown else ()
-    return {row: _unknown(name) for row, name in rows if name in unknown}
+def outcome_refusals(names: Coded[str | None], experiments: Experiments) -> list[tuple[int, Refusal]]:
+    return _rows(names.map(lambda name: _unknown(name) if name and name not in experiments else None))
+
+
+def _rows(refusals: Coded[Refusal | None]) -> list[tuple[int, Refusal]]:
+    return [(row, why) for row in refusals.rows_where(bool) if (why := refusals[row])]
 
 
 def may_be_outdated(problem: Problem, *, of_a_source: bool) -> bool:
@@ -58,11 +64,11 @@ def arm_id(config: ExperimentConfig, arm: str | int) -> int | None:
 
 def _refusal(
     experiments: Experiments, name: str, arm: str | int | None, has_propensity: bool
-) -> Iterator[Refusal]:
+) -> Refusal | None:
     if name not in experiments:
-        yield _unknown(name)
-    elif why := _arm_refusal(experiments[name].config, arm, has_propensity):
-        yield "invalid", *why
+        return _unknown(name or "")  # one that could not be read is refused already
+    why = _arm_refusal(experiments[name].config, arm, has_propensity)
+    return why and ("invalid", *why)
 
 
 def _arm_refusal(

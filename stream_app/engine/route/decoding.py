@@ -1,144 +1,132 @@
 """The one decoder that Kafka, HTTP and Python input all pass through."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta, tzinfo
-from itertools import compress
-from typing import Generic
+from collections.abc import Callable, Iterable
+from datetime import tzinfo
+from functools import cache, partial
+from typing import TypeVar
 
-import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from stream_app.engine.log.records import PackedTexts
-from stream_app.engine.route.admission import Experiments, Refusal, exposure_refusals, outcome_refusals
-from stream_app.engine.route.forms import shown
-from stream_app.engine.route.lenient import LenientReader
-from stream_app.engine.route.lines import Lines, Values
+from stream_app.engine.route import forms
+from stream_app.engine.route.admission import (
+    Experiments,
+    Refusal,
+    exposure_refusals,
+    is_summed,
+    outcome_refusals,
+)
+from stream_app.engine.route.decoded import DecodedExposures, DecodedOutcomes
+from stream_app.engine.route.fields import Fields
+from stream_app.engine.route.hints import refuse_misnamed
+from stream_app.engine.route.json_values import are_null, first_bytes, values_of
+from stream_app.engine.route.members import MemberFinder
 from stream_app.engine.route.screening import placeholder_rows
-from stream_app.engine.route.strict import E, StrictReader
-from stream_app.engine.route.times import out_of_range
-from stream_app.engine.texts import packed, packed_ids
-from stream_app.model.events import MAX_TS_MS, MIN_TS_MS, UNIX_EPOCH, Exposure, Outcome, Problem
+from stream_app.engine.route.spans import Records, Spans
+from stream_app.engine.texts import packed
+from stream_app.model.config import MAX_VALUE
+from stream_app.model.events import MAX_EVENT_BYTES, MIN_PROPENSITY, Exposure, Outcome, Problem
 
-__all__ = ["Decoded", "Lines", "Values", "decode_exposures", "decode_outcomes"]
+D = TypeVar("D", DecodedExposures, DecodedOutcomes)
 
-# An unusual event takes only this many of its neighbours to the slow path.
-PIECE_RECORDS = 200
-_NO_IDS, _ONE_A_RECORD = packed([]), np.zeros(0, np.intp)
-
-
-@dataclass(slots=True)
-class Decoded(Generic[E]):
-    events: list[E]
-    ts_ms: NDArray[np.float64]  # NaN where the event has none
-    indices: NDArray[np.intp]  # the place of each event's record in the input
-    problems: list[Problem]
-    units: PackedTexts
-    ids: PackedTexts  # of outcomes
-    index_in_record: NDArray[np.intp]  # empty if each record gave one event
-    experiments: Experiments = field(default_factory=dict)  # those that they were checked against
-
-    def refuse(self, problems: dict[int, Refusal]) -> None:
-        """Move events, given by their place in `events`, to `problems`."""
-        if not problems:
-            return
-        keep = np.ones(len(self.events), bool)
-        keep[list(problems)] = False
-        self.problems += [Problem(int(self.indices[row]), *why) for row, why in problems.items()]
-        self.problems.sort(key=lambda problem: problem.index)
-        self.events = list(compress(self.events, keep.tolist()))
-        self.ts_ms, self.indices = self.ts_ms[keep], self.indices[keep]
-        self.units, self.ids = (packed(list(compress(each.split(), keep))) for each in (self.units, self.ids))
-
-
-_EXPOSURES, _OUTCOMES = StrictReader(Exposure), StrictReader(Outcome)
-
-
-def decode_outcomes(
-    values: Values, experiments: Experiments | None, zone: tzinfo | None = None
-) -> Decoded[Outcome]:
-    """With `experiments` None, any name will do. `zone` is that of times that name none."""
-    usual = _OUTCOMES.read(values)
-    decoded = _decode(usual, _OUTCOMES, LenientReader(Outcome, experiments or {}, zone), values)
-    events = decoded.events
-    decoded.ids = packed_ids([event.id for event in events])
-    # Such an id would make all of a unit's outcomes pass for repeats of its first.
-    if rows := placeholder_rows(decoded.ids):
-        for row in rows:
-            events[row].id = None
-        decoded.ids = packed_ids([event.id for event in events])
-    return _admitted(decoded, experiments, outcome_refusals)
+_EXPOSURES, _OUTCOMES = (
+    MemberFinder(kind.__struct_fields__, MAX_EVENT_BYTES, lists_others=True) for kind in (Exposure, Outcome)
+)
+_MAY_BE_ATTRIBUTES = np.array([byte in b"\0n{" for byte in range(256)])
+_PLACEHOLDER = 'stands for a missing id, and would make many people one unit; send the id, such as "u42"'
 
 
 def decode_exposures(
-    values: Values, experiments: Experiments | None, zone: tzinfo | None = None
-) -> Decoded[Exposure]:
+    records: Records, experiments: Experiments | None, zone: tzinfo | None = None
+) -> DecodedExposures:
     """With `experiments` None, any name will do. `zone` is that of times that name none."""
-    known = experiments or {}
-    all_drawn = isinstance(values, Lines) and not any(row.config.is_external for row in known.values())
-    drawn = tuple(known) if all_drawn else ()
-    usual = _EXPOSURES.read(values, drawn)
-    decoded = _decode(usual, _EXPOSURES, LenientReader(Exposure, known, zone), values, drawn)
-    return _admitted(decoded, experiments, None if usual and drawn else exposure_refusals)
+    fields, problems = _open(_EXPOSURES, records)
+    sent = fields.sent.columns
+    decoded = DecodedExposures(
+        indices=np.arange(fields.sent.count),
+        problems=problems,
+        experiment=fields.names("experiment", forms.read_name),
+        units=fields.ids("unit", required=True),
+        ts_ms=fields.times(zone),
+        arms=fields.names("arm", forms.read_arm),
+        propensities=fields.numbers("propensity", forms.read_propensity, MIN_PROPENSITY, 1 - MIN_PROPENSITY)
+        if "propensity" in sent
+        else None,
+        attributes=sent.get("attributes"),
+    )
+    if decoded.attributes is not None:
+        odd = (~_MAY_BE_ATTRIBUTES.take(first_bytes(decoded.attributes))).nonzero()[0].tolist()
+        if odd:
+            fields.each("attributes", forms.read_attributes, odd, values_of(decoded.attributes.take(odd)))
+    refuse_misnamed(fields, Exposure, {"propensity": lambda row: decoded.arms[row] is not None})
+    columns = decoded.experiment, decoded.arms, decoded.propensities
+    return _admitted(decoded, fields, experiments, partial(exposure_refusals, *columns))
+
+
+def decode_outcomes(
+    records: Records, experiments: Experiments | None, zone: tzinfo | None = None
+) -> DecodedOutcomes:
+    """With `experiments` None, any name will do. `zone` is that of times that name none."""
+    fields, problems = _open(_OUTCOMES, records)
+    decoded = DecodedOutcomes(
+        indices=np.arange(fields.sent.count),
+        problems=problems,
+        units=fields.ids("unit", required=True),
+        metrics=fields.names("metric", forms.read_name),
+        values=fields.numbers("value", forms.read_value, -MAX_VALUE, MAX_VALUE),
+        ids=fields.ids("id", required=False),
+        ts_ms=fields.times(zone),
+        experiment=fields.names("experiment", forms.read_optional_name),
+    )
+    is_missing = np.isnan(decoded.values)
+    if fields.sent.others or ("value" in fields.sent.columns and is_missing.any()):
+        _refuse_lost_amounts(decoded, fields, experiments or {})
+    decoded.values[is_missing] = 1.0
+    # Such an id would make all of a unit's outcomes pass for repeats of its first.
+    if placeholders := set(placeholder_rows(decoded.ids)):
+        decoded.ids = packed(
+            [b"" if row in placeholders else id_ for row, id_ in enumerate(decoded.ids.split())]
+        )
+    return _admitted(decoded, fields, experiments, partial(outcome_refusals, decoded.experiment))
+
+
+def _open(finder: MemberFinder, records: Records) -> tuple[Fields, list[Problem]]:
+    spans = Spans.of(records)
+    members = finder.find(spans)
+    return Fields(members), finder.problems(spans, members) if members.broken else []
+
+
+def _refuse_lost_amounts(decoded: DecodedOutcomes, fields: Fields, experiments: Experiments) -> None:
+    """No value counts one. But a null is an amount that its sender did not have."""
+    summed = cache(partial(is_summed, experiments))
+
+    def is_of_a_sum(row: int) -> bool:
+        return summed(decoded.metrics[row], decoded.experiment[row])
+
+    refuse_misnamed(fields, Outcome, {"value": is_of_a_sum}, decoded.metrics)
+    for row in filter(is_of_a_sum, are_null(fields.sent["value"]).nonzero()[0].tolist()):
+        cause = f"it is null, and {decoded.metrics[row]!r} is a sum; send the amount, such as 19.99"
+        fields.refused.setdefault(row, ("invalid", "value", cause))
 
 
 def _admitted(
-    decoded: Decoded[E],
+    decoded: D,
+    fields: Fields,
     experiments: Experiments | None,
-    refusals: Callable[[list[E], Experiments], dict[int, Refusal]] | None,
-) -> Decoded[E]:
-    """`refusals` is None if the parser has checked as much."""
+    refusals: Callable[[Experiments], Iterable[tuple[int, Refusal]]],
+) -> D:
+    """Without the events that are refused."""
+    refused = fields.refused
     if rows := placeholder_rows(decoded.units):
-        cause = 'stands for a missing id, and would make many people one unit; send the id, such as "u42"'
-        decoded.refuse(
-            {row: ("invalid", "unit", f"{shown(decoded.events[row].unit)} {cause}") for row in rows}
-        )
+        units = decoded.units.split()
+        for row in rows:
+            refused.setdefault(row, ("invalid", "unit", f"{forms.shown(units[row].decode())} {_PLACEHOLDER}"))
     if experiments is not None:
         decoded.experiments = experiments
-        decoded.refuse(refusals(decoded.events, experiments) if refusals else {})
-    return decoded
-
-
-def _decode(
-    events: list[E] | None,
-    strict: StrictReader[E],
-    lenient: LenientReader,
-    values: Values,
-    drawn: tuple[str, ...] = (),
-) -> Decoded[E]:
-    """`events` is what the strict reader made of all the values."""
-    indices = np.arange(len(values))
-    problems: list[Problem] = []
-    if events is None:
-        events, problems = _read_in_pieces(strict, lenient, values, drawn)
-        indices = np.delete(indices, [problem.index for problem in problems])
-    times, units = [event.ts for event in events], packed_ids([event.unit for event in events])
-    rest = indices, problems, units, _NO_IDS, _ONE_A_RECORD
-    try:
-        return Decoded(events, np.fromiter(times, np.float64, len(times)), *rest)
-    except TypeError:
-        millisecond = timedelta(milliseconds=1)
-        numbers = [(ts - UNIX_EPOCH) // millisecond if isinstance(ts, datetime) else ts for ts in times]
-    decoded = Decoded(events, np.array(numbers, np.float64), *rest)
-    unreal = np.flatnonzero((decoded.ts_ms < MIN_TS_MS) | (decoded.ts_ms >= MAX_TS_MS)).tolist()
-    decoded.refuse({row: ("invalid", "ts", out_of_range(times[row])) for row in unreal})
-    return decoded
-
-
-def _read_in_pieces(
-    strict: StrictReader[E], lenient: LenientReader, values: Values, drawn: tuple[str, ...]
-) -> tuple[list[E], list[Problem]]:
-    events: list[E] = []
-    problems: list[Problem] = []
-    for start in range(0, len(values), PIECE_RECORDS):
-        some = values[start : start + PIECE_RECORDS]
-        usual = strict.read(some, drawn) if len(some) < len(values) else None
-        if usual is not None:
-            events += usual
-            continue
-        piece = lenient.read(some)
-        strict.expect(piece.keys)
-        events += piece.events
-        problems += [msgspec.structs.replace(each, index=start + each.index) for each in piece.problems]
-    return events, sorted(problems, key=lambda problem: problem.index)
+        for row, why in refusals(experiments):
+            refused.setdefault(row, why)
+    if not refused:  # a record that is no object lacks its unit too
+        return decoded
+    problems = {row: Problem(row, *why) for row, why in refused.items()}
+    problems |= {problem.index: problem for problem in decoded.problems}
+    decoded.problems = [problems[row] for row in sorted(problems)]
+    return decoded.take(np.delete(decoded.indices, list(problems)))

@@ -1,24 +1,30 @@
 """Turns a source's records into exposures and outcomes. These then pass the same decoder as any other."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import compress, repeat
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec import UNSET
-from numpy.typing import NDArray
 
 from stream_app.engine.route.admission import Experiments
-from stream_app.engine.route.decoding import Decoded, Lines, Values, decode_exposures, decode_outcomes
+from stream_app.engine.route.coded import Coded
+from stream_app.engine.route.decoded import DecodedExposures, DecodedOutcomes
+from stream_app.engine.route.decoding import D, decode_exposures, decode_outcomes
+from stream_app.engine.route.fields import why_unreadable
 from stream_app.engine.route.forms import FormError, read_id, unwrapped
+from stream_app.engine.route.json_values import Unreadable
+from stream_app.engine.route.members import MemberFinder, Members
 from stream_app.engine.route.paths import PathReader
+from stream_app.engine.route.spans import Records, Spans
 from stream_app.engine.route.times import NO_ZONE
 from stream_app.engine.uuids import folded
-from stream_app.model.events import UNIX_EPOCH, Exposure, Outcome, Problem
+from stream_app.model.events import UNIX_EPOCH, Problem
 from stream_app.model.placeholders import is_placeholder
 from stream_app.model.reasons import Fault
 from stream_app.model.sources import ExposureRule, OutcomeRule, Scalar, Source, rule_name
@@ -40,8 +46,8 @@ class Draft(NamedTuple):
 class Mapped:
     """A record with a problem gives no event at all, so that it can be corrected and sent again whole."""
 
-    exposures: Decoded[Exposure]
-    outcomes: Decoded[Outcome]
+    exposures: DecodedExposures
+    outcomes: DecodedOutcomes
     drafts: list[Draft]  # of the same events
     problems: list[Problem]
     matched: int
@@ -53,9 +59,10 @@ class Mapped:
         drafts = []
         for draft in self.drafts:
             read = next(outcomes if "metric" in draft.event else exposures)
-            drafts.append(
-                draft._replace(event={name: read.get(name, sent) for name, sent in draft.event.items()})
-            )
+            event = {name: read[name] for name in draft.event}
+            # A number is the same id as its digits, and is shown as it was sent.
+            event |= {name: read_id(draft.event[name]) for name in ("unit", "id") if event.get(name)}
+            drafts.append(draft._replace(event=event))
         return drafts
 
     def counts(self, source: str) -> dict[tuple[str, ...], int]:
@@ -70,34 +77,34 @@ class _LackingError(Exception):
 class Mapper:
     def __init__(self, source: Source) -> None:
         self.source, self._rules = source, source.rules
-        # Each value that a rule asks for has a code from 1. A column is coded once for all rules.
-        self._codes: dict[str, dict[Scalar, int]] = {}
-        for path, wanted in (condition for rule in self._rules for condition in rule.where.items()):
-            codes = self._codes.setdefault(path, {})
-            for value in wanted:
-                codes.setdefault(value, len(codes) + 1)
-        self._conditions = [
-            [
-                (path, np.array([False, *(value in wanted for value in self._codes[path])]))
-                for path, wanted in rule.where.items()
-            ]
-            for rule in self._rules
-        ]
-        self._where, self._values = PathReader(self._codes), PathReader(source.value_paths(), UNSET)
+        where = dict.fromkeys(path for rule in self._rules for path in rule.where)
+        # Sets of rules, as bits. By path: those that ask nothing of it, and those that allow each value.
+        self._indifferent = {
+            path: sum(1 << n for n, rule in enumerate(self._rules) if path not in rule.where)
+            for path in where
+        }
+        self._allowing: dict[str, dict[Scalar, int]] = {path: defaultdict(int) for path in where}
+        for number, rule in enumerate(self._rules):
+            for path, value in ((path, value) for path, values in rule.where.items() for value in values):
+                self._allowing[path][value] |= 1 << number
+        self._where, self._values = PathReader(where), PathReader(source.value_paths(), UNSET)
+        self._finder = MemberFinder([*self._where.first_keys, *self._values.first_keys])
         self._paths = list(map(self._paths_of, self._rules))
         self._zone = zone_named(source.zone) if source.zone else None
         self._first_value = {rule.metric: rule.value for rule in reversed(source.outcomes)}
 
-    def map(self, records: Values, experiments: Experiments | None) -> Mapped:
+    def map(self, records: Records, experiments: Experiments | None) -> Mapped:
         """With `experiments` None, an exposure may be of any."""
-        places, hits, problems = self._match(records)
-        texts = records.take(places) if isinstance(records, Lines) else [records[place] for place in places]
-        columns, unreadable = self._values.read(texts)
-        for problem in reversed(unreadable):
-            problems.append(msgspec.structs.replace(problem, index=places.pop(problem.index)))
-            del hits[problem.index]
+        members, places, hits, problems = self._match(Spans.of(records))
+        if not places:
+            return Mapped(*_nothing(), [], problems, 0, len(records) - len(problems))
+        columns = self._values.values(members.take(places))
+        unreadable = _unreadable(columns, places)
+        problems += unreadable.values()
         drafts: list[Draft] = []
         for place, rules, values in zip(places, hits, zip(*columns.values(), strict=True), strict=True):
+            if place in unreadable:
+                continue
             try:
                 drafts += list(self._drafts(place, rules, dict(zip(columns, values, strict=True))))
             except _LackingError as lacking:
@@ -112,9 +119,14 @@ class Mapper:
         problems.sort(key=lambda problem: problem.index)
         return Mapped(exposures, outcomes, drafts, problems, matched, len(records) - matched - len(problems))
 
-    def matching(self, records: Values) -> list[int]:
+    def matching(self, records: Spans) -> list[int]:
         """The places of the records that match a rule. They need hold only the paths in `where`."""
-        return self._match(records)[0]
+        return self._match(records)[1]
+
+    def values_asked_for(self, records: Records) -> dict[str, list[Any]]:
+        """By each path in `where`, its distinct values."""
+        coded = self._where.coded(self._finder.find(Spans.of(records)))
+        return {path: column.values for path, column in coded.items()}
 
     def rule_name(self, rule: int) -> str:
         exposures = len(self.source.exposures)
@@ -124,24 +136,30 @@ class Mapper:
             else rule_name("outcomes", rule - exposures + 1)
         )
 
-    def _match(self, records: Values) -> tuple[list[int], list[list[bool]], list[Problem]]:
-        """The places of the records that match, whether each matches each rule, and the unreadable ones."""
-        columns, problems = self._where.read(records)
-        places = np.delete(np.arange(len(records)), [problem.index for problem in problems])
-        coded = {path: _coded(column, self._codes[path]) for path, column in columns.items()}
-        hits = np.ones((len(self._rules), len(places)), bool)
-        for hit, conditions in zip(hits, self._conditions, strict=True):
-            for path, is_wanted in conditions:
-                hit &= is_wanted[coded[path]]
-        matching = hits.any(axis=0)
-        if problems:  # a record without a value only marks a deletion in a compacted topic
-            sizes = records.sizes() if isinstance(records, Lines) else list(map(len, records))
-            problems = [problem for problem in problems if sizes[problem.index]]
-        return places[matching].tolist(), hits.T[matching].tolist(), problems
+    def _match(self, records: Spans) -> tuple[Members, list[int], list[int], list[Problem]]:
+        """The places of the records that match, the set of rules that each does, and the unreadable ones."""
+        members = self._finder.find(records)
+        # A record without a value only marks a deletion in a compacted topic.
+        problems = {
+            each.index: each for each in self._finder.problems(records, members) if records[each.index]
+        }
+        hits = Coded.constant((1 << len(self._rules)) - 1, len(records))
+        for path, column in self._where.coded(members).items():
+            for place in column.rows_where(lambda value: type(value) is Unreadable):
+                problems.setdefault(place, Problem(place, *why_unreadable(path, column[place])))
+            allowing, indifferent = self._allowing[path], self._indifferent[path]
+            sets = [indifferent | (allowing.get(v, 0) if isinstance(v, Scalar) else 0) for v in column.values]
+            hits = hits.paired(Coded(sets, column.codes)).map(lambda both: both[0] & both[1])
+        places = hits.rows_where(bool)
+        if members.broken or problems:
+            places = sorted(set(places).difference(members.broken, problems))
+        rules = [hits.values[code] for code in hits.codes.take(places).tolist()] if places else []
+        return members, places, rules, [problems[place] for place in sorted(problems)]
 
-    def _drafts(self, record: int, hits: list[bool], fields: Fields) -> Iterator[Draft]:
+    def _drafts(self, record: int, hits: int, fields: Fields) -> Iterator[Draft]:
         seen = set()
-        for number, rule in compress(enumerate(self._rules), hits):
+        for number in _numbers_in(hits):
+            rule = self._rules[number]
             if not (units := _units(rule.unit, fields)):
                 raise _LackingError(number, " or ".join(rule.unit))
             event = {}
@@ -168,7 +186,7 @@ class Mapper:
                     event["id"] = _id_of_value(event["id"], rule.value)
             for unit, path in units.items():
                 # Two spellings of one UUID are one unit. Most records give one event, and need no folding.
-                is_alone = len(units) == 1 == hits.count(True)
+                is_alone = len(units) == 1 == hits.bit_count()
                 if (key := (unit if is_alone else folded(unit.encode()), *identity)) not in seen:
                     seen.add(key)
                     yield Draft(record, number, path, {"unit": fields[path], **event})
@@ -184,23 +202,25 @@ class Mapper:
 
     def _decode(
         self, drafts: list[Draft], experiments: Experiments | None
-    ) -> tuple[Decoded[Exposure], Decoded[Outcome], dict[int, Problem]]:
+    ) -> tuple[DecodedExposures, DecodedOutcomes, dict[int, Problem]]:
         """The last is the first problem of each record that has any."""
         invalid: dict[int, Problem] = {}
 
-        def decoded(some: list[Draft], decode: Callable[..., Decoded[Any]]) -> Decoded[Any]:
-            events = decode(Lines.of([draft.event for draft in some]), experiments, self._zone)
+        def decoded(some: list[Draft], decode: Callable[..., D]) -> D:
+            events = decode(Spans.encoding([draft.event for draft in some]), experiments, self._zone)
             for problem in events.problems:
                 record, rule, unit_path, _ = some[problem.index]
                 path = {"unit": unit_path, **self._paths[rule]}.get(problem.field or "")
                 invalid.setdefault(record, self._problem(record, problem.reason, rule, path, problem.cause))
-            places = events.indices = np.array([draft.record for draft in some], np.intp)[events.indices]
-            events.index_in_record = np.arange(len(places)) - places.searchsorted(places)
+            events.indices = np.array([draft.record for draft in some], np.intp)[events.indices]
+            events.number_within_records()
             return events
 
+        exposures = [draft for draft in drafts if "metric" not in draft.event]
+        outcomes = [draft for draft in drafts if "metric" in draft.event]
         return (
-            decoded([draft for draft in drafts if "metric" not in draft.event], decode_exposures),
-            decoded([draft for draft in drafts if "metric" in draft.event], decode_outcomes),
+            decoded(exposures, decode_exposures) if exposures else _nothing()[0],
+            decoded(outcomes, decode_outcomes) if outcomes else _nothing()[1],
             invalid,
         )
 
@@ -237,7 +257,7 @@ def _id_of_value(id_: Any, path: str | None) -> Any:
     return id_
 
 
-def _fields_read(decoded: Decoded[Any]) -> Iterator[dict[str, Any]]:
+def _fields_read(decoded: DecodedExposures | DecodedOutcomes) -> Iterator[dict[str, Any]]:
     for event, ts_ms in zip(decoded.events, decoded.ts_ms.tolist(), strict=True):
         fields = msgspec.structs.asdict(event)
         if event.ts is not None:
@@ -246,11 +266,24 @@ def _fields_read(decoded: Decoded[Any]) -> Iterator[dict[str, Any]]:
         yield fields
 
 
-def _coded(column: list[Any], codes: dict[Scalar, int]) -> NDArray[np.intp]:
-    try:
-        return np.fromiter(map(codes.get, column, repeat(0)), np.intp, len(column))
-    except TypeError:  # an object or an array, which no rule asks for
-        return _coded([value if isinstance(value, Scalar) else None for value in column], codes)
+@cache
+def _nothing() -> tuple[DecodedExposures, DecodedOutcomes]:
+    return decode_exposures([], None), decode_outcomes([], None)
+
+
+@lru_cache(maxsize=1024)
+def _numbers_in(rules: int) -> list[int]:
+    return [number for number in range(rules.bit_length()) if rules >> number & 1]
+
+
+def _unreadable(columns: dict[str, list[Any]], places: list[int]) -> dict[int, Problem]:
+    return {
+        place: Problem(place, *why_unreadable(path, value))
+        for path, column in columns.items()
+        if Unreadable in map(type, column)
+        for place, value in zip(places, column, strict=True)
+        if type(value) is Unreadable
+    }
 
 
 class Mappers:

@@ -9,7 +9,6 @@ import msgspec
 
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.engine.route.mapping import Mapper
-from stream_app.engine.route.paths import PathReader
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import ExperimentConfig
 from stream_app.model.definitions import Definitions
@@ -44,7 +43,7 @@ def preview(source: Source, experiments: list[ExperimentConfig], sample: bytes) 
         records[problem.index].fate, records[problem.index].error = "refused", problem.describe()
     silent = sorted(set(range(len(source.rules))) - {draft.rule for draft in mapped.drafts})
     warnings = [f"{mapper.rule_name(rule)} gave no event from this sample" for rule in silent]
-    warnings += [*_near_misses(source, texts), *Definitions(experiments, [source]).cautions()]
+    warnings += [*_near_misses(mapper, texts), *Definitions(experiments, [source]).cautions()]
     return Preview(source.name, records, warnings)
 
 
@@ -66,13 +65,16 @@ def _records(sample: bytes) -> Iterator[tuple[int, bytes]]:
         yield line, record
 
 
-def _near_misses(source: Source, records: list[bytes]) -> Iterator[str]:
+def _near_misses(mapper: Mapper, records: list[bytes]) -> Iterator[str]:
     """Values that differ from one in `where` only in letter case, spaces or punctuation."""
     asked = [
-        (path, value) for rule in source.rules for path, values in rule.where.items() for value in values
+        (path, value)
+        for rule in mapper.source.rules
+        for path, values in rule.where.items()
+        for value in values
     ]
     wanted = {(path, _folded(value)): value for path, value in asked}
-    for path, column in PathReader(path for path, _ in asked).read(records)[0].items():
+    for path, column in mapper.values_asked_for(records).items():
         for found in dict.fromkeys(value for value in column if isinstance(value, Scalar)):
             if (path, found) not in asked and (path, _folded(found)) in wanted:
                 near = wanted[path, _folded(found)]

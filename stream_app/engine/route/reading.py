@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_app.engine.route.decoding import Lines
+from stream_app.engine.route.spans import Spans
 from stream_app.engine.writes import Partition
 
 
@@ -39,7 +39,7 @@ class Read:
 class Chunk:
     """Some records of one topic, each partition's in order."""
 
-    values: Lines
+    values: Spans
     read: NDArray[np.int64]  # an index into the fetch's reads
     offset: NDArray[np.int64]
     stamp_ms: NDArray[np.int64]

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from stream_app.engine.policy_table import PolicyTable
 from stream_app.engine.route.admission import may_be_outdated
 from stream_app.engine.route.blocks import Routed, split_into_blocks
 from stream_app.engine.route.columns import Columns, exposure_columns, outcome_columns
-from stream_app.engine.route.decoding import Decoded, Lines, decode_exposures, decode_outcomes
+from stream_app.engine.route.decoded import DecodedExposures, DecodedOutcomes
+from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
 from stream_app.engine.route.formats.framing import SchemaId, Schemas
 from stream_app.engine.route.formats.holds import Hold, Missing
 from stream_app.engine.route.formats.transcoding import Transcoder
@@ -27,7 +27,6 @@ from stream_app.engine.route.reading import Chunk, Fetch, Share, Survey, TopicFa
 from stream_app.engine.route.sending import ask_for_reports, packed_by_shard, to_shards
 from stream_app.engine.writes import Commit, DeadLetter, Partition, Round, Writes
 from stream_app.errors import ArmstreamError, UnavailableError
-from stream_app.model.events import Problem
 from stream_app.model.sources import Source
 
 log = logging.getLogger(__name__)
@@ -231,26 +230,27 @@ class RouteStage:
         earliest_ms = np.array([self._inputs[topic, read.number].earliest_arrival_ms for read in fetch.reads])
         columns: dict[str, list[Columns]] = {"exposure": [], "outcome": []}
         holds: dict[int, Hold] = {}  # by read
+        decodeds: list[DecodedExposures | DecodedOutcomes]
         for chunk in fetch.chunks():
-            by_kind: dict[str, Decoded[Any]]
             if source:
                 mapped = self._map(source, fetch, chunk, holds)
-                by_kind, problems = (
-                    {"exposure": mapped.exposures, "outcome": mapped.outcomes},
-                    mapped.problems,
-                )
+                decodeds, problems = [mapped.exposures, mapped.outcomes], mapped.problems
                 counts.update(mapped.counts(source.name))
             else:
-                by_kind, problems = self._decode(topic, chunk.values)
+                decode = decode_exposures if topic == self._own_topics[0] else decode_outcomes
+                decodeds = [decode(chunk.values, self._table.experiments)]
+                problems = decodeds[0].problems
             if not table_is_complete and any(may_be_outdated(p, of_a_source=bool(source)) for p in problems):
                 return False
             origins = Origins.of(chunk, earliest_ms, now_ms)
             self._pacer.has_slow_producer |= origins.slowest_ms > pacing.SLOW_PRODUCER_WATERMARK_MS
-            for kind, decoded in by_kind.items():
-                if decoded.events:
-                    make_columns = exposure_columns if kind == "exposure" else outcome_columns
-                    columns[kind].append(make_columns(decoded, origins, self._shards))
-                    counts["events", kind] += len(decoded.events)
+            for decoded in filter(len, decodeds):
+                if isinstance(decoded, DecodedExposures):
+                    kind, made = "exposure", exposure_columns(decoded, origins, self._shards)
+                else:
+                    kind, made = "outcome", outcome_columns(decoded, origins, self._shards)
+                columns[kind].append(made)
+                counts["events", kind] += len(decoded)
             for problem in problems:
                 partition, offset = (
                     (topic, inputs[chunk.read[problem.index]][1]),
@@ -276,13 +276,6 @@ class RouteStage:
             transcoder = self._transcoders[source.name] = Transcoder(mapper, self._schemas)
         missing = [self._missing.get((fetch.topic, read.number), Missing()) for read in fetch.reads]
         return transcoder.map(chunk, self._table.experiments, missing, holds)
-
-    def _decode(self, topic: str, values: Lines) -> tuple[dict[str, Decoded[Any]], list[Problem]]:
-        if topic == self._own_topics[0]:
-            exposures = decode_exposures(values, self._table.experiments)
-            return {"exposure": exposures}, exposures.problems
-        outcomes = decode_outcomes(values, self._table.experiments)
-        return {"outcome": outcomes}, outcomes.problems
 
     def _declared(self) -> list[InputTopic]:
         """Every input that there was at the changelog's mark, and no mark is past that time."""

@@ -5,13 +5,13 @@ import re
 from datetime import UTC, datetime, timedelta, tzinfo
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
 import msgspec
 
 from stream_app.engine.route.forms import FormError, shown, unwrapped
-from stream_app.model.events import MAX_TS_MS, MIN_TS_MS
+from stream_app.model.events import MAX_TS_MS, MIN_TS_MS, UNIX_EPOCH
 from stream_app.model.zones import zone_named
 
 NO_ZONE = "has no zone"
@@ -30,6 +30,7 @@ _SECONDS_AND_NANOS = (
     ["_nanoseconds", "_seconds"],
 )
 _EPOCH, _MILLISECOND = datetime(1970, 1, 1), timedelta(milliseconds=1)
+_RFC_3339 = list[Annotated[datetime, msgspec.Meta(tz=True)]]
 _MICROSECOND_CHARS = len("2027-01-02T10:53:00.123456")
 _ISO = re.compile(
     r"([\d/-]{8,10}[Tt ]\d\d:?\d\d(?::?\d\d(?:[.,]\d+)?)?) ?(.*?)"
@@ -66,6 +67,15 @@ def read_time(value: Any, zone: tzinfo | None = None) -> float | None:
     raise FormError(f"{shown(value)} is not a date with a time of day and a zone, {EXAMPLE}")
 
 
+def read_rfc_3339(values: list[Any]) -> list[int] | None:
+    """What `read_time` would give, sooner. None unless all are such times."""
+    try:
+        times_ms = [(moment - UNIX_EPOCH) // _MILLISECOND for moment in msgspec.convert(values, _RFC_3339)]
+    except msgspec.ValidationError:
+        return None
+    return times_ms if min(times_ms) >= MIN_TS_MS and max(times_ms) < MAX_TS_MS else None
+
+
 def _of_number(number: float) -> float:
     earliest_s, latest_s = PLAUSIBLE_S
     for steps in STEPS_A_SECOND:
@@ -81,7 +91,7 @@ def _of_number(number: float) -> float:
 def _of_text(text: str, default_zone: tzinfo | None) -> float:
     if parts := _ISO.fullmatch(text):
         local, zone_text = parts.groups()
-        if len(local) > _MICROSECOND_CHARS and "," not in local:  # it rounds, as it does on the fast path
+        if len(local) > _MICROSECOND_CHARS and "," not in local:  # it rounds, as `read_rfc_3339` does
             moment = msgspec.convert(local, datetime)
         else:
             moment = datetime.fromisoformat(local.replace("/", "-"))
@@ -98,12 +108,8 @@ def _of_text(text: str, default_zone: tzinfo | None) -> float:
     if type(zone) is ZoneInfo and offset != zone.utcoffset(moment.replace(fold=1)):
         raise FormError(f"the clocks of {zone} change at {shown(text)}; give an offset, {EXAMPLE}")
     if not MIN_TS_MS <= (at_ms := (moment - _EPOCH - offset) // _MILLISECOND) < MAX_TS_MS:
-        raise FormError(out_of_range(text))
+        raise FormError(f"{text} is not from 1973 to 5138; send a time {EXAMPLE}")
     return at_ms
-
-
-def out_of_range(time: object) -> str:
-    return f"{time} is not from 1973 to 5138; send a time {EXAMPLE}"
 
 
 @lru_cache(maxsize=4096)

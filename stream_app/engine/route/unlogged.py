@@ -6,19 +6,19 @@ import msgspec
 
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.engine.route.admission import arm_id
-from stream_app.engine.route.decoding import Decoded
+from stream_app.engine.route.decoded import DecodedExposures
 from stream_app.model.events import Decision, Exposure, encode
 from stream_app.model.reasons import FINAL_STATES, Reason
 
 ID_PREFIX = "unlogged-"
 
 
-def have_all_ended(decoded: Decoded[Exposure]) -> bool:
-    rows = (decoded.experiments.get(event.experiment) for event in decoded.events)
-    return bool(decoded.events) and all(row is not None and row.state in FINAL_STATES for row in rows)
+def have_all_ended(decoded: DecodedExposures) -> bool:
+    rows = map(decoded.experiments.get, decoded.experiment.values)
+    return len(decoded) > 0 and all(row is not None and row.state in FINAL_STATES for row in rows)
 
 
-def unlogged_decisions(decoded: Decoded[Exposure], request_id: str, now_ms: int) -> list[bytes]:
+def unlogged_decisions(decoded: DecodedExposures, request_id: str, now_ms: int) -> list[bytes]:
     """What the shards would say, but for the ids. It is for exposures that `have_all_ended`."""
     decisions = []
     for place, (event, ts_ms) in enumerate(zip(decoded.events, decoded.ts_ms.tolist(), strict=True)):

@@ -8,9 +8,10 @@ import msgspec
 
 from stream_app.engine.log.rows import ExperimentRow
 from stream_app.engine.policy_table import PolicyTable
-from stream_app.engine.route.decoding import Decoded, decode_exposures, decode_outcomes
-from stream_app.engine.route.lines import DECODE_ERRORS, unframed
+from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
+from stream_app.engine.route.json_values import DECODE_ERRORS
 from stream_app.engine.route.mapping import Mappers
+from stream_app.engine.route.members import unframed
 from stream_app.errors import ArmstreamError, FormatError
 from stream_app.model.events import MAX_TS_MS, MIN_TS_MS
 from stream_app.runtime.kafka.dead_letters import DEAD_LETTER_VERSION, facts_of
@@ -155,21 +156,21 @@ def _completed(
     event: bytes, is_outcome: bool, id_: str, ts_ms: int, table: PolicyTable, now_ms: int
 ) -> bytes:
     """It is checked as it stands, since a `ts` that is added would hide a time under another name."""
-    decoded: Decoded[Any] = (
+    decoded = (
         decode_outcomes([event], table.experiments)
         if is_outcome
         else decode_exposures([event], table.experiments)
     )
     if decoded.problems:
         raise ArmstreamError(decoded.problems[0].describe())
-    read = decoded.events[0]
+    read: Any = decoded.events[0]
     fields: dict[str, Any] = _fields_of(event)
     if read.ts is None:  # it happened when it was first written, and not now
         fields["ts"] = ts_ms
     if not is_outcome:
         at_ms = ts_ms if read.ts is None else decoded.ts_ms[0]
         _refuse_if_over(table.experiments[read.experiment], at_ms, now_ms)
-    elif read.id in (None, ""):  # with one, sending the file twice counts an outcome once
+    elif read.id is None:  # with one, sending the file twice counts an outcome once
         fields["id"] = id_
     return msgspec.json.encode(fields)
 

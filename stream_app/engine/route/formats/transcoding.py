@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 
 from stream_app.engine.route.admission import Experiments
-from stream_app.engine.route.decoding import Lines
 from stream_app.engine.route.formats.framing import SchemaId, Schemas, UnreadableError, unframe
 from stream_app.engine.route.formats.holds import Hold, Missing
 from stream_app.engine.route.formats.shapes import Convert, Shape, wanted_of
 from stream_app.engine.route.mapping import Mapped, Mapper
 from stream_app.engine.route.reading import Chunk
+from stream_app.engine.route.spans import Spans
 from stream_app.model.events import Problem
 from stream_app.model.sources import Source
 
@@ -55,7 +55,7 @@ class Transcoder:
         opened, lines = _picked([opened[row] for row in self.mapper.matching(lines)], self._all, problems)
         mapped = self.mapper.map(lines, experiments)
         places = np.array([each.place for each in opened], np.intp)
-        for events in (mapped.exposures, mapped.outcomes):
+        for events in filter(len, (mapped.exposures, mapped.outcomes)):
             events.indices = places[events.indices]
         mapped.drafts = [draft._replace(record=opened[draft.record].place) for draft in mapped.drafts]
         problems += [
@@ -71,7 +71,7 @@ class Transcoder:
         """And how many records are not held."""
         source, headers, opened, taken = self._source, chunk.schema_headers(), [], 0
         format_, lost = source.format, {str(id_) for id_ in source.lost_schemas}
-        records = zip(chunk.values.take(slice(None)), chunk.read.tolist(), chunk.offset.tolist(), strict=True)
+        records = zip(chunk.values.split(), chunk.read.tolist(), chunk.offset.tolist(), strict=True)
         for place, (value, read, offset) in enumerate(records):
             id_: SchemaId | None = None
             try:
@@ -102,7 +102,7 @@ def _pickers(paths: list[str]) -> Callable[[Shape], Convert]:
 
 def _picked(
     opened: list[_Opened], picker_of: Callable[[Shape], Convert], problems: list[Problem]
-) -> tuple[list[_Opened], Lines]:
+) -> tuple[list[_Opened], Spans]:
     kept, records = [], []
     for each in opened:
         try:
@@ -110,7 +110,7 @@ def _picked(
             kept.append(each)
         except PICKING_ERRORS as error:
             problems.append(Problem(each.place, "malformed", None, picking_fault(error)))
-    return kept, Lines.of(records)
+    return kept, Spans.encoding(records)
 
 
 def picking_fault(error: Exception) -> str:

@@ -8,10 +8,10 @@ import numpy as np
 
 from stream_app.engine.assign.decisions import Decisions
 from stream_app.engine.compiled import allow_in_compiled, compiled, compiled_unchecked
-from stream_app.engine.route.decoding import Lines
 from stream_app.engine.route.formats.framing import SCHEMA_HEADER
 from stream_app.engine.route.origins import Origins
 from stream_app.engine.route.reading import Chunk
+from stream_app.engine.route.spans import Spans
 from stream_app.engine.texts import Bytes, Integers, bounds_of, copy_bytes
 from stream_app.runtime.kafka.wire import records
 from stream_app.runtime.kafka.wire.batches import (
@@ -26,9 +26,8 @@ from stream_app.runtime.kafka.wire.batches import (
 )
 from stream_app.runtime.kafka.wire.records import MAX_FRAMING_BYTES, frame_record, pack_headers, read_record
 
-# Few enough that a chunk's objects stay in the processor's cache from decoding to hashing.
+# Few enough that a chunk stays in the processor's cache from decoding to hashing.
 CHUNK_RECORDS = 2_000
-NEWLINE = ord("\n")
 # The only headers of an outcome that a worker took over HTTP.
 BY_HTTP = [("armstream.via", b"http")]
 _PACKED_BY_HTTP = np.frombuffer(pack_headers(BY_HTTP), np.uint8)
@@ -70,8 +69,8 @@ def decision_batches(blocks: Iterable[Decisions]) -> list[bytes]:
 def _chunk(parts: Sequence[Opened], gathered: list[tuple[int, Batch]]) -> Chunk:
     payload = b"".join([batch.payload() for _, batch in gathered])
     batches = [_pack_batch(n, parts[n].position, *batch[1:]) for n, batch in gathered]
-    text, (ends, *columns) = _split(payload, b"".join(batches))
-    chunk = Chunk(Lines(text, ends), *columns)
+    bounds, columns = _split(payload, b"".join(batches))
+    chunk = Chunk(Spans(payload, bounds), *columns)
     chunk.schema_headers = partial(_schema_headers, parts, gathered, payload)
     return chunk
 
@@ -87,31 +86,32 @@ def _schema_headers(
 
 
 @compiled
-def _split(packed_payload: bytes, packed_batches: bytes) -> tuple[Bytes, Integers]:
-    """The values, a line each, and by record: the end of its line, and then the columns of a chunk."""
+def _split(packed_payload: bytes, packed_batches: bytes) -> tuple[Integers, Integers]:
+    """The bounds of each record's value, and the columns of a chunk."""
     payload, batches = (
         np.frombuffer(packed_payload, np.uint8),
         np.frombuffer(packed_batches, np.int64).reshape(-1, 6),
     )
-    text = np.empty(len(payload), np.uint8)
-    columns = np.empty((6, batches[:, 3].sum()), np.int64)
-    at = used = kept = 0
+    total = batches[:, 3].sum()
+    bounds, columns = np.empty((total, 2), np.int64), np.empty((5, total), np.int64)
+    at = kept = 0
     for number in range(len(batches)):
         read, position, attributes, count, first_offset, timestamp_ms = batches[number]
         stamped = attributes & STAMPED_BY_BROKER != 0
         for _ in range(count):
             at, delay_ms, step, _, _, value_at, value_size = read_record(payload, at)
             if first_offset + step >= position:
-                used = copy_bytes(text, used, payload, value_at, value_at + max(value_size, 0))
-                text[used] = NEWLINE
-                columns[0, kept], columns[1, kept], columns[2, kept] = used, read, first_offset + step
-                columns[3, kept], columns[4, kept] = timestamp_ms + (0 if stamped else delay_ms), stamped
                 headers_at = value_at + max(value_size, 0)
-                columns[5, kept] = at - headers_at == len(_PACKED_BY_HTTP) and _is_by_http(
+                if not 0 <= value_at <= headers_at <= len(payload):  # the scanner trusts these bounds
+                    raise IndexError("a record runs past the end of its batch")
+                bounds[kept, 0], bounds[kept, 1] = value_at, headers_at
+                columns[0, kept], columns[1, kept] = read, first_offset + step
+                columns[2, kept], columns[3, kept] = timestamp_ms + (0 if stamped else delay_ms), stamped
+                columns[4, kept] = at - headers_at == len(_PACKED_BY_HTTP) and _is_by_http(
                     payload, headers_at
                 )
-                used, kept = used + 1, kept + 1
-    return text[:used], np.ascontiguousarray(columns[:, :kept]) if kept < columns.shape[1] else columns
+                kept += 1
+    return bounds[:kept], np.ascontiguousarray(columns[:, :kept]) if kept < total else columns
 
 
 @compiled
@@ -151,5 +151,4 @@ def warm_up() -> None:
     """Compiles the loops, or loads them from numba's cache, before any event waits for them."""
     (chunk,) = chunks([open_batches(batches_of_values([b"{}"])[0], 0, [])])
     Origins.of(chunk, np.zeros(1, np.int64), 0)
-    chunk.values.are_braced(None)
     _frame(np.empty(0, np.uint8), 0, 0, 0, np.empty(0, np.uint8), np.empty(0, np.int64), b"", b"")
