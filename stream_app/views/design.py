@@ -54,6 +54,12 @@ def late_metrics(status: Status) -> list[str]:
     ]
 
 
+def unlike_units(config: ExperimentConfig) -> list[str]:
+    """Beside plain means, which then say more of an arm's segments than of the arm."""
+    remark = "Each arm has its own mix of segments, so these figures do not compare arms. The effects do."
+    return [remark] if config.personalise else []
+
+
 def metric_settings(config: ExperimentConfig, metric: Metric) -> list[str]:
     return [
         "optimised" if metric == config.metrics[0] else "watched",

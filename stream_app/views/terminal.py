@@ -247,7 +247,8 @@ def _so_far(config: ExperimentConfig, status: Status) -> RenderableType:
             cells = (so_far(status, arm, metric) for metric in metrics)
             view.add_row(Text(arm.arm), *plain(*(f"{cell.total} ({cell.per_unit})" for cell in cells)))
         parts.append(view)
-    return Group(*parts, *map(_text, design.late_metrics(status)), *filter(None, [first_results(status)]))
+    remarks = *design.unlike_units(config), *design.late_metrics(status)
+    return Group(*parts, *map(_text, remarks), *filter(None, [first_results(status)]))
 
 
 def _results(config: ExperimentConfig, status: Status, truth: Truth | None) -> Iterator[RenderableType]:

@@ -79,6 +79,14 @@ def test_segments_a_ratio_and_the_design_show_in_ascii(width):
         assert "order_value green - control -10.0" in text
 
 
+@pytest.mark.parametrize("personalise", [False, True])
+def test_plain_means_are_flagged_where_arms_get_different_segments(personalise):
+    rig = played({"ios": [0.7, 0.5], "android": [0.05, 0.3]}, 6_000, 6, personalise=personalise)
+    row, status, remark = row_of(rig), rig.status(), "Each arm has its own mix of segments"
+    assert shown(row, status).count(remark) == personalise
+    assert report_page(row, status, 0).count(remark) == 2 * personalise
+
+
 def test_many_segments_are_cut_short():
     rig = played({f"p{n}": [0.2, 0.2] for n in range(255)}, 3_000, 1)
     text = shown(row_of(rig), rig.status())
