@@ -13,13 +13,23 @@ from stream_app.engine.learn.status import status_of
 from stream_app.engine.log.records import Apply, Change, Command, Restart, Switch
 from stream_app.errors import ArmstreamError
 from stream_app.model.config import ExperimentConfig, build_experiment, parse_duration_ms
-from stream_app.model.encoding import Arm, Attributes, Number, Unit, encode_exposures, encode_outcome
+from stream_app.model.encoding import (
+    Arm,
+    Attributes,
+    Number,
+    Unit,
+    encode_exposures,
+    encode_outcome,
+    plain_attributes,
+    plain_id,
+)
 from stream_app.model.events import Decision, Outcome
 from stream_app.model.reasons import State
 from stream_app.model.status import Status
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.embedded.pipeline import Pipeline
 from stream_app.runtime.embedded.store import Store
+from stream_app.runtime.embedded.write_behind import WriteBehind
 from stream_app.views.shipping import with_best_arms
 
 _decode_decisions = msgspec.json.Decoder(Decision).decode_lines
@@ -47,6 +57,7 @@ class Experiment:
         self._store = Store(None if data_dir is None else Path(data_dir), create=True)
         try:
             self._pipeline = Pipeline(self._store)
+            self._gathering = WriteBehind(self._pipeline, self.config.name) if data_dir is None else None
             # Time that an earlier run skipped stays skipped.
             self._skipped_ms = max(0, *(at_ms - wall_ms() for at_ms in self._pipeline.watermarks_ms))
             self._advanced_at_ms = self._now_ms()
@@ -69,6 +80,10 @@ class Experiment:
         self, unit: Unit, *, attributes: Attributes = None, arm: Arm = None, propensity: Number = None
     ) -> Decision:
         """Only an external experiment takes an `arm`, and the `propensity` that it had."""
+        if self._gathering and arm is None and propensity is None:
+            usual = self._gathering.assign(plain_id(unit), plain_attributes(attributes), self._paced_now_ms())
+            if usual:
+                return usual
         return self.assign_many([unit], attributes=[attributes], arms=[arm], propensities=[propensity])[0]
 
     def assign_many(
@@ -81,15 +96,18 @@ class Experiment:
     ) -> list[Decision]:
         """Give `attributes`, `arms` or `propensities` once for all, or one for each unit."""
         exposures = encode_exposures(self.config.name, units, None, arms, propensities, attributes)
-        if not 0 <= self._now_ms() - self._advanced_at_ms < pacing.BUSY_WATERMARK_MS:
-            self._advance()
-        return _decode_decisions(b"\n".join(self._pipeline.assign(exposures, self._now_ms())))
+        self._flush()
+        return _decode_decisions(b"\n".join(self._pipeline.assign(exposures, self._paced_now_ms())))
 
     def track(self, unit: Unit, metric: str, value: Number = 1.0, id: Unit | None = None) -> None:
-        self.track_many([Outcome(unit, metric, value, id)])  # type: ignore[arg-type]
+        outcome = Outcome(plain_id(unit), metric, value, plain_id(id))  # type: ignore[arg-type]
+        if not (self._gathering and self._gathering.track(outcome, self._now_ms())):
+            self.track_many([outcome])
 
     def track_many(self, outcomes: Iterable[Outcome]) -> None:
-        self._pipeline.record(list(map(encode_outcome, outcomes)), self._now_ms())
+        encoded = list(map(encode_outcome, outcomes))
+        self._flush()
+        self._pipeline.record(encoded, self._now_ms())
 
     def skip(self, duration: str | timedelta | None = None) -> None:
         """Move time on: by default far enough to close every open window."""
@@ -163,7 +181,19 @@ class Experiment:
         self._advance()
         self._pipeline.execute(command)
 
+    def _flush(self) -> None:
+        if self._gathering:
+            self._gathering.flush()
+
+    def _paced_now_ms(self) -> int:
+        """The time, once the shard has been told it as often as a worker's is."""
+        if not 0 <= (now_ms := self._now_ms()) - self._advanced_at_ms < pacing.BUSY_WATERMARK_MS:
+            self._advance()
+            return self._advanced_at_ms
+        return now_ms
+
     def _advance(self) -> None:
+        self._flush()
         self._advanced_at_ms = self._now_ms()
         self._pipeline.advance(self._advanced_at_ms)
 

@@ -232,11 +232,14 @@ def experiment_panels() -> list[timeseries.Panel | statetimeline.Panel]:
 def so_far_panels() -> list[timeseries.Panel]:
     totals = result("so_far", "arm", METRIC)
     caveat = "Open windows are included, so an arm whose outcomes come sooner looks better for now."
+    mix = "With personalise, each arm also has its own mix of segments."
     units = f"{result('appended_metric_units_total', 'arm', METRIC)} or {result('units_total', 'arm')}"
     per_unit = f"{totals} / (({units}) > 0)"
     return [
         graph("Total so far (not yet evidence)", caveat, {"{{arm}}": totals}).span(12),
-        graph("So far per unit entered (not yet evidence)", caveat, {"{{arm}}": per_unit}, "none").span(12),
+        graph(
+            "So far per unit entered (not yet evidence)", f"{caveat} {mix}", {"{{arm}}": per_unit}, "none"
+        ).span(12),
     ]
 
 

@@ -25,15 +25,16 @@ from stream_app.audit.spool import Spool
 from stream_app.engine.compiled import compiled
 from stream_app.engine.log.records import Epochs, Erasure, read_shard_record
 from stream_app.engine.log.savepoints import prefix_of
-from stream_app.engine.texts import Bytes, Integers
+from stream_app.engine.route.spans import Spans
+from stream_app.engine.texts import Bytes, Integers, copy_bytes
 from stream_app.engine.writes import Partition
 from stream_app.errors import ArmstreamError, FormatError
 from stream_app.runtime.kafka.deployment import KafkaDeployment
 from stream_app.runtime.kafka.wire.batches import Opened
-from stream_app.runtime.kafka.wire.bulk import NEWLINE, chunks
+from stream_app.runtime.kafka.wire.bulk import chunks
 
 _ID = re.compile(rb'\{"id":"(\d{1,9})-(\d{1,18})-(\d{1,9})')
-_DASH = ord("-")
+_DASH, _NEWLINE = b"-\n"
 # Logs that are cut every few seconds are small, and this much of them is read at once.
 HEAD_BYTES = 32 * 1024 * 1024
 ATTEMPTS = 5
@@ -147,14 +148,12 @@ class BrokerLogs(Logs):
                     expired, firsts = True, {}
                     continue
                 for chunk in chunks([opened]):
-                    ends = chunk.values.ends[: chunk.offset.searchsorted(stop)]
-                    for shard, row, entry in _runs(
-                        chunk.values.text, chunk.offset, ends, partition, self.extent
-                    ):
+                    records = chunk.values.take(np.arange(chunk.offset.searchsorted(stop)))
+                    for shard, row, entry in _runs(records, chunk.offset, partition, self.extent):
                         if not 0 <= entry.position < self.extent.shard_positions(shard).start:
                             self._spool.add(entry.position, entry, shard)
                         firsts.setdefault(shard, (entry.position, row))
-                    done += len(ends)
+                    done += len(records)
                 self._sorting(done, total)
             # A shard moves to another partition when the topic gains some, and each expires by itself.
             oldest |= {shard: max(place, oldest.get(shard, place)) for shard, place in firsts.items()}
@@ -191,23 +190,34 @@ def _head(entries: Iterator[Entry], most_bytes: int) -> list[Entry]:
 
 
 def _runs(
-    text: Bytes, offsets: Integers, ends: Integers, partition: Partition, extent: Extent
+    records: Spans, offsets: Integers, partition: Partition, extent: Extent
 ) -> Iterator[tuple[int, int, Entry]]:
     """Each run's shard, its first row and its lines. What names no shard goes to the first."""
-    bounds, id_offset = np.append(0, ends + 1), extent.savepoint.id_offset if extent.savepoint else 0
-    plain = np.count_nonzero(text[: bounds[-1]] == NEWLINE) == len(ends)
-    for first, stop in pairwise([*np.flatnonzero(_starts_run(text, bounds)).tolist(), len(ends)]):
+    text, bounds = _as_lines(records.text, records.bounds)
+    id_offset = extent.savepoint.id_offset if extent.savepoint else 0
+    plain = np.count_nonzero(text == _NEWLINE) == len(records)
+    for first, stop in pairwise([*np.flatnonzero(_starts_run(text, bounds)).tolist(), len(records)]):
         if plain:
             lines = text[bounds[first] : bounds[stop]].tobytes()
         else:  # a record is one line, whatever it holds
-            records = (text[bounds[n] : ends[n]].tobytes() for n in range(first, stop))
-            lines = b"".join(record.replace(b"\n", b"\\n") + b"\n" for record in records)
+            lines = b"".join(records[n].replace(b"\n", b"\\n") + b"\n" for n in range(first, stop))
         label = f"partition {partition[1]} of {partition[0]}, from offset {offsets[first]}"
         if (named := _ID.match(lines)) and int(named[1]) < extent.shards:
             # A restored deployment may share the topic with its forerunners, whose ids are before its logs.
             yield int(named[1]), int(named[3]), Entry(max(int(named[2]) - id_offset, 0), lines, label)
         else:
             yield 0, 0, Entry(NOWHERE, lines, label)
+
+
+@compiled
+def _as_lines(buffer: bytes, spans: Integers) -> tuple[Bytes, Integers]:
+    """And their bounds."""
+    records, bounds = np.frombuffer(buffer, np.uint8), np.zeros(len(spans) + 1, np.int64)
+    bounds[1:] = (spans[:, 1] - spans[:, 0] + 1).cumsum()
+    text = np.full(bounds[-1], _NEWLINE, np.uint8)
+    for row in range(len(spans)):
+        copy_bytes(text, bounds[row], records, spans[row, 0], spans[row, 1])
+    return text, bounds
 
 
 @compiled

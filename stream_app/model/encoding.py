@@ -38,7 +38,7 @@ def encode_exposures(
         ids,
         _each("arms", arms, len(ids)),
         _each("propensities", propensities, len(ids)),
-        _each("attributes", attributes, len(ids), _plain_attributes),
+        _each("attributes", attributes, len(ids), plain_attributes),
         strict=True,
     )
     return [_encoded(Exposure(experiment, unit, time, *rest)) for unit, *rest in given]
@@ -76,7 +76,7 @@ def _encoded(event: Exposure | Outcome) -> bytes:
         raise ArmstreamError(f"{error.object!r} is not valid Unicode; give the text as it was sent") from None
 
 
-def _plain_attributes(given: Any) -> dict[str, Any] | None:
+def plain_attributes(given: Any) -> dict[str, Any] | None:
     if given is None:
         return None
     if not hasattr(given, "items"):  # a row of pandas is no Mapping

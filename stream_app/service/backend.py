@@ -15,6 +15,8 @@ class UnconfirmedError(UnavailableError):
 
 class Backend(Protocol):
     health: Health
+    call_spacing_s: float
+    """Under heavy traffic, how long requests gather for one `assign` or `record`."""
 
     @property
     def table(self) -> PolicyTable:

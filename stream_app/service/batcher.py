@@ -1,6 +1,7 @@
 """Joins concurrent requests into one call, so that they share a write to the log."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -9,6 +10,9 @@ from stream_app.errors import UnavailableError
 MAX_WAITING_EVENTS = 100_000
 MAX_WAITING_BYTES = 64 * 1024 * 1024
 MAX_CALLS_AT_ONCE = 4
+# Callers who each wait for their answer send no more, however long a call is held. So they are counted this
+# often, and in between a call goes as soon as it has that many.
+RECOUNT_S = 0.1
 
 R = TypeVar("R")
 
@@ -18,8 +22,12 @@ class OverloadedError(UnavailableError):
 
 
 class Batcher(Generic[R]):
-    def __init__(self, handle: Callable[[Sequence[bytes]], Awaitable[R]]) -> None:
-        self._handle = handle
+    def __init__(self, handle: Callable[[Sequence[bytes]], Awaitable[R]], spacing_s: float) -> None:
+        """A call that would follow the last within `spacing_s` waits for more requests."""
+        self._handle, self._spacing_s = handle, spacing_s
+        self._requests = self._enough = 0
+        self._next_call_s = self._recount_s = 0.0
+        self._release = asyncio.Event()
         self._events: list[bytes] = []
         self._bytes = 0
         self._call: asyncio.Task[R] | None = None
@@ -36,11 +44,28 @@ class Batcher(Generic[R]):
         place = slice(len(self._events), len(self._events) + len(events))
         self._events += events
         self._bytes += size
+        self._requests += 1
+        if self._requests == self._enough:
+            self._release.set()
         if self._call is None:
             self._call = asyncio.create_task(self._run())
         return await asyncio.shield(self._call), place
 
     async def _run(self) -> R:
+        await self._gather()
         async with self._slots:
+            self._requests, self._next_call_s = 0, time.monotonic() + self._spacing_s
             events, self._events, self._bytes, self._call = self._events, [], 0, None
             return await self._handle(events)
+
+    async def _gather(self) -> None:
+        now_s = time.monotonic()
+        recounts = now_s >= self._recount_s
+        if now_s < self._next_call_s and (recounts or self._requests < self._enough):
+            self._release.clear()
+            self._enough = 0 if recounts else self._enough
+            timer = asyncio.get_running_loop().call_later(self._next_call_s - now_s, self._release.set)
+            await self._release.wait()
+            timer.cancel()
+            if recounts:
+                self._enough, self._recount_s = self._requests, now_s + RECOUNT_S

@@ -27,8 +27,8 @@ D = TypeVar("D", DecodedExposures, DecodedOutcomes, Mapped)
 class Intake:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._exposures = Batcher(backend.assign)
-        self._outcomes = Batcher(backend.record)
+        self._exposures = Batcher(backend.assign, backend.call_spacing_s)
+        self._outcomes = Batcher(backend.record, backend.call_spacing_s)
         self._mappers = Mappers()
         self._patience = Patience()
         self._was_ready = False

@@ -70,7 +70,7 @@ def test_an_outcome_counts_for_each_id_that_is_there():
 def test_rules_that_overlap_count_a_value_once_and_two_values_both():
     text = '[sources.web]\nid = "id"\n' + 2 * (RULE + 'value = "goods"\n') + RULE + 'value = "shipping"\n'
     events = mapped(text, {"event": "paid", "user": "u", "id": 1, "goods": 5, "shipping": 2}).outcomes.events
-    assert [(each.value, each.id) for each in events] == [(5, 1), (2, "1#shipping")]
+    assert [(each.value, each.id) for each in events] == [(5, "1"), (2, "1#shipping")]
     events = mapped(text, {"event": "paid", "user": "u", "id": "", "goods": 5, "shipping": 2}).outcomes.events
     assert [each.id for each in events] == ["", ""]
 
@@ -127,7 +127,7 @@ def test_a_record_that_matches_no_rule_is_skipped_whatever_else_it_holds(record)
             "unknown_experiment",
             "about.test: there is no experiment 'shoe' (exposures rule 1",
         ),
-        (json.dumps(PAID).encode().replace(b'"u"', b'"\xff"'), "malformed", "not valid JSON"),
+        (json.dumps(PAID).encode().replace(b'"u"', b'"\xff"'), "malformed", "user: not valid JSON"),
         (b'{"event": "paid"', "malformed", "not valid JSON"),
         ([PAID], "invalid", "Expected `object`, got `array`"),
     ],
@@ -176,7 +176,7 @@ def test_conditions_agree_with_a_plain_look_up(records, asked):
         (looked_up(record, path), f"m{number}") for record in records for number, path in enumerate(asked)
     ]
     assert [(each.unit, each.metric) for each in result.outcomes.events] == [
-        p for p in found if p[0] in ("x", 2)
+        (str(unit), metric) for unit, metric in found if unit in ("x", 2)
     ]
 
 

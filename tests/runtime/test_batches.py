@@ -64,7 +64,7 @@ def test_decisions_are_keyed_by_unit_and_repeated_rows_are_left_out(units, copie
     lines = []
     for some in (units[:repeated], units):
         origins = Origins.direct(len(some), T0)
-        origins.offset[:] = range(len(some))
+        origins.rows["offset"] = range(len(some))
         values = [json.dumps({"experiment": "shop", "unit": unit}).encode() for unit in some]
         for routed in split_into_blocks(
             [exposure_columns(decode_exposures(values, None), origins, 1)], [DIRECT_INPUT]

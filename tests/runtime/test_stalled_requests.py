@@ -29,6 +29,7 @@ async def clients():
         table=PolicyTable(),
         ready=True,
         learns=False,
+        call_spacing_s=0,
         assign=None,
         record=lambda _: asyncio.sleep(0),
     )

@@ -85,7 +85,9 @@ class Past:
         async def refresh():
             pass
 
-        return SimpleNamespace(table=self.table, learns=learns, ready=True, health=Health(), refresh=refresh)
+        return SimpleNamespace(
+            table=self.table, learns=learns, ready=True, health=Health(), refresh=refresh, call_spacing_s=0
+        )
 
     def _tally(self, row, metrics, table):
         columns = [

@@ -58,4 +58,4 @@ def backend_of(*rigs):
     """As much of a worker as the metrics read."""
     experiments = {rig.name: row_of(rig) for rig in rigs}
     table = SimpleNamespace(experiments=experiments, checkpoint=rigs[0].pipeline.table.checkpoint)
-    return SimpleNamespace(table=table, learns=True, ready=True, health=Health())
+    return SimpleNamespace(table=table, learns=True, ready=True, health=Health(), call_spacing_s=0)

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_app.engine import keys
 from stream_app.engine.assign.decisions import (
     DISABLED,
     LEFT_OUT,
@@ -19,10 +20,71 @@ from stream_app.engine.assign.joins import has_closed, metric_for
 from stream_app.engine.assign.prefetching import prefetch_chain, turns_ahead
 from stream_app.engine.assign.tables import CLOSED_BIT, EPOCH_ARM_BITS, MAX_TS_S, SEGMENT_ROWS, Heads
 from stream_app.engine.assign.targeting import NO_OVERRIDE, override_of, point_of, takes_part
-from stream_app.engine.compiled import compiled
+from stream_app.engine.compiled import compiled, inlined
 from stream_app.engine.hashing import TICKETS
 from stream_app.engine.log.records import EXCLUDED, EXPOSURE_ROW, NEVER_MS, OUTCOME_ROW, RESPELT, Rows
 from stream_app.engine.texts import Integers
+
+
+@inlined
+def _answer(
+    exposure: tuple[np.uint64, int, int, int, bool],
+    slot: int,
+    overrides: tuple[Rows, Rows],
+    experiments: Rows,
+    epoch_arms: Rows,
+    units: Rows,
+    heads: Heads,
+) -> tuple[int, int]:
+    """Its epoch arm and reason. An external experiment's arm is `given`, plus 1."""
+    (key, ticket, given, segment, is_excluded), experiment = exposure, experiments[slot]
+    first_arm, reason = np.int64(experiment["first_arm"]), np.int64(experiment["reason"])
+    epoch_arm = first_arm + (given - 1 if given else np.int64(experiment["fixed_arm"][segment]))
+    link, forced = (
+        heads[key & np.uint64(len(heads) - 1)],
+        override_of(key, experiment, overrides[0], overrides[1]),
+    )
+    if forced != NO_OVERRIDE:
+        epoch_arm, reason = first_arm + forced, np.int64(OVERRIDE)
+    while link and forced == NO_OVERRIDE:
+        unit = units[link - 1]
+        if unit["key"] == key and epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"] == slot:
+            if reason != SHIPPED or not unit["epoch_arm"] & CLOSED_BIT:
+                epoch_arm, reason = unit["epoch_arm"] & EPOCH_ARM_BITS, np.int64(STICKY)
+            break
+        link = unit["next"]
+    if reason in (STICKY, OVERRIDE):
+        if not epoch_arms[first_arm + epoch_arms[epoch_arm]["arm"]]["tickets"]:
+            epoch_arm, reason = first_arm, np.int64(DISABLED)
+    elif reason == NEW and (is_excluded or not takes_part(key, experiment)):
+        reason = np.int64(LEFT_OUT)
+    elif reason == NEW and not given:
+        epoch_arm += segment * experiment["segment_stride"]
+        if experiment["run_salt"]:
+            ticket = point_of(key, experiment["run_salt"])
+        while ticket >= epoch_arms[epoch_arm]["tickets"]:
+            ticket -= epoch_arms[epoch_arm]["tickets"]
+            epoch_arm += 1
+    return int(epoch_arm), int(reason)
+
+
+@compiled
+def foresee(
+    unit: bytes,
+    segment: int,
+    is_excluded: bool,
+    slot: int,
+    overrides: tuple[Rows, Rows],
+    experiments: Rows,
+    epoch_arms: Rows,
+    units: Rows,
+    heads: Heads,
+) -> tuple[int, int]:
+    text = np.frombuffer(unit, np.uint8)
+    key = keys.shard_and_key(text, 0, len(text), 1)[1]
+    ticket = int(np.int64(keys.ticket(text, 0, len(text), experiments[slot]["salt"])))
+    exposure = key, ticket, 0, segment, is_excluded
+    return _answer(exposure, slot, overrides, experiments, epoch_arms, units, heads)
 
 
 @compiled
@@ -74,43 +136,16 @@ def enrol(
         own_segment = max(
             experiment["segments"] - 1 - (np.int64(segments[number]) if len(segments) else 0), 0
         )
-        epoch_arm = experiment["first_arm"] + (
-            given - 1 if given else np.int64(experiment["fixed_arm"][own_segment])
-        )
-        reason = np.int64(experiment["reason"])
-        bucket = row["key"] & mask
-        link, forced = heads[bucket], override_of(row["key"], experiment, overrides[0], overrides[1])
-        if forced != NO_OVERRIDE:
-            epoch_arm, reason = experiment["first_arm"] + forced, np.int64(OVERRIDE)
-        while link and forced == NO_OVERRIDE:
-            unit = units[link - 1]
-            if (
-                unit["key"] == row["key"]
-                and epoch_arms[unit["epoch_arm"] & EPOCH_ARM_BITS]["experiment"] == slot
-            ):
-                if reason != SHIPPED or not unit["epoch_arm"] & CLOSED_BIT:
-                    epoch_arm, reason = unit["epoch_arm"] & EPOCH_ARM_BITS, np.int64(STICKY)
-                break
-            link = unit["next"]
-        if reason in (STICKY, OVERRIDE):
-            if not epoch_arms[experiment["first_arm"] + epoch_arms[epoch_arm]["arm"]]["tickets"]:
-                epoch_arm, reason = experiment["first_arm"], np.int64(DISABLED)
-        elif reason == NEW and (
-            (len(flags) and flags[number] & EXCLUDED) or not takes_part(row["key"], experiment)
-        ):
-            reason = np.int64(LEFT_OUT)
-        elif reason == NEW:
-            ticket = int(np.int64(row["ticket"]))
+        is_excluded = len(flags) > 0 and flags[number] & EXCLUDED != 0
+        exposure = row["key"], np.int64(row["ticket"]), given, own_segment, is_excluded
+        epoch_arm, reason = _answer(exposure, slot, overrides, experiments, epoch_arms, units, heads)
+        if reason == NEW:
             if not given:
                 drawn_ms = min(drawn_ms, arrivals[number])
-                epoch_arm += own_segment * experiment["segment_stride"]
-                if experiment["run_salt"]:
-                    ticket = point_of(row["key"], experiment["run_salt"])
-                while ticket >= epoch_arms[epoch_arm]["tickets"]:
-                    ticket -= epoch_arms[epoch_arm]["tickets"]
-                    epoch_arm += 1
-            elif ticket:
-                epoch_arm, epoch_arm_count = variation(epoch_arms, epoch_arm_count, epoch_arm, ticket, 0)
+            elif row["ticket"]:
+                chance = np.int64(row["ticket"])
+                epoch_arm, epoch_arm_count = variation(epoch_arms, epoch_arm_count, epoch_arm, chance, 0)
+            bucket = row["key"] & mask
             experiment["drawn"] = 1
             unit, ts_s = units[unit_count], row["ts"] // 1_000
             unit["key"], unit["epoch_arm"], unit["next"] = row["key"], epoch_arm, heads[bucket]

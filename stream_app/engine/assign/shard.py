@@ -109,6 +109,11 @@ class Shard(ShardState):
                 pass
         return Output()
 
+    def foresee(self, experiment: str, unit: bytes, segment: int, is_excluded: bool) -> tuple[int, int]:
+        """The epoch arm and the reason that an exposure would get now. It changes nothing."""
+        stores = self.experiments.store, self.epoch_arms.store, self.units.store, self.units.heads
+        return loops.foresee(unit, segment, is_excluded, self._slots[experiment], self._overrides, *stores)
+
     def _take_block(self, position: int, block: Exposures | Outcomes, silent: bool) -> Output:
         output, arrivals = Output(), inputs.admit(self.header, block)
         items: list[Tally | Sightings] = []

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 
 from stream_app.engine.assign.lengthening import earliest_unconfirmed_ms
+from stream_app.engine.assign.shard import Shard
 from stream_app.engine.assign.snapshots import DurableShard
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import MIN_DELAY_MS, Delayed
@@ -50,6 +51,9 @@ class AssignStage:
     @property
     def has_room(self) -> bool:
         return self._waiting_bytes < MAX_WAITING_BYTES
+
+    def shard(self, number: int) -> Shard:
+        return self._shards[number].shard
 
     def published(self, number: int) -> int | None:
         """The position before which a shard's decisions are out. None until the shard has recovered."""

@@ -46,7 +46,7 @@ class Fields:
             return names
         for row in names.rows_where(lambda value: type(value) is _Refused):
             self.refused.setdefault(row, names[row])
-        return names.map(lambda value: None if type(value) is _Refused else value)
+        return Coded[Any]([None if type(value) is _Refused else value for value in names.values], names.codes)
 
     def ids(self, name: str, *, required: bool) -> PackedTexts:
         column, read = self.sent[name], forms.read_unit if required else forms.read_id

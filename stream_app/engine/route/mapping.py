@@ -260,7 +260,7 @@ def _id_of_value(id_: Any, path: str | None) -> Any:
 def _fields_read(decoded: DecodedExposures | DecodedOutcomes) -> Iterator[dict[str, Any]]:
     for event, ts_ms in zip(decoded.events, decoded.ts_ms.tolist(), strict=True):
         fields = msgspec.structs.asdict(event)
-        if event.ts is not None:
+        if fields["ts"] is not None:
             moment = UNIX_EPOCH + timedelta(milliseconds=int(ts_ms))
             fields["ts"] = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
         yield fields

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
+from stream_app.engine.assign.shard import Shard
 from stream_app.engine.assign.stage import AssignStage
 from stream_app.engine.learn import commands
 from stream_app.engine.learn.stage import LearnStage
@@ -36,6 +37,9 @@ class Pipeline:
     @property
     def watermarks_ms(self) -> list[int]:
         return list(self._assign.watermarks_ms().values())
+
+    def shard(self, number: int) -> Shard:
+        return self._assign.shard(number)
 
     def assign(
         self, exposures: Sequence[bytes], now_ms: int, stamp_ms: int | None = None, pacer: Pacer | None = None

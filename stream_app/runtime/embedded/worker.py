@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 class EmbeddedWorker:
     learns = knows_experiments = True
+    call_spacing_s = 0.003
 
     def __init__(self, pipeline: Pipeline, webhook: Webhook | None = None) -> None:
         self.health = Health()

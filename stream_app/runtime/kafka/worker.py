@@ -43,6 +43,8 @@ UNREADY_WARNING_S = 30.0
 
 
 class KafkaWorker:
+    call_spacing_s = 0.005
+
     def __init__(
         self,
         deployment: KafkaDeployment,
