@@ -28,7 +28,9 @@ def ticket(text: Bytes, start: int, stop: int, salt: np.uint64) -> np.uint64:
 @inlined
 def id_key(text: Bytes, start: int, stop: int) -> np.uint64:
     """Of an outcome's id; 0 stands for no id."""
-    return np.uint64(xxh3_64(text, start, stop - start, np.uint64(0)) | np.uint64(1) if stop > start else 0)
+    if stop == start:
+        return np.uint64(0)  # beside a plain 0, numba would make both a float
+    return np.uint64(xxh3_64(text, start, stop - start, np.uint64(0)) | np.uint64(1))
 
 
 def locate(units: Collection[bytes], shards: int) -> tuple[NDArray[np.uint16], Keys]:

@@ -42,7 +42,7 @@ class Pacer:
         owed_ms = self._reports_spent_until_ms[shard] - now_ms
         if shard in self._unreported or owed_ms >= REPORT_BURST * BUSY_WATERMARK_MS:
             return False
-        self._spend_report(shard, now_ms)
+        self._spend_report(shard, now_ms, BUSY_WATERMARK_MS)
         return True
 
     def note_unreported(self, shards: list[int]) -> None:
@@ -54,7 +54,7 @@ class Pacer:
         """The shards that need a watermark, if its marks would be `margin_ms` behind the time."""
         if 0 <= now_ms - max(self._sent_ms) < BUSY_WATERMARK_MS:
             return []
-        busy_ms = BUSY_WATERMARK_MS if self._unreported_steps < STREAM_STEPS else STREAM_WATERMARK_MS
+        busy_ms = self._busy_ms()
         idle_ms = SLOW_PRODUCER_WATERMARK_MS if self.has_slow_producer else IDLE_WATERMARK_MS
         pace_ms, closes_ms = min(self._closing_pace(now_ms, table), idle_ms), table.checkpoint.next_close_ms
 
@@ -69,12 +69,13 @@ class Pacer:
         return [n for n, sent_ms in enumerate(self._sent_ms) if not 0 <= now_ms - sent_ms < interval_ms(n)]
 
     def note_watermarks(self, shards: list[int], now_ms: int) -> None:
+        busy_ms = self._busy_ms()
         for shard in shards:
             self._unreported_steps = 0
             self._sent_ms[shard] = now_ms
             if shard in self._unreported:
                 self._unreported.remove(shard)
-                self._spend_report(shard, now_ms)
+                self._spend_report(shard, now_ms, busy_ms)
 
     def outage(self, now_ms: int) -> Outage | None:
         """The one that has to be in every shard's log before the next watermark."""
@@ -84,8 +85,11 @@ class Pacer:
         """The worker takes events, and any outage before now is logged."""
         self._attended_ms = now_ms
 
-    def _spend_report(self, shard: int, now_ms: int) -> None:
-        owed_ms = max(0, self._reports_spent_until_ms[shard] - now_ms) + BUSY_WATERMARK_MS
+    def _busy_ms(self) -> int:
+        return BUSY_WATERMARK_MS if self._unreported_steps < STREAM_STEPS else STREAM_WATERMARK_MS
+
+    def _spend_report(self, shard: int, now_ms: int, cost_ms: int) -> None:
+        owed_ms = max(0, self._reports_spent_until_ms[shard] - now_ms) + cost_ms
         self._reports_spent_until_ms[shard] = now_ms + min(owed_ms, (REPORT_BURST + 1) * BUSY_WATERMARK_MS)
 
     def _closing_pace(self, now_ms: int, table: PolicyTable) -> int:

@@ -8,6 +8,7 @@ import pytest
 from stream_app.audit.folder import FolderLogs
 from stream_app.audit.replay import replay
 from stream_app.engine.log import cells
+from stream_app.engine.log.framing import Kind, kind_of
 from stream_app.engine.log.records import Apply
 from stream_app.errors import ArmstreamError
 from stream_app.runtime.embedded.pipeline import Pipeline
@@ -118,6 +119,26 @@ def test_a_new_metric_counts_only_the_units_drawn_from_then_on(window):
     assert [arm.means["revenue"] for arm in status.arms] == pytest.approx([3, 3])
     assert status.late_outcomes == 50  # the first units' purchases
     assert_replays(rig)
+
+
+@pytest.mark.parametrize("settings", [{}, {"segments": {"platform": ["ios"]}}])
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_epochs_units_may_be_reported_from_before_and_after_a_new_metric(settings, order, monkeypatch):
+    rig, held = Rig(design(metrics=[PURCHASE], **settings)), []
+    append = rig.store.append_to_tally_log
+
+    def hold_tallies(data):
+        return held.append(data) if kind_of(data) == Kind.TALLIES else append(data)
+
+    monkeypatch.setattr(rig.store, "append_to_tally_log", hold_tallies)
+    rig.expose_all(range(50))
+    rig.pipeline.advance(T0 + 1, [0])
+    rig.apply(design(metrics=[PURCHASE, REVENUE], **settings))
+    rig.pipeline.advance(T0 + 2, [1])
+    monkeypatch.undo()
+    for data in held[::order]:
+        append(data)
+    assert sum(arm.units for arm in rig.advance(3).arms) == 50
 
 
 def test_units_from_before_a_metric_raise_no_warning_about_it():

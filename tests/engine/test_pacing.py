@@ -32,10 +32,11 @@ def test_thin_traffic_is_reported_by_its_own_blocks():
     assert (len(reports), watermarks) == (120, [30_000, 60_000])
 
 
-def test_thick_traffic_is_reported_by_four_watermarks_a_second():
-    reports, watermarks = a_minute(Rig().pipeline.table, 10)
+@pytest.mark.parametrize(("event_every_ms", "a_second"), [(50, 4), (10, 1)])
+def test_thick_traffic_is_reported_by_watermarks_and_a_stream_by_fewer(event_every_ms, a_second):
+    reports, watermarks = a_minute(Rig().pipeline.table, event_every_ms)
     assert len(reports) <= pacing.REPORT_BURST + 2
-    assert 235 <= len(watermarks) <= 240
+    assert 58 * a_second <= len(watermarks) <= 60 * a_second
 
 
 @pytest.mark.parametrize(("window", "watermarks"), [("2s", 60), ("80s", 6), ("7d", 2)])

@@ -86,7 +86,7 @@ def test_plan_prints_json():
 def test_manual_shows_what_the_commands_print():
     def without_figures(text):
         # A different numpy may draw different runs, and with them other rare events under the table.
-        return re.sub(r"[\d.,]+|─+", "#", re.sub(r"(?m)^\w+: .*", "", text)).split()
+        return re.sub(r"[\d.,]+|─+|\bnone\b", "#", re.sub(r"(?m)^\w+: .*", "", text)).split()
 
     examples = re.findall(
         r"```console\n\$ armstream (.*?)\n(.*?)```", (ROOT / "docs/planning.md").read_text(), re.S

@@ -102,7 +102,7 @@ def test_a_watched_metric_gets_the_results_it_would_get_alone_and_steers_nothing
 
 def test_winner_stays_named_and_is_flagged_when_the_arms_swap():
     learner = Learner(2, [Scale()])
-    assert astuple(feed(learner, [0.2, 0.4], 10, 500)[-1])[2:] == (1, False)
+    assert astuple(feed(learner, [0.2, 0.4], 10, 500)[-1])[2:4] == (1, False)
     last = feed(learner, [0.6, 0.1], 100, 2000)[-1]
     assert (last.winner, last.winner_beaten, last.active.tolist()) == (1, True, [True, False])
 

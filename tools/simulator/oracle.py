@@ -567,7 +567,8 @@ class _ShardReading:
         """For the covariates and ratios that the shard knew when each window closed."""
         expected, declared = self.expected, enrolment.declared
         for id_, (window, y) in closed.items():
-            config = next(then[run[0]] for _, then, watermark in self.reports if watermark >= window.closes)
+            at_close = (then for _, then, watermark in self.reports if watermark >= window.closes)
+            config = next(at_close, self.configs)[run[0]]  # a log may end before the window does
             terms, x = {}, declared.covariates.get(window.metric.name)
             cell = run, enrolment.epoch, enrolment.arm, declared.segment
             if window.metric.name in config.covariates:

@@ -110,7 +110,9 @@ class CurrentRules:
     def _enter(self, tallies: list[Counted]) -> None:
         together: dict[tuple[int, int], list[Tally]] = defaultdict(list)
         for tally, _ in tallies:
-            together[tally.epoch, self.learner.cycle.slot_start(tally.drawn_ms)].append(tally)
+            # Shards adopt an appended metric at different times, so one epoch's tallies may differ in theirs.
+            place = tally.epoch, self.learner.cycle.slot_start(tally.drawn_ms)
+            together[place].append(cells.with_metrics(tally, []))
         for (epoch, _), own in together.items():
             propensities, numbers, inverse, _ = gathered(own, self._row.config)
             counts, drawn_ms = numbers[..., cells.ENTERED], own[0].drawn_ms or self.learner.now_ms

@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
-
-from stream_app.engine.texts import Integers
+from numpy.typing import NDArray
 
 _encode = msgspec.json.Encoder().encode
 
@@ -16,7 +15,7 @@ _encode = msgspec.json.Encoder().encode
 @dataclass(slots=True)
 class Spans:
     text: bytes
-    bounds: Integers  # by row, a start and a stop. A value that is absent is empty
+    bounds: NDArray[np.int64]  # by row, a start and a stop. A value that is absent is empty
 
     @classmethod
     def of(cls, records: "Records") -> "Spans":
@@ -42,7 +41,7 @@ class Spans:
         start, stop = self.bounds[row].tolist()
         return self.text[start:stop]
 
-    def take(self, rows: Integers | list[int]) -> "Spans":
+    def take(self, rows: NDArray[np.int64] | list[int]) -> "Spans":
         return Spans(self.text, self.bounds.take(rows, axis=0))
 
     def split(self) -> list[bytes]:
