@@ -101,5 +101,5 @@ class Pacer:
         return self._closing_pace_ms
 
 
-def tick_interval_s(last_cost_s: float) -> float:
-    return min(MAX_TICK_S, max(MIN_TICK_S, last_cost_s * TICK_COST_RATIO))
+def tick_interval_s(last_cost_s: float, longest_s: float = MAX_TICK_S) -> float:
+    return min(longest_s, max(MIN_TICK_S, last_cost_s * TICK_COST_RATIO))

@@ -206,7 +206,7 @@ def have_shards_overlook(**setting):
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
-        (count_repeated_tallies, "results for entered differ|an epoch was repeated"),
+        (count_repeated_tallies, "results for entered differ|an epoch was repeated|missed an epoch"),
         (skip_a_row, "a row was lost"),
         (forget_on_recovery(lambda shard: shard.units.heads), "decisions differ|repeated with other"),
         (forget_on_recovery(lambda shard: shard.windows.rows["segment"]), "in segment|tallies|other arms"),
@@ -225,7 +225,7 @@ def have_shards_overlook(**setting):
             reverse_the_writes_of(learn_stage.LearnStage),
             "first epoch|no epoch before it|missed an epoch|behind the shards",
         ),
-        (keep_one_event_of_a_record, "decisions differ|tallies of|results for"),
+        (keep_one_event_of_a_record, "decisions differ|tallies of|results for|sighted sums"),
         (trust_a_table_that_is_behind, "a valid event was refused|a row was lost|wrong arrival"),
         (count_an_earlier_runs_tallies, "results for|results so far|other arms or metrics"),
         (have_shards_overlook(traffic=1), "decisions differ"),

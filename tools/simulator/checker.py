@@ -53,7 +53,8 @@ def _check_inputs(cluster, expected, table, deleted):
             for offset, entry in enumerate(entries):
                 place, wanted = (topic.id, number, offset), entry.state == "committed" and offset >= first
                 due = wanted and not topic.deleted
-                if entry.events and may_be_refused(entry, deleted) and (*place, entry.value) in letters:
+                is_excused = may_be_refused(entry, deleted) or (*place, entry.value) in cluster.misled_letters
+                if entry.events and is_excused and (*place, entry.value) in letters:
                     expected.cases["refused for a deleted experiment"] += 1
                     refused.add((*place, entry.value))
                     continue

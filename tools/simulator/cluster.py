@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from stream_app.engine.log.rows import SOURCES_KEY
+from stream_app.engine.policy_table import PolicyTable
 
 START_MS = 1_767_225_600_000
 # Every time is a multiple of this, so that events often fall exactly on a boundary.
@@ -79,6 +80,8 @@ class Cluster:
     pacers: dict = field(default_factory=dict)  # by worker
     decided_ms: dict = field(default_factory=dict)  # by decision: when it was first published
     source_published_ms: int | None = None
+    _uncompacted: PolicyTable = field(default_factory=PolicyTable)
+    misled_letters: set = field(default_factory=set)  # written while a zombie's row passed for the newest
 
     def create_topic(self, name, partitions, stamped_by_broker):
         if name in self.inputs:
@@ -115,6 +118,17 @@ class Cluster:
         for offset, row in rows:
             table.follow(offset, *row)
         return table
+
+    def zombies_rows(self, table):
+        """Of experiments. A new table has them after compaction, until learn writes the newer ones again."""
+        whole = self._uncompacted
+        for offset, row in enumerate(self.policies[whole.next_offset :], whole.next_offset):
+            whole.follow(offset, *row)
+        return {
+            name: row
+            for name in whole.experiments
+            if (row := table.rows[name]).position < whole.rows[name].position
+        }
 
     def _hand_over(self, rng, log, batch):
         """The writer may be in the worker that owns the shard."""

@@ -51,6 +51,7 @@ def _letter(cluster, writes, letter):
 def route(cluster, rng, worker, workers, published):
     pacer = cluster.pacers.setdefault(worker, Pacer(len(cluster.shard_logs)))
     table = cluster.follow(PolicyTable())
+    outdated = cluster.zombies_rows(table)
     while cluster.follow(table).checkpoint.position < 0:
         yield IDLE
     shards, topics = len(cluster.shard_logs), dict(cluster.inputs)
@@ -67,12 +68,12 @@ def route(cluster, rng, worker, workers, published):
     try:
         yield from carry_out(cluster, rng, stage.start(facts, retained, cluster.committed))
         while True:
-            yield from _route_step(cluster, rng, stage, table, topics)
+            yield from _route_step(cluster, rng, stage, table, topics, outdated)
     except UnavailableError:
         return
 
 
-def _route_step(cluster, rng, stage, table, topics):
+def _route_step(cluster, rng, stage, table, topics, outdated):
     if cluster.healthy or rng.random() < 0.3:
         cluster.follow(table)
     positions = stage.positions()
@@ -87,6 +88,8 @@ def _route_step(cluster, rng, stage, table, topics):
         survey = yield from _survey(cluster, rng, stage)
         cluster.follow(table)
         cluster.cases["route waited for the table"] += 1
+    if any(table.rows[name] is row for name, row in outdated.items()):
+        cluster.misled_letters |= {_letter(cluster, writes, each) for each in writes.rounds[0].dead_letters}
     yield from carry_out(cluster, rng, writes)
     if stage.positions() == positions:
         yield IDLE

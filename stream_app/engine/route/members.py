@@ -55,15 +55,18 @@ class MemberFinder:
 
     def find(self, objects: Spans) -> Members:
         text, count = objects.text, len(objects)
-        found, noted, notes = np.zeros((len(self._keys), count, 2), np.int64), 4 * count, None
-        while notes is None or noted > len(notes):
-            notes = np.empty((noted, 5), np.int64)
-            present, noted = scanning.find_members(
-                text, objects.bounds, *self._asked, found, notes, self._lists_others
+        found, broken = np.zeros((len(self._keys), count, 2), np.int64), np.empty(count, bool)
+        listed, others = 2 * count, None
+        while others is None or listed > others.shape[1]:
+            others = np.empty((3, listed, 2), np.int64)
+            present, listed, any_is_broken = scanning.find_members(
+                text, objects.bounds, *self._asked, found, others, self._lists_others, broken
             )
-        members = Members(count, {}, [])
-        if noted:
-            present |= self._follow(text, notes[:noted], found, members)
+        members = Members(count, {}, broken.nonzero()[0].tolist() if any_is_broken else [])
+        if listed:
+            keys = Coded.of(Spans(text, others[0, :listed])).map(value_of)
+            members.others = Others(others[2, :listed, 0], keys, Spans(text, others[1, :listed]))
+            present |= self._take_escaped(members.others, found)
         for number, bit in enumerate(self._bits):
             if present & bit:
                 members.columns[self._keys[number]] = Spans(text, found[number])
@@ -72,17 +75,14 @@ class MemberFinder:
     def problems(self, records: Spans, members: Members) -> list[Problem]:
         return [self._problem(row, records[row]) for row in members.broken]
 
-    def _follow(self, text: bytes, notes: Integers, found: Integers, members: Members) -> int:
-        """Returns the wanted keys that were spelt with escapes."""
-        is_broken = notes[:, 2] == 0
-        members.broken, notes, present = notes[is_broken, 0].tolist(), notes[~is_broken], 0
-        keys = Coded.of(Spans(text, notes[:, 1:3].copy())).map(value_of)
-        members.others = Others(notes[:, 0], keys, Spans(text, notes[:, 3:].copy()))
-        for code, key in enumerate(keys.values):
+    def _take_escaped(self, others: Others, found: Integers) -> int:
+        """Moves to `found` the wanted members whose keys were spelt with escapes, and returns those keys."""
+        present = 0
+        for code, key in enumerate(others.keys.values):
             if key in self._keys:
-                number, own = self._keys.index(key), notes[keys.codes == code]
-                for edge in (0, 1):  # of two members with one key, the later counts
-                    np.maximum.at(found[number, :, edge], own[:, 0], own[:, 3 + edge])
+                number, own = self._keys.index(key), others.keys.codes == code
+                # Of two members with one key, the later counts.
+                np.maximum.at(found[number], others.rows[own], others.values.bounds[own])
                 present |= self._bits[number]
         return present
 

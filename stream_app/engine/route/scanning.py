@@ -6,6 +6,7 @@ A parser that makes Python objects takes longer for that than all the rest of a 
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stream_app.engine.compiled import allow_in_compiled, compiled_unchecked, inlined_unchecked
 from stream_app.engine.instructions import VECTOR_BYTES, are_equal, first_special, pointer_to
@@ -47,20 +48,21 @@ def find_members(
     joined_keys: bytes,
     key_lengths: bytes,
     found: Integers,
-    notes: Integers,
-    notes_all: bool,
-) -> tuple[int, int]:
-    """Puts each value's bounds into `found`, by key and row. Returns the keys found and the notes made.
+    others: Integers,
+    lists_all: bool,
+    broken: NDArray[np.bool_],
+) -> tuple[int, int, bool]:
+    """Puts each value's bounds into `found`, by key and row, and flags the rows that are no valid object.
 
-    A note is a row and the bounds of a key and of its value. There is one for each key with an escape, or
-    with `notes_all` for each that is not wanted; and one with no bounds for a row that is no valid object.
-    Those that do not fit are only counted.
+    `others` gets the key's bounds, the value's and the row of each member whose key has an escape, or with
+    `lists_all` of each that is not wanted. Those that do not fit are only counted.
+    Returns the keys that it found, as bits; that count; and whether it flagged a row.
     """
     text, size, keys = pointer_to(buffer), len(buffer), pointer_to(joined_keys)
     key_bounds, open_brackets = bounds_of(joined_keys, key_lengths), np.empty(MAX_DEPTH, np.uint8)
-    stack, present, noted = pointer_to(open_brackets), 0, 0
+    stack, present, listed, any_is_broken = pointer_to(open_brackets), 0, 0, False
     for row in range(len(objects)):
-        start, stop, noted_before = objects[row, 0], objects[row, 1], noted
+        start, stop, listed_before = objects[row, 0], objects[row, 1], listed
         at = _after_spaces(text, after_framing(text, start, stop), stop)
         at = _after(_OBJECT, text, at, stop) if stop - start <= max_bytes else BROKEN
         has_more = _byte(text, at, stop) != _OBJECT_END
@@ -81,20 +83,20 @@ def find_members(
             if number >= 0:
                 found[number, row, 0], found[number, row, 1] = value_start, value_stop
                 present |= 1 << min(number, LAST_BIT)
-            elif notes_all or is_escaped:
-                if noted < len(notes):
-                    notes[noted] = row, key_start, key_stop, value_start, value_stop
-                noted += 1
+            elif lists_all or is_escaped:
+                if listed < others.shape[1]:
+                    others[0, listed, 0], others[0, listed, 1] = key_start, key_stop
+                    others[1, listed, 0], others[1, listed, 1] = value_start, value_stop
+                    others[2, listed, 0] = row
+                listed += 1
             at = _after_spaces(text, value_stop, stop)
             has_more = _byte(text, at, stop) == _COMMA
             if has_more:
                 at = _after_spaces(text, at + 1, stop)
-        if _after(_OBJECT_END, text, at, stop) != stop:
-            found[:, row] = 0
-            if noted_before < len(notes):
-                notes[noted_before] = row, 0, 0, 0, 0
-            noted = noted_before + 1
-    return present, noted
+        broken[row] = _after(_OBJECT_END, text, at, stop) != stop
+        if broken[row]:
+            found[:, row], listed, any_is_broken = 0, listed_before, True
+    return present, listed, any_is_broken
 
 
 @inlined_unchecked

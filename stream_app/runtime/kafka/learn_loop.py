@@ -27,11 +27,13 @@ FLUSH_TIMEOUT_S = 2.0
 SLICE_S = 0.1
 # Ticks are spaced so that the rows which each one writes at once leave most of the budget to the others.
 PROMPT_BYTES_A_SECOND = 2_500
+# Unlike an embedded worker's, these ticks carry no watermark, so costly ones can be rarer.
+MAX_COSTLY_TICK_S = 5.0
 
 
 def tick_interval_s(last_cost_s: float, prompt_bytes: int) -> float:
     by_bytes_s = min(prompt_bytes / PROMPT_BYTES_A_SECOND, pacing.MAX_TICK_S)
-    return max(pacing.tick_interval_s(last_cost_s), by_bytes_s)
+    return max(pacing.tick_interval_s(last_cost_s, MAX_COSTLY_TICK_S), by_bytes_s)
 
 
 class LearnLoop(Loop):

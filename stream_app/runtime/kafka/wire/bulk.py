@@ -26,8 +26,8 @@ from stream_app.runtime.kafka.wire.batches import (
 )
 from stream_app.runtime.kafka.wire.records import MAX_FRAMING_BYTES, frame_record, pack_headers, read_record
 
-# Few enough that a chunk stays in the processor's cache from decoding to hashing.
-CHUNK_RECORDS = 2_000
+# Enough to share the cost of a chunk where few records match, and few enough for the processor's cache.
+CHUNK_RECORDS = 8_000
 # The only headers of an outcome that a worker took over HTTP.
 BY_HTTP = [("armstream.via", b"http")]
 _PACKED_BY_HTTP = np.frombuffer(pack_headers(BY_HTTP), np.uint8)
