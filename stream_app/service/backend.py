@@ -40,7 +40,7 @@ class Backend(Protocol):
         """Return once it has taken effect, or raise its refusal. `refresh` comes first."""
 
     async def assign(self, exposures: Sequence[bytes]) -> Sequence[bytes | None]:
-        """A decision for each valid exposure, or None where its shard did not answer in time."""
+        """A decision for each, or None where its shard did not answer in time. A bad one fails them all."""
 
     async def record(self, outcomes: Sequence[bytes]) -> None:
         """Return once these valid outcomes are durable."""

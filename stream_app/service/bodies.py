@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import zlib
+from contextlib import nullcontext
 
 import msgspec
 import numpy as np
@@ -66,7 +67,8 @@ async def body_of(request: web.Request) -> bytes:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise _too_large()
     try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
+        # Most bodies come with their headers, and need no timer.
+        async with nullcontext() if request.content.is_eof() else asyncio.timeout(BODY_TIMEOUT_S):
             body = await _arrivals.read(request)
     except TimeoutError:
         raise RequestError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s") from None

@@ -3,11 +3,15 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
 
 from stream_app.engine.route.admission import may_be_outdated
 from stream_app.engine.route.decoded import DecodedExposures, DecodedOutcomes
 from stream_app.engine.route.decoding import decode_exposures, decode_outcomes
+from stream_app.engine.route.json_values import DECODE_ERRORS
 from stream_app.engine.route.mapping import Mapped, Mappers
 from stream_app.engine.route.unlogged import have_all_ended, unlogged_decisions
 from stream_app.errors import UnavailableError
@@ -24,10 +28,19 @@ NOT_READY = "the worker is starting, rebalancing, stalled or stopping; retry sho
 D = TypeVar("D", DecodedExposures, DecodedOutcomes, Mapped)
 
 
+class _Named(msgspec.Struct):
+    experiment: str
+
+
+_read_named = msgspec.json.Decoder(_Named).decode
+
+
 class Intake:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._exposures = Batcher(backend.assign, backend.call_spacing_s)
+        # The backend checks a whole batch at once, which costs no more than checking one request.
+        self._unchecked = Batcher(backend.assign, backend.call_spacing_s)
         self._outcomes = Batcher(backend.record, backend.call_spacing_s)
         self._mappers = Mappers()
         self._patience = Patience()
@@ -51,6 +64,9 @@ class Intake:
         def decode() -> DecodedExposures:
             return decode_exposures(exposures, backend.table.experiments)
 
+        if backend.ready and self._starts_with_a_live_one(exposures):
+            with suppress(BadEventError):  # perhaps of another request in the batch, none of which was kept
+                return await self._decide(exposures, self._unchecked)
         if backend.ready:
             if not have_all_ended(await self._checked(decode)):
                 return await self._decide(exposures)
@@ -98,8 +114,15 @@ class Intake:
         refuse_any(decoded.problems)
         return decoded
 
-    async def _decide(self, exposures: Sequence[bytes]) -> list[bytes]:
-        batch, place = await self._exposures.submit(exposures)
+    def _starts_with_a_live_one(self, exposures: Sequence[bytes]) -> bool:
+        try:
+            row = self._backend.table.experiments[_read_named(exposures[0]).experiment]
+        except (LookupError, *DECODE_ERRORS):
+            return False
+        return row.state not in FINAL_STATES
+
+    async def _decide(self, exposures: Sequence[bytes], batcher: Batcher[Any] | None = None) -> list[bytes]:
+        batch, place = await (batcher or self._exposures).submit(exposures)
         decisions = [decision for decision in batch[place] if decision is not None]
         if len(decisions) < len(exposures):
             raise UnavailableError("a unit's shard did not answer in time; a retry is safe")

@@ -21,16 +21,24 @@ def wait_for_decisions(program: Program, broker: str, count: int, prefix: str = 
         program.wait_for("decisions", lambda: sum(consumer.end_offsets(partitions).values()) >= count)
 
 
-def close_windows(running: Running, broker: str, sent: Sequence[Backlog], prefix: str = PREFIX) -> None:
-    """From when the last event was sent, until every decision is out and the totals hold every unit."""
+def close_windows(running: Running, broker: str, sent: Sequence[Backlog], prefix: str = PREFIX) -> float:
+    """From when the last event was sent, until the totals hold every unit.
+
+    Returns when the last decision was out, but for those of the ticks.
+    """
     units = sum(len(each.units) for each in sent)
+    decisions = sum(len(each.exposures.unit) for each in sent)
+    of_ticks = sum(tick.stream == "exposures" for tick in sent[-1].ticks)
     ticks = threading.Timer(TICK_DELAY_S, load, (broker, prefix, sent[-1].ticks))
     ticks.start()
     try:
-        wait_for_decisions(running.program, broker, sum(len(each.exposures.unit) for each in sent), prefix)
+        wait_for_decisions(running.program, broker, decisions - of_ticks, prefix)
+        decided_at_s = time.monotonic()
+        wait_for_decisions(running.program, broker, decisions, prefix)
         running.program.wait_for("windows to close", lambda: bool(running.totals()[..., 0].sum() >= units))
     finally:
         ticks.cancel()
+    return decided_at_s
 
 
 def drain(
@@ -58,7 +66,11 @@ def drain_calls(running: Running, broker: str, calls: Calls, batches: list[Batch
 
 
 def _time(
-    program: Program, events: int, fill: Callable[[], None], finish: Callable[[], None], counts_trailing: bool
+    program: Program,
+    events: int,
+    fill: Callable[[], None],
+    finish: Callable[[], float | None],
+    counts_trailing: bool,
 ) -> dict[str, float]:
     meter, load_start = program.meter, time.monotonic()
     with meter.frozen():
@@ -68,7 +80,7 @@ def _time(
             meter.compiler_seconds(),
             time.monotonic(),
         )
-    finish()
+    decided_at_s = finish()
     cpu_end, compiler_end, wall_end = meter.cpu_seconds(), meter.compiler_seconds(), time.monotonic()
     meter.wait_until_quiet(at_least_s=COMMIT_INTERVAL_S)
     trailing_s = meter.cpu_seconds() - cpu_end
@@ -77,6 +89,7 @@ def _time(
     return {
         "events_per_cpu_second": round(events / (cpu_end - cpu_start)),
         "events_per_wall_second": round(events / (wall_end - wall_start)),
+        "events_per_second_until_decided": round(events / ((decided_at_s or wall_end) - wall_start)),
         "peak_memory_mb": round(meter.peak_memory_bytes / 1e6),
         "events": events,
         "cpu_seconds": round(cpu_end - cpu_start, 2),

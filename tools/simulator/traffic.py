@@ -37,7 +37,7 @@ TRAITS = {
 class Traffic:
     def __init__(self, cluster, rng):
         self.cluster, self.rng = cluster, rng
-        self._units, self._outcomes, self._shown = [0], [], {}
+        self._units, self._outcomes, self._shown, self._exposed = [0], [], {}, []
         self._return_rate = rng.choice([0, 0.2, 0.5])  # of external units, so that their exposures cross
         self.operator = Operator(cluster, rng, self._unit)
 
@@ -51,6 +51,9 @@ class Traffic:
         event = {"experiment": rng.choice(self._names()), "unit": self._unit()}
         if self._shown and rng.random() < self._return_rate:
             event["experiment"], event["unit"] = self._lately_shown()
+        elif self._exposed and rng.random() < 0.15:  # it meets whatever has been done to its experiment since
+            event["experiment"], event["unit"] = rng.choice(self._exposed[-150:])
+        self._exposed.append((event["experiment"], event["unit"]))
         if rng.random() < 0.9:
             traits = {name: rng.choice(values) for name, values in TRAITS.items() if rng.random() < 0.8}
             event["attributes"] = traits | (rng.choice(ATTRIBUTES) if rng.random() < 0.2 else {})

@@ -1,5 +1,7 @@
 """The per-row work of assign. Each loop takes rows one at a time, so no result depends on batching."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,7 +30,7 @@ from stream_app.engine.texts import Integers
 
 @inlined
 def _answer(
-    exposure: tuple[np.uint64, int, int, int, bool],
+    exposure: tuple[np.uint64, Any, Any, Any, bool],
     slot: int,
     overrides: tuple[Rows, Rows],
     experiments: Rows,
@@ -36,7 +38,7 @@ def _answer(
     units: Rows,
     heads: Heads,
 ) -> tuple[int, int]:
-    """Its epoch arm and reason. An external experiment's arm is `given`, plus 1."""
+    """Its epoch arm and reason. `given` is 0, or an external experiment's arm plus 1."""
     (key, ticket, given, segment, is_excluded), experiment = exposure, experiments[slot]
     first_arm, reason = np.int64(experiment["first_arm"]), np.int64(experiment["reason"])
     epoch_arm = first_arm + (given - 1 if given else np.int64(experiment["fixed_arm"][segment]))
@@ -143,7 +145,7 @@ def enrol(
             if not given:
                 drawn_ms = min(drawn_ms, arrivals[number])
             elif row["ticket"]:
-                chance = np.int64(row["ticket"])
+                chance = int(np.int64(row["ticket"]))
                 epoch_arm, epoch_arm_count = variation(epoch_arms, epoch_arm_count, epoch_arm, chance, 0)
             bucket = row["key"] & mask
             experiment["drawn"] = 1

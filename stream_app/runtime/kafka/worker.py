@@ -43,7 +43,7 @@ UNREADY_WARNING_S = 30.0
 
 
 class KafkaWorker:
-    call_spacing_s = 0.005
+    call_spacing_s = 0.008
 
     def __init__(
         self,
