@@ -189,6 +189,6 @@ def account_for(seed, archive, explained_a_reason=EXPLAINED_A_REASON):
 
 
 def test_every_decision_of_an_operated_run_with_faults_is_accounted_for(tmp_path):
-    seen = sum((account_for(seed, tmp_path / str(seed)) for seed in (0, 1, 2)), Counter())
+    seen = sum((account_for(seed, tmp_path / str(seed)) for seed in (0, 1, 2, 23)), Counter())
     assert seen.keys() >= {"new", "sticky", "paused", "stopped", "shipped", "a later run"}
     assert seen.keys() >= {"disabled", "override", "excluded"}

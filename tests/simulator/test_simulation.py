@@ -70,7 +70,7 @@ EXERCISED = {
 
 
 def test_results_are_exact_whatever_fails():
-    totals = sum(map(run_seed, range(60)), Counter())
+    totals = sum(map(run_seed, [*range(60), 82]), Counter())
     assert totals.keys() == EXERCISED
 
 
