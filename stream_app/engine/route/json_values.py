@@ -19,6 +19,7 @@ DECODE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 _EXACT_DIGITS = 15
 _POWERS_OF_TEN = 10.0 ** np.arange(_EXACT_DIGITS + 1)
 _QUOTE, _BACKSLASH, _MINUS, _POINT, _ZERO, _NINE, _NULL_START, _DELETE = b'"\\-.09n\x7f'
+_ARRAY, _COMMA, _ARRAY_END = b"[,]"
 _decode = msgspec.json.Decoder().decode
 
 Floats = NDArray[np.float64]
@@ -40,15 +41,14 @@ def value_of(text: bytes, absent: object = None) -> Any:
 
 
 def values_of(column: Spans, absent: object = None) -> list[Any]:
-    texts = column.split()
+    array, absent_rows = _as_array(column.text, column.bounds)
     try:
-        values: list[Any] = _decode(b"[%b]" % b",".join(filter(None, texts)))
+        values: list[Any] = _decode(array.data)
     except DECODE_ERRORS:
-        return [value_of(text, absent) for text in texts]
-    if len(values) == len(texts):
-        return values
-    given = iter(values)
-    return [next(given) if text else absent for text in texts]
+        return [value_of(text, absent) for text in column.split()]
+    for row in absent_rows.tolist():
+        values[row] = absent
+    return values
 
 
 def first_bytes(column: Spans) -> Bytes:
@@ -72,6 +72,23 @@ def decimals(column: Spans, low: float, high: float) -> tuple[Floats, list[int]]
     numbers = np.empty(len(column))
     any_is_left = _decimals(column.text, column.bounds, float(low), float(high), numbers)
     return numbers, np.isinf(numbers).nonzero()[0].tolist() if any_is_left else []
+
+
+@compiled_unchecked
+def _as_array(buffer: bytes, bounds: Integers) -> tuple[Bytes, Integers]:
+    """The values as one JSON array; and the rows that have none, for each of which it has a zero."""
+    text, room = np.frombuffer(buffer, np.uint8), 2
+    for row in range(len(bounds)):
+        room += bounds[row, 1] - bounds[row, 0] + 2
+    out, absent, at, count = np.empty(room, np.uint8), np.empty(len(bounds), np.int64), 1, 0
+    for row in range(len(bounds)):
+        if bounds[row, 0] == bounds[row, 1]:
+            out[at], absent[count], at, count = _ZERO, row, at + 1, count + 1
+        at = copy_bytes(out, at, text, bounds[row, 0], bounds[row, 1])
+        out[at], at = _COMMA, at + 1
+    end = max(at - 1, 1)
+    out[0], out[end] = _ARRAY, _ARRAY_END
+    return out[: end + 1], absent[:count]
 
 
 @compiled_unchecked

@@ -2,44 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache, reduce
+from itertools import chain
+from operator import attrgetter, or_
+from typing import Any
 
-import msgspec
 import numpy as np
 from msgspec import UNSET
+from msgspec.structs import asdict, astuple
 
 from stream_app.engine.route.admission import Experiments
 from stream_app.engine.route.coded import Coded
 from stream_app.engine.route.decoded import DecodedExposures, DecodedOutcomes
 from stream_app.engine.route.decoding import D, decode_exposures, decode_outcomes
+from stream_app.engine.route.drafting import Columns, Draft, Drafter, without_repeats
 from stream_app.engine.route.fields import why_unreadable
-from stream_app.engine.route.forms import FormError, read_id, unwrapped
+from stream_app.engine.route.forms import read_id
 from stream_app.engine.route.json_values import Unreadable
 from stream_app.engine.route.members import MemberFinder, Members
 from stream_app.engine.route.paths import PathReader
 from stream_app.engine.route.spans import Records, Spans
 from stream_app.engine.route.times import NO_ZONE
-from stream_app.engine.uuids import folded
 from stream_app.model.events import UNIX_EPOCH, Problem
-from stream_app.model.placeholders import is_placeholder
 from stream_app.model.reasons import Fault
-from stream_app.model.sources import ExposureRule, OutcomeRule, Scalar, Source, rule_name
+from stream_app.model.sources import Scalar, Source, rule_name
 from stream_app.model.zones import zone_named
 
-Fields = dict[str | None, Any]  # one record's values, by path; UNSET where it has none
-
-
-class Draft(NamedTuple):
-    """An event that is not checked yet."""
-
-    record: int
-    rule: int  # an index into the source's rules
-    unit_path: str
-    event: dict[str, Any]
+_record_of = attrgetter("record")
 
 
 @dataclass(slots=True)
@@ -48,30 +39,24 @@ class Mapped:
 
     exposures: DecodedExposures
     outcomes: DecodedOutcomes
-    drafts: list[Draft]  # of the same events
+    drafts: list[Draft]  # of the same events, the exposures first
     problems: list[Problem]
     matched: int
     skipped: int
 
-    def drafts_as_read(self) -> list[Draft]:
-        """With each field as it was read, so that they mean the same without their source."""
-        exposures, outcomes = _fields_read(self.exposures), _fields_read(self.outcomes)
-        drafts = []
-        for draft in self.drafts:
-            read = next(outcomes if "metric" in draft.event else exposures)
-            event = {name: read[name] for name in draft.event}
+    def events_as_read(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each with its record, and its fields as they were read, which mean the same without the source."""
+        readings = chain(_fields_read(self.exposures), _fields_read(self.outcomes))
+        for draft, read in zip(self.drafts, readings, strict=True):
+            sent = {name: value for name, value in asdict(draft.event).items() if value is not UNSET}
+            event = {name: read[name] for name in sent}
             # A number is the same id as its digits, and is shown as it was sent.
-            event |= {name: read_id(draft.event[name]) for name in ("unit", "id") if event.get(name)}
-            drafts.append(draft._replace(event=event))
-        return drafts
+            event |= {name: read_id(sent[name]) for name in ("unit", "id") if event.get(name)}
+            yield draft.record, event
 
     def counts(self, source: str) -> dict[tuple[str, ...], int]:
         by_fate = {"matched": self.matched, "skipped": self.skipped, "refused": len(self.problems)}
         return {("source_records", source, fate): count for fate, count in by_fate.items()}
-
-
-class _LackingError(Exception):
-    pass
 
 
 class Mapper:
@@ -89,9 +74,8 @@ class Mapper:
                 self._allowing[path][value] |= 1 << number
         self._where, self._values = PathReader(where), PathReader(source.value_paths(), UNSET)
         self._finder = MemberFinder([*self._where.first_keys, *self._values.first_keys])
-        self._paths = list(map(self._paths_of, self._rules))
+        self._drafters = [Drafter(source, number) for number in range(len(self._rules))]
         self._zone = zone_named(source.zone) if source.zone else None
-        self._first_value = {rule.metric: rule.value for rule in reversed(source.outcomes)}
 
     def map(self, records: Records, experiments: Experiments | None) -> Mapped:
         """With `experiments` None, an exposure may be of any."""
@@ -99,25 +83,17 @@ class Mapper:
         if not places:
             return Mapped(*_nothing(), [], problems, 0, len(records) - len(problems))
         columns = self._values.values(members.take(places))
-        unreadable = _unreadable(columns, places)
-        problems += unreadable.values()
-        drafts: list[Draft] = []
-        for place, rules, values in zip(places, hits, zip(*columns.values(), strict=True), strict=True):
-            if place in unreadable:
-                continue
-            try:
-                drafts += list(self._drafts(place, rules, dict(zip(columns, values, strict=True))))
-            except _LackingError as lacking:
-                rule, path = lacking.args
-                problems.append(self._problem(place, "invalid", rule, path, "this field is missing"))
+        refused = _unreadable(columns, places)
+        drafts = self._draft(places, hits, columns, refused)
         exposures, outcomes, invalid = self._decode(drafts, experiments)
         if invalid:
-            problems += invalid.values()
-            drafts = [draft for draft in drafts if draft.record not in invalid]
+            drafts = [_of_others(some, invalid) for some in drafts]
             exposures, outcomes, _ = self._decode(drafts, experiments)
-        matched = len({draft.record for draft in drafts})
+        problems += [*refused.values(), *invalid.values()]
         problems.sort(key=lambda problem: problem.index)
-        return Mapped(exposures, outcomes, drafts, problems, matched, len(records) - matched - len(problems))
+        matched = len(places) - len(refused) - len(invalid)
+        skipped = len(records) - matched - len(problems)
+        return Mapped(exposures, outcomes, [*chain(*drafts)], problems, matched, skipped)
 
     def matching(self, records: Spans) -> list[int]:
         """The places of the records that match a rule. They need hold only the paths in `where`."""
@@ -156,52 +132,27 @@ class Mapper:
         rules = [hits.values[code] for code in hits.codes.take(places).tolist()] if places else []
         return members, places, rules, [problems[place] for place in sorted(problems)]
 
-    def _drafts(self, record: int, hits: int, fields: Fields) -> Iterator[Draft]:
-        seen = set()
-        for number in _numbers_in(hits):
-            rule = self._rules[number]
-            if not (units := _units(rule.unit, fields)):
-                raise _LackingError(number, " or ".join(rule.unit))
-            event = {}
-            for name, path in self._paths[number].items():
-                value = event[name] = fields[path]
-                # A null value is judged as any outcome's is. A missing one may be a misspelt path.
-                if value is UNSET or (value is None and name != "value"):
-                    raise _LackingError(number, path)
-                if name in ("experiment", "arm") and unwrapped(value) == "":  # it would pass for not given
-                    raise _LackingError(number, path)
-            if rule.experiment_name is not None:
-                event["experiment"] = rule.experiment_name
-            identity: tuple[Any, ...] = (str(event.get("experiment")),)
-            if isinstance(rule, ExposureRule):
-                if rule.attributes:
-                    event["attributes"] = {
-                        name: unwrapped(fields[path])
-                        for name, path in rule.attributes.items()
-                        if fields[path] not in (None, UNSET)
-                    }
-            else:
-                event["metric"], identity = rule.metric, (*identity, rule.metric, rule.value)
-                if "id" in event and rule.value != self._first_value[rule.metric]:
-                    event["id"] = _id_of_value(event["id"], rule.value)
-            for unit, path in units.items():
-                # Two spellings of one UUID are one unit. Most records give one event, and need no folding.
-                is_alone = len(units) == 1 == hits.bit_count()
-                if (key := (unit if is_alone else folded(unit.encode()), *identity)) not in seen:
-                    seen.add(key)
-                    yield Draft(record, number, path, {"unit": fields[path], **event})
+    def _draft(
+        self, places: list[int], hits: list[int], columns: Columns, refused: dict[int, Problem]
+    ) -> list[list[Draft]]:
+        """The exposures and the outcomes, by record. A record that lacks a field is added to `refused`."""
 
-    def _paths_of(self, rule: ExposureRule | OutcomeRule) -> dict[str, str]:
-        """By the field of the event that each fills."""
-        if isinstance(rule, ExposureRule):
-            paths = {"arm": rule.arm, "propensity": rule.propensity}
-        else:
-            paths = {"value": rule.value, "id": self.source.id}
-        paths |= {"experiment": rule.experiment, "ts": self.source.ts}
-        return {name: path for name, path in paths.items() if path is not None}
+        def lacking(record: int, rule: int, path: str) -> None:
+            refused.setdefault(record, self._problem(record, "invalid", rule, path, "this field is missing"))
+
+        kinds: list[list[Draft]] = [[], []]
+        numbers = _numbers_in(reduce(or_, set(hits)))
+        for number in numbers:
+            drafter, matches = self._drafters[number], list(map((1 << number).__and__, hits))
+            kinds[drafter.measure is not None] += drafter.drafts(places, columns, matches, lacking)
+        kinds = [sorted(_of_others(drafts, refused), key=_record_of) for drafts in kinds]
+        measures = [self._drafters[number].measure for number in numbers for _ in self._rules[number].unit]
+        if len(set(measures)) == len(measures):
+            return kinds
+        return [without_repeats(drafts, self._drafters) for drafts in kinds]
 
     def _decode(
-        self, drafts: list[Draft], experiments: Experiments | None
+        self, drafts: list[list[Draft]], experiments: Experiments | None
     ) -> tuple[DecodedExposures, DecodedOutcomes, dict[int, Problem]]:
         """The last is the first problem of each record that has any."""
         invalid: dict[int, Problem] = {}
@@ -209,15 +160,14 @@ class Mapper:
         def decoded(some: list[Draft], decode: Callable[..., D]) -> D:
             events = decode(Spans.encoding([draft.event for draft in some]), experiments, self._zone)
             for problem in events.problems:
-                record, rule, unit_path, _ = some[problem.index]
-                path = {"unit": unit_path, **self._paths[rule]}.get(problem.field or "")
+                record, rule, unit_path, _ = astuple(some[problem.index])
+                path = {"unit": unit_path, **self._drafters[rule].paths}.get(problem.field or "")
                 invalid.setdefault(record, self._problem(record, problem.reason, rule, path, problem.cause))
             events.indices = np.array([draft.record for draft in some], np.intp)[events.indices]
             events.number_within_records()
             return events
 
-        exposures = [draft for draft in drafts if "metric" not in draft.event]
-        outcomes = [draft for draft in drafts if "metric" in draft.event]
+        exposures, outcomes = drafts
         return (
             decoded(exposures, decode_exposures) if exposures else _nothing()[0],
             decoded(outcomes, decode_outcomes) if outcomes else _nothing()[1],
@@ -232,34 +182,13 @@ class Mapper:
         )
 
 
-def _units(paths: tuple[str, ...], fields: Fields) -> dict[str, str]:
-    """The path of each different id. A placeholder is kept only if there is no id, to be refused by name."""
-    ids: dict[str, str] = {}
-    for path in paths:
-        value = fields[path]
-        if type(value) is not str:
-            if value is None or value is UNSET:
-                continue
-            with suppress(FormError):
-                value = read_id(value)
-        if value is not None and value != "":
-            ids.setdefault(str(value), path)
-    if len(ids) > 1:
-        return {text: path for text, path in ids.items() if not is_placeholder(text)} or ids
-    return ids
-
-
-def _id_of_value(id_: Any, path: str | None) -> Any:
-    """Without its path, a record's second value would pass for a repeat of its first."""
-    with suppress(FormError):
-        if not is_placeholder(text := str(read_id(id_))):
-            return f"{text}#{path}"
-    return id_
+def _of_others(drafts: list[Draft], refused: dict[int, Problem]) -> list[Draft]:
+    return [draft for draft in drafts if draft.record not in refused] if refused else drafts
 
 
 def _fields_read(decoded: DecodedExposures | DecodedOutcomes) -> Iterator[dict[str, Any]]:
     for event, ts_ms in zip(decoded.events, decoded.ts_ms.tolist(), strict=True):
-        fields = msgspec.structs.asdict(event)
+        fields = asdict(event)
         if fields["ts"] is not None:
             moment = UNIX_EPOCH + timedelta(milliseconds=int(ts_ms))
             fields["ts"] = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -35,10 +35,10 @@ def preview(source: Source, experiments: list[ExperimentConfig], sample: bytes) 
     texts = [record for _, record in found]
     mapped = mapper.map(texts, {config.name: ExperimentRow.new(config, 0) for config in experiments} or None)
     records = [PreviewedRecord(line) for line, _ in found]
-    for draft in mapped.drafts_as_read():
-        record = records[draft.record]
+    for place, event in mapped.events_as_read():
+        record = records[place]
         record.fate = "matched"
-        (record.outcomes if "metric" in draft.event else record.exposures).append(draft.event)
+        (record.outcomes if "metric" in event else record.exposures).append(event)
     for problem in mapped.problems:
         records[problem.index].fate, records[problem.index].error = "refused", problem.describe()
     silent = sorted(set(range(len(source.rules))) - {draft.rule for draft in mapped.drafts})

@@ -132,8 +132,8 @@ def _corrected(
                 else f"it matches no rule of source {source.name!r}"
             )
         events = [
-            (topics.outcomes if "metric" in d.event else topics.exposures, msgspec.json.encode(d.event))
-            for d in mapped.drafts_as_read()
+            (topics.outcomes if "metric" in event else topics.exposures, msgspec.json.encode(event))
+            for _, event in mapped.events_as_read()
         ]
     id_ = "dead-letter:" + ":".join(map(str, msgspec.structs.astuple(origin)))
     return [

@@ -57,7 +57,8 @@ class Transcoder:
         places = np.array([each.place for each in opened], np.intp)
         for events in filter(len, (mapped.exposures, mapped.outcomes)):
             events.indices = places[events.indices]
-        mapped.drafts = [draft._replace(record=opened[draft.record].place) for draft in mapped.drafts]
+        for draft in mapped.drafts:
+            draft.record = opened[draft.record].place
         problems += [
             msgspec.structs.replace(each, index=opened[each.index].place) for each in mapped.problems
         ]
