@@ -84,6 +84,8 @@ class Mapper:
             return Mapped(*_nothing(), [], problems, 0, len(records) - len(problems))
         columns = self._values.values(members.take(places))
         refused = _unreadable(columns, places)
+        if refused:
+            hits = [0 if place in refused else rules for place, rules in zip(places, hits, strict=True)]
         drafts = self._draft(places, hits, columns, refused)
         exposures, outcomes, invalid = self._decode(drafts, experiments)
         if invalid:
