@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -142,3 +145,20 @@ def test_coded_columns_keep_each_rows_values_and_no_others(pairs, step):
     some = first.paired(second).take(np.arange(0, len(pairs), step))
     assert some.tolist() == pairs[::step]
     assert sorted(some.values) == sorted(set(pairs[::step]))
+
+
+def test_threads_can_scan_at_once_with_an_allocator_that_shares_what_is_freed():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from stream_app.engine.route.members import MemberFinder
+from stream_app.engine.route.spans import Spans
+
+def broken(value):
+    records = Spans.of([b'{"a":%b}' % value] * 1_000)
+    return sum(len(MemberFinder(["a"]).find(records).broken) for _ in range(50))
+
+values = [b"[" * 200 + b"]" * 200, b'{"b":' * 200 + b"1" + b"}" * 200]
+print(broken(b"1"), *ThreadPoolExecutor(4).map(broken, values * 2))
+"""
+    env = os.environ | {"MALLOC_ARENA_MAX": "1", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"0 0 0 0 0\n"

@@ -56,11 +56,11 @@ class MemberFinder:
     def find(self, objects: Spans) -> Members:
         text, count = objects.text, len(objects)
         found, broken = np.zeros((len(self._keys), count, 2), np.int64), np.empty(count, bool)
-        listed, others = 2 * count, None
+        listed, others, brackets = 2 * count, None, np.empty(scanning.MAX_DEPTH, np.uint8)
         while others is None or listed > others.shape[1]:
             others = np.empty((3, listed, 2), np.int64)
             present, listed, any_is_broken = scanning.find_members(
-                text, objects.bounds, *self._asked, found, others, self._lists_others, broken
+                text, objects.bounds, *self._asked, found, others, self._lists_others, broken, brackets
             )
         members = Members(count, {}, broken.nonzero()[0].tolist() if any_is_broken else [])
         if listed:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stream_app.engine.compiled import allow_in_compiled, compiled_unchecked, inlined_unchecked
 from stream_app.engine.instructions import VECTOR_BYTES, are_equal, first_special, pointer_to
-from stream_app.engine.texts import Integers, bounds_of
+from stream_app.engine.texts import Bytes, Integers, bounds_of
 
 MAX_DEPTH = 512
 REGISTRY_HEADER_BYTES = 5
@@ -51,15 +51,17 @@ def find_members(
     others: Integers,
     lists_all: bool,
     broken: NDArray[np.bool_],
+    open_brackets: Bytes,
 ) -> tuple[int, int, bool]:
     """Puts each value's bounds into `found`, by key and row, and flags the rows that are no valid object.
 
     `others` gets the key's bounds, the value's and the row of each member whose key has an escape, or with
     `lists_all` of each that is not wanted. Those that do not fit are only counted.
+    `open_brackets` is room for MAX_DEPTH. An array made here would be freed once only its pointer is in use.
     Returns the keys that it found, as bits; that count; and whether it flagged a row.
     """
     text, size, keys = pointer_to(buffer), len(buffer), pointer_to(joined_keys)
-    key_bounds, open_brackets = bounds_of(joined_keys, key_lengths), np.empty(MAX_DEPTH, np.uint8)
+    key_bounds = bounds_of(joined_keys, key_lengths)
     stack, present, listed, any_is_broken = pointer_to(open_brackets), 0, 0, False
     for row in range(len(objects)):
         start, stop, listed_before = objects[row, 0], objects[row, 1], listed
