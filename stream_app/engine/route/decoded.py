@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass, field, fields, replace
 from math import isnan
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from stream_app.engine.log.records import PackedTexts
 from stream_app.engine.route.admission import Experiments
 from stream_app.engine.route.coded import Coded
-from stream_app.engine.route.json_values import Floats, values_of
+from stream_app.engine.route.json_values import Floats, Unreadable, values_of
+from stream_app.engine.route.members import MemberFinder
 from stream_app.engine.route.spans import Spans
 from stream_app.engine.texts import Integers, taken
 from stream_app.model.events import Exposure, Outcome, Problem
 
 _ONE_A_RECORD = np.zeros(0, np.int64)
+_EVERY_MEMBER = MemberFinder([], lists_others=True)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -62,7 +64,7 @@ class DecodedExposures(Decoded):
             _numbers(self.ts_ms),
             self.arms.tolist(),
             nothing if self.propensities is None else _numbers(self.propensities),
-            [each if isinstance(each, dict) else None for each in given],
+            list(map(_attributes, given)),
         )
         return list(map(Exposure, *columns))
 
@@ -86,6 +88,14 @@ class DecodedOutcomes(Decoded):
             self.experiment.tolist(),
         )
         return list(map(Outcome, *columns))
+
+
+def _attributes(given: object) -> dict[Any, Any] | None:
+    """One that is unreadable spoils no other, as in a block."""
+    if isinstance(given, Unreadable) and (members := _EVERY_MEMBER.find(Spans.of([given.text])).others):
+        sent = dict(zip(members.keys.tolist(), values_of(members.values), strict=True))
+        return {key: value for key, value in sent.items() if Unreadable not in (type(key), type(value))}
+    return given if isinstance(given, dict) else None
 
 
 def _texts(column: PackedTexts) -> list[str]:
