@@ -74,6 +74,7 @@ class Experiment:
 
     def close(self) -> None:
         self._advance()
+        self._gathering = None
         self._store.close()
 
     def assign(

@@ -1,12 +1,15 @@
 """An experiment in memory answers single calls ahead of its log. It must agree with one that does not."""
 
 import random
+import sqlite3
 import uuid
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
-from stream_app import ArmstreamError, Experiment, Outcome, notebook
+from stream_app import ArmstreamError, Decision, Experiment, Outcome, notebook
+from stream_app.runtime.embedded.pipeline import Pipeline
 from tools.support.rig import T0
 
 SETTINGS = {
@@ -73,3 +76,63 @@ def test_a_bad_event_is_refused_by_its_own_call_and_loses_no_other(monkeypatch, 
     experiment.skip()
     status = experiment.status()
     assert (status.closed, sum(arm.totals["click"] for arm in status.arms)) == (len(drawn), 1)
+
+
+@pytest.mark.parametrize(("payload", "count"), [("x" * 8_000, 250), (None, 9_000)], ids=["wide", "many"])
+def test_answers_given_ahead_are_those_of_the_log_past_the_size_of_a_block(monkeypatch, payload, count):
+    monkeypatch.setattr(notebook, "wall_ms", lambda: T0)
+    experiment = Experiment("page", ["a", "b"], ["click"], "1m", payloads={"b": payload} if payload else {})
+    logged, assign = [], Pipeline.assign
+    monkeypatch.setattr(Pipeline, "assign", lambda *given: logged.extend(made := assign(*given)) or made)
+    answers = [experiment.assign(unit) for unit in range(count)]
+    experiment.status()
+    assert answers == [msgspec.json.decode(line, type=Decision) for line in logged]
+
+
+@pytest.mark.parametrize("next_call", ["assign", "status"])
+@pytest.mark.parametrize("step", ["_carry_out", "assign", "record"])
+def test_an_interrupt_neither_loses_nor_repeats_earlier_calls(monkeypatch, step, next_call):
+    """It comes inside the write, after that of the exposures, or after that of the outcomes."""
+    monkeypatch.setattr(notebook, "wall_ms", lambda: T0)
+    experiment, whole = Experiment("page", ["a", "b"], ["click"], "1m"), getattr(Pipeline, step)
+    arms = [experiment.assign(unit).arm for unit in range(50)]
+    for unit in range(50):
+        experiment.track(unit, "click")
+
+    def interrupted(*given):
+        whole(*given)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Pipeline, step, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            experiment.status()
+    if next_call == "assign":
+        again = [experiment.assign(unit) for unit in range(50)]
+        assert [(each.arm, each.reason) for each in again] == [(arm, "sticky") for arm in arms]
+    experiment.skip()
+    status = experiment.status()
+    assert (status.closed, sum(arm.totals["click"] for arm in status.arms)) == (50, 50)
+
+
+def test_no_answer_comes_from_what_an_interrupt_undid(monkeypatch):
+    monkeypatch.setattr(notebook, "wall_ms", lambda: T0)
+    experiment, whole = Experiment("page", ["a", "b"], ["click"], "1m"), Pipeline._carry_out
+
+    def interrupted(*given):
+        whole(*given)
+        raise KeyboardInterrupt
+
+    experiment.assign("first")
+    with monkeypatch.context() as patch:
+        patch.setattr(Pipeline, "_carry_out", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            experiment.assign_many(range(20))
+    assert [experiment.assign(unit).reason for unit in [*range(20)] * 2] == ["new"] * 20 + ["sticky"] * 20
+
+
+def test_a_closed_experiment_takes_no_outcome():
+    with Experiment("page", ["a", "b"], ["click"], "1m") as experiment:
+        experiment.assign(1)
+    with pytest.raises(sqlite3.ProgrammingError, match="closed"):
+        experiment.track(1, "click")

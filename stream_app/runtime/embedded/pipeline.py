@@ -39,6 +39,9 @@ class Pipeline:
         return list(self._assign.watermarks_ms().values())
 
     def shard(self, number: int) -> Shard:
+        if not self._sound:
+            with self._transaction():  # which loads it as the store has it
+                pass
         return self._assign.shard(number)
 
     def assign(

@@ -5,12 +5,13 @@ reaches its shard, so the shard can say beforehand what it will decide.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from stream_app.engine.assign.decisions import NEW, STICKY
 from stream_app.engine.route import forms
+from stream_app.engine.route.blocks import MAX_BLOCK_BYTES
 from stream_app.engine.route.scanning import MAX_DEPTH
 from stream_app.model.audience import is_excluded
 from stream_app.model.events import Decision, Exposure, Outcome, encode
@@ -23,6 +24,10 @@ from stream_app.runtime.embedded.pipeline import Pipeline
 MAX_BATCH_MS = 10
 # A longer event might be past a limit, which only the decoder judges.
 MAX_GATHERED_BYTES = 2 * MAX_DEPTH
+# More than a row takes beside its unit and its payload, and so much that a block's bytes run out first.
+_ROW_BYTES = 128
+
+T = TypeVar("T")
 
 _decode_decision = msgspec.json.Decoder(Decision).decode
 _decode = msgspec.json.Decoder().decode
@@ -35,7 +40,7 @@ class WriteBehind:
         self._pipeline, self._experiment = pipeline, experiment
         self._exposures: list[bytes] = []
         self._outcomes: list[bytes] = []
-        self._at_ms = 0
+        self._at_ms = self._bytes = 0
         self._drawn: dict[bytes, int] = {}  # the epoch arms of the batch's new units
         # By epoch arm and reason: a decision that the shard has made, which others need only copy.
         self._models: dict[tuple[int, int], Decision] = {}
@@ -48,6 +53,12 @@ class WriteBehind:
         event = self._gathered(Exposure(config.name, unit, attributes=attributes), now_ms)
         if event is None:
             return None
+        # A decision's id names its block, so a batch has to fit one. A unit may be there in two spellings.
+        size = _ROW_BYTES + 2 * len(event)
+        if config.payloads:
+            size += max(len(each.encode()) for each in config.payloads.values())
+        if self._bytes + size > MAX_BLOCK_BYTES:
+            self._hand_over()
         text, shard = str(unit), self._pipeline.shard(0)
         key = folded(text.encode())
         if key in self._drawn:
@@ -59,12 +70,13 @@ class WriteBehind:
                 config.name, key, segment, bool(given) and is_excluded(given, config.exclude)
             )
         self._exposures.append(event)
+        self._bytes += size
+        if answer[1] == NEW:
+            self._drawn[key] = answer[0]
         model = self._models.get(answer)
         if model is None:
             model = self._models[answer] = _decode_decision(self._hand_over()[-1])
             return _like(model, model.id, text, model.ts)
-        if answer[1] == NEW:
-            self._drawn[key] = answer[0]
         return _like(model, f"0-{shard.header.position}-{len(self._exposures) - 1}", text, self._at_ms)
 
     def track(self, outcome: Outcome, now_ms: int) -> bool:
@@ -98,12 +110,22 @@ class WriteBehind:
         return encoded if len(encoded) <= MAX_GATHERED_BYTES else None
 
     def _hand_over(self) -> list[bytes]:
-        exposures, outcomes, self._exposures, self._outcomes = self._exposures, self._outcomes, [], []
-        self._drawn.clear()
-        decisions = self._pipeline.assign(exposures, self._at_ms) if exposures else []
-        if outcomes:
-            self._pipeline.record(outcomes, self._at_ms)
+        decisions = self._log(self._exposures, self._pipeline.assign) if self._exposures else []
+        if self._outcomes:
+            self._log(self._outcomes, self._pipeline.record)
         return decisions
+
+    def _log(self, events: list[bytes], write: Callable[[list[bytes], int], T]) -> T:
+        """Their calls have returned, so they stay until the log has them, even if Ctrl-C comes meanwhile."""
+        store = self._pipeline.store
+        end = store.end("shard")
+        try:
+            return write(events, self._at_ms)
+        finally:
+            if store.end("shard") > end:
+                events.clear()
+                self._drawn.clear()
+                self._bytes = 0
 
 
 def _like(model: Decision, id_: str, unit: str, ts: int) -> Decision:
