@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -66,7 +66,7 @@ class Intake:
 
         if backend.ready and self._starts_with_a_live_one(exposures):
             with suppress(BadEventError):  # perhaps of another request in the batch, none of which was kept
-                return await self._decide(exposures, self._unchecked)
+                return _answered(*await self._unchecked.submit(exposures))
         if backend.ready:
             if not have_all_ended(await self._checked(decode)):
                 return await self._decide(exposures)
@@ -80,7 +80,7 @@ class Intake:
 
     async def record(self, outcomes: Sequence[bytes]) -> None:
         await self._checked(lambda: decode_outcomes(outcomes, self._backend.table.experiments))
-        await self._outcomes.submit(outcomes)
+        await self._keep(outcomes)
 
     async def map(self, name: str, records: Sequence[bytes]) -> Mapped:
         """Keep the events that a source makes of these records. Decisions are published, not returned."""
@@ -101,7 +101,7 @@ class Intake:
         if mapped.exposures:
             await self._decide(list(map(encode, mapped.exposures.events)))
         if mapped.outcomes:
-            await self._outcomes.submit(list(map(encode, mapped.outcomes.events)))
+            await self._keep(list(map(encode, mapped.outcomes.events)))
         backend.health.count(mapped.counts(name))
         return mapped
 
@@ -121,9 +121,23 @@ class Intake:
             return False
         return row.state not in FINAL_STATES
 
-    async def _decide(self, exposures: Sequence[bytes], batcher: Batcher[Any] | None = None) -> list[bytes]:
-        batch, place = await (batcher or self._exposures).submit(exposures)
-        decisions = [decision for decision in batch[place] if decision is not None]
-        if len(decisions) < len(exposures):
-            raise UnavailableError("a unit's shard did not answer in time; a retry is safe")
-        return decisions
+    async def _decide(self, exposures: Sequence[bytes]) -> list[bytes]:
+        """A command may spoil a checked request while it waits. Then each of its batch goes alone."""
+        with suppress(BadEventError):
+            return _answered(*await self._exposures.submit(exposures))
+        return _answered(await self._backend.assign(exposures), slice(None))
+
+    async def _keep(self, outcomes: Sequence[bytes]) -> None:
+        """Likewise."""
+        try:
+            await self._outcomes.submit(outcomes)
+        except BadEventError:
+            await self._backend.record(outcomes)
+
+
+def _answered(batch: Sequence[bytes | None], place: slice) -> list[bytes]:
+    own = batch[place]
+    decisions = [decision for decision in own if decision is not None]
+    if len(decisions) < len(own):
+        raise UnavailableError("a unit's shard did not answer in time; a retry is safe")
+    return decisions

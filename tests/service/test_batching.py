@@ -10,7 +10,7 @@ from stream_app.runtime.embedded.worker import EmbeddedWorker
 from stream_app.service import batcher
 from stream_app.service.batcher import Batcher
 from stream_app.service.intake import Intake
-from tools.support.rig import Rig
+from tools.support.rig import T0, Rig, design, total
 
 
 def test_a_bad_request_fails_alone_and_none_of_it_is_kept():
@@ -27,6 +27,28 @@ def test_a_bad_request_fails_alone_and_none_of_it_is_kept():
     assert [(each["unit"], each["reason"]) for each in map(json.loads, first + third + again)] == [
         (unit, "new") for unit in "acb"
     ]
+
+
+def test_a_request_that_a_command_spoils_while_it_waits_fails_alone():
+    rig = Rig()
+    rig.expose_all(["a", "b", "c"])
+    worker = EmbeddedWorker(rig.pipeline)
+    worker._now_ms, intake = lambda: T0, Intake(worker)
+
+    def tell(unit, metric, value):
+        event = {"unit": unit, "metric": metric, "value": value, "ts": T0}
+        return intake.record([json.dumps(event).encode()])
+
+    async def sum_tips():
+        rig.apply(design("tips", metrics=[{"name": "tip", "kind": "sum", "range": [0, 9]}]))
+
+    async def together():
+        calls = tell("a", "revenue", 2), tell("b", "tip", None), tell("c", "revenue", 3), sum_tips()
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    first, refused, third, _ = asyncio.run(together())
+    assert (first, type(refused), third) == (None, BadEventError, None)
+    assert (refused.problem.index, total(rig.advance(), "revenue")) == (0, 5)
 
 
 @pytest.mark.parametrize("callers", [1, 3])
