@@ -72,7 +72,7 @@ def test_rules_that_overlap_count_a_value_once_and_two_values_both():
     events = mapped(text, {"event": "paid", "user": "u", "id": 1, "goods": 5, "shipping": 2}).outcomes.events
     assert [(each.value, each.id) for each in events] == [(5, "1"), (2, "1#shipping")]
     events = mapped(text, {"event": "paid", "user": "u", "id": "", "goods": 5, "shipping": 2}).outcomes.events
-    assert [each.id for each in events] == ["", ""]
+    assert [each.id for each in events] == [None, None]
 
 
 def test_half_an_emoji_costs_no_purchase_and_changes_no_other_text():

@@ -27,6 +27,7 @@ def rig():
 @pytest.fixture
 def backend(rig):
     return SimpleNamespace(
+        call_spacing_s=0,
         table=rig.pipeline.table,
         health=Health(),
         ready=False,
