@@ -85,7 +85,7 @@ def test_a_savepoint_with_another_past_breaks_the_chain():
 
 def test_a_change_after_the_savepoint_is_still_found():
     logs = cut_copy()
-    logs.alter("shard", Exposures, -1, adding("ticket", 1))
+    logs.alter("shard", Exposures, -1, adding("key", 1))
     assert "its text gives" in replay(logs).difference
 
 
