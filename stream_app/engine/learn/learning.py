@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from stream_app.engine.learn import commands
 from stream_app.engine.learn.experiment import RunningExperiment
+from stream_app.engine.learn.slices import Sliced, at_once
 from stream_app.engine.log.codec import encode
 from stream_app.engine.log.records import (
     NEVER_MS,
@@ -117,6 +118,10 @@ class Learn:
         return bool(self._calling)
 
     def apply(self, position: int, record: TallyRecord) -> Learned:
+        return at_once(self.applying(position, record))
+
+    def applying(self, position: int, record: TallyRecord) -> Sliced[Learned]:
+        """A tick yields between experiments. A command does not, since someone waits for it."""
         if position != self.position:
             raise FormatError(
                 f"the tally log has record {position} where record {self.position} should be; "
@@ -136,7 +141,9 @@ class Learn:
             self._obey(position, record, learned)
         if isinstance(record, Save):
             self._save(position, record, learned)
-        self._settle(position, record.at_ms, learned)
+        for _ in self._settle(position, record.at_ms, learned):
+            if not isinstance(record, Command):
+                yield
         return learned
 
     def _experiment(self, name: str) -> RunningExperiment:
@@ -248,12 +255,14 @@ class Learn:
             if experiment.reconfigure(config, at_ms):
                 self._touched[config.name] = experiment
 
-    def _settle(self, position: int, at_ms: int, learned: Learned) -> None:
+    def _settle(self, position: int, at_ms: int, learned: Learned) -> Sliced[None]:
         epochs = []
         for name in sorted(name for name, wake_ms in self._wake_ms.items() if wake_ms <= at_ms):
             if position > self._rows[name].position:
                 self._touched[name] = self._experiment(name)
-        for name, experiment in self._touched.items():
+        for number, (name, experiment) in enumerate(self._touched.items()):
+            if number:
+                yield
             if epoch := experiment.settle(position, at_ms):
                 epochs.append(epoch)
                 learned.rows[POLICY_PREFIX + name] = pack_row(experiment.row.live_policy())

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from stream_app.engine.learn.learning import Learn
 from stream_app.engine.learn.publishing import Budget, Publisher
+from stream_app.engine.learn.slices import Sliced, at_once
 from stream_app.engine.log.codec import pack
 from stream_app.engine.log.records import Tick, read_tally_record
 from stream_app.engine.log.rows import CHECKPOINT_KEY, RESTART_KEY, pack_row
@@ -54,13 +55,16 @@ class LearnStage:
 
     def step(self, records: Iterable[tuple[int, bytes]], tick_at_ms: int | None = None) -> Writes:
         """Given a time, it gives its own commands, and asks for a tick if it holds tallies."""
+        return at_once(self.stepping(records, tick_at_ms))
+
+    def stepping(self, records: Iterable[tuple[int, bytes]], tick_at_ms: int | None) -> Sliced[Writes]:
         table, shard_records = self._table, defaultdict[int, list[bytes]](list)
         repairs = self._unpublished | {key: pack_row(table.rows[key]) for key in sorted(table.overwritten)}
         self._unpublished, table.overwritten = {}, set()
         rows: dict[str, bytes] = {}
         is_saved = False
         for position, data in records:
-            learned = self._learn.apply(position, read_tally_record(data, position))
+            learned = yield from self._learn.applying(position, read_tally_record(data, position))
             rows |= learned.rows
             is_saved |= learned.barrier is not None
             if position <= self._in_shards_through:

@@ -8,8 +8,10 @@ from contextlib import suppress
 
 from stream_app.engine import pacing
 from stream_app.engine.learn.publishing import Budget
+from stream_app.engine.learn.slices import Sliced
 from stream_app.engine.learn.stage import LearnStage
 from stream_app.engine.log.savepoints import prefix_of, rows_of_parts
+from stream_app.engine.writes import Writes
 from stream_app.errors import UnavailableError
 from stream_app.runtime.clock import wall_ms
 from stream_app.runtime.kafka.deployment import KafkaDeployment
@@ -23,8 +25,11 @@ HOLDING_WAIT_MS = 500
 # Longer than a change of leader takes, since until then decisions do not wait for learn.
 STALL_S = 30.0
 FLUSH_TIMEOUT_S = 2.0
-# One fetch may hold minutes of ticks, as after a crash. Decisions get their turn between slices of it.
-SLICE_S = 0.1
+# One fetch may hold minutes of ticks, as after a crash. Decisions get their turn between steps of it.
+STEP_S = 0.1
+BEHIND_RECORDS = 1_000
+# A tick of 50 experiments with segments takes a quarter of a second, which no decision should wait for.
+TURN_S = 0.003
 # Ticks are spaced so that the rows which each one writes at once leave most of the budget to the others.
 PROMPT_BYTES_A_SECOND = 2_500
 # Unlike an embedded worker's, these ticks carry no watermark, so costly ones can be rarer.
@@ -96,16 +101,27 @@ class LearnLoop(Loop):
         async with self.busy:
             now_s, started_s = time.monotonic(), time.thread_time()
             self._acknowledged = None
-            writes = stage.step(
-                _until(started_s + SLICE_S, records), wall_ms() if now_s >= self._next_tick_s else None
-            )
+            tick_at_ms = wall_ms() if now_s >= self._next_tick_s else None
+            work = stage.stepping(_until(started_s + STEP_S, records), tick_at_ms)
+            writes, cost_s = await self._in_turns(work, is_behind=len(records) > BEHIND_RECORDS)
             if stage.prompt_bytes or any(each.tally_records for each in writes.rounds):
-                self._next_tick_s = now_s + tick_interval_s(
-                    time.thread_time() - started_s, stage.prompt_bytes
-                )
+                self._next_tick_s = now_s + tick_interval_s(cost_s, stage.prompt_bytes)
             await self.carrier.carry_out(connection, writes)
             self._acknowledged = stage
         self._stepped_at_s = time.monotonic()
+
+    async def _in_turns(self, work: Sliced[Writes], *, is_behind: bool) -> tuple[Writes, float]:
+        """Its result and its CPU time. Unless it has to catch up, it rests for as long as it works."""
+        cost_s, started_s = 0.0, time.thread_time()
+        try:
+            while True:
+                next(work)
+                if (turn_s := time.thread_time() - started_s) >= TURN_S and not is_behind:
+                    self._stepped_at_s = time.monotonic()
+                    await asyncio.sleep(turn_s)
+                    cost_s, started_s = cost_s + turn_s, time.thread_time()
+        except StopIteration as end:
+            return end.value, cost_s + time.thread_time() - started_s
 
 
 def _until(cpu_time_s: float, records: deque[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
