@@ -12,6 +12,7 @@ from stream_app.engine.log import codec
 from stream_app.engine.log.records import Apply, Change, Save, Switch, Tick, read_tally_record
 from stream_app.engine.log.rows import CHECKPOINT_KEY, FreshRow, pack_row, read_row
 from stream_app.engine.policy_table import PolicyTable
+from stream_app.engine.route.direct import clock_watermark
 from stream_app.errors import FormatError
 from stream_app.runtime.kafka.wire.batches import batches_of
 from stream_app.service.statuses import StatusCache
@@ -216,3 +217,13 @@ def test_a_row_that_inflates_without_bound_is_refused():
     data = pack_row(FreshRow(0, {"x" * codec.MAX_DENSE_BYTES: None}))
     with pytest.raises(FormatError, match="is damaged"):
         read_row("/fresh/0", data)
+
+
+@pytest.mark.parametrize(("record", "pauses"), [(Tick(0), 2), (Switch(0, NAME, "green", True), 0)])
+def test_a_tick_lets_other_work_in_between_experiments_and_a_command_does_not(record, pauses):
+    engine = LiveLearn(3)
+    engine.expose([(name, unit) for name in engine.names for unit in range(5)])
+    engine.carry_out(clock_watermark(SHARDS, engine.now_ms))
+    start = engine.learn.position
+    records = [*engine.tally_log[start:], codec.pack(replace(record, at_ms=engine.now_ms))]
+    assert len(list(engine.learn.stepping(enumerate(records, start), None))) == pauses

@@ -102,9 +102,9 @@ def python_api():
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
     subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_VERSIONS], check=True)
-    _armstream("batches", BATCH_UNITS)  # loads the compiled loops
     figures = {}
     for style, sizes in SIZES.items():
+        _armstream(style, 5 * BATCH_UNITS)  # loads the compiled loops
         for units in sizes:
             command = [python, "-m", "tools.benchmarks.peers.bandit_libraries", style, str(units)]
             peers = json.loads(subprocess.run(command, cwd=REPO, check=True, capture_output=True).stdout)
