@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.installed-dev
 
-.PHONY: demo demo-kafka test lint bench chaos results schemas constraints
+.PHONY: demo demo-kafka compiled test lint bench chaos results schemas constraints
 
 demo: $(INSTALLED)
 	$(BIN)/armstream demo
@@ -11,8 +11,13 @@ demo: $(INSTALLED)
 demo-kafka: $(READY)
 	$(BIN)/python -m tools.kafka.local -- $(BIN)/armstream demo --broker {broker}
 
-test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Once, or else each of the tests' first workers would compile for itself.
+compiled: $(READY)
+	$(BIN)/python -c 'from stream_app.runtime.warm_up import warm_up; warm_up()'
+
+# Many tests wait for real programs, so two cores take three at a time.
+test: compiled
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -6,9 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from stream_app.cli import main
+from stream_app.runtime.memory import tune_for_starting
 from tests.support.programs import give_up
 from tools.kafka.local import KafkaUnavailable, LocalKafka
 from tools.kafka.registry import LocalRegistry
+
+tune_for_starting()
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,7 @@ from stream_app.cli import (
     worker,
 )
 from stream_app.errors import ArmstreamError
+from stream_app.runtime.memory import tune_for_starting
 
 app = typer.Typer(
     help="Adaptive experiments on a stream, with intervals that stay valid while you watch.",
@@ -68,6 +69,7 @@ def _common_options(
 
 
 def main() -> None:
+    tune_for_starting()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may hold what the terminal cannot show
     try:

@@ -1,7 +1,5 @@
 """armstream replay, and what the audit's commands share."""
 
-import atexit
-import gc
 import os
 import sys
 import time
@@ -15,6 +13,7 @@ import typer
 from stream_app.cli.options import AsJson, Target, with_option_groups
 from stream_app.cli.output import print_json
 from stream_app.errors import ArmstreamError
+from stream_app.runtime.memory import tune_for_batches
 
 if TYPE_CHECKING:
     from stream_app.audit.findings import Report
@@ -56,13 +55,9 @@ def replay(
 
 
 def tune_process() -> None:
-    """Comes before numpy and Arrow are imported, which is when they read their variables."""
-    from stream_app.runtime.memory import tune_for_batches
-
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin
+    """Comes before Arrow is imported, which is when it reads its variable."""
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     tune_for_batches()
-    atexit.register(gc.freeze)  # spares the last collection a walk over numba's objects
 
 
 @contextmanager

@@ -49,7 +49,8 @@ def _fingerprint() -> str:
 def _compile(function: F, **options: Any) -> F:
     # numba's cache notices a change only in a loop's own file, and names its files by this.
     function.__qualname__ += f"_{_fingerprint()}"
+    options |= {"nogil": True, "no_cfunc_wrapper": True}  # no loop is passed as a value, or called from C
     try:
-        return cast(F, numba.njit(cache=True, nogil=True, **options)(function))
+        return cast(F, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # no folder can be written, so every start compiles
-        return cast(F, numba.njit(nogil=True, **options)(function))
+        return cast(F, numba.njit(**options)(function))
