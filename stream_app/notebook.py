@@ -81,9 +81,9 @@ class Experiment:
         self, unit: Unit, *, attributes: Attributes = None, arm: Arm = None, propensity: Number = None
     ) -> Decision:
         """Only an external experiment takes an `arm`, and the `propensity` that it had."""
-        if self._gathering and arm is None and propensity is None:
-            usual = self._gathering.assign(plain_id(unit), plain_attributes(attributes), self._paced_now_ms())
-            if usual:
+        if self._gathering and propensity is None:
+            exposure = plain_id(unit), arm, plain_attributes(attributes)
+            if usual := self._gathering.assign(*exposure, self._paced_now_ms()):
                 return usual
         return self.assign_many([unit], attributes=[attributes], arms=[arm], propensities=[propensity])[0]
 

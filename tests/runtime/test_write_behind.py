@@ -61,6 +61,30 @@ def test_single_calls_decide_and_count_as_batches_of_one_do(monkeypatch):
     assert len(reasons) >= 6
 
 
+def test_single_calls_that_bring_their_arms_decide_and_count_as_batches_of_one_do(monkeypatch):
+    monkeypatch.setattr(notebook, "wall_ms", lambda: T0)
+    settings = {"policy": "external", "weights": [6, 3, 1], "segments": SETTINGS["segments"]}
+    single, batched = (Experiment("page", ["a", "b", "c"], ["click"], "1m", **settings) for _ in range(2))
+    rng = random.Random(1)
+    for number, (command, *arguments) in enumerate(
+        [("skip",), ("pause",), ("resume",), ("ship", "b"), ("skip",)]
+    ):
+        for unit in rng.choices(range(60 * number, 60 * number + 90), k=250):
+            arm, attributes = rng.choice("aaaabbcB"), rng.choice(ATTRIBUTES)
+            chance = 0.25 if rng.random() < 0.05 else None
+            decision = single.assign(unit, arm=arm, attributes=attributes, propensity=chance)
+            [expected] = batched.assign_many([unit], arms=arm, attributes=attributes, propensities=chance)
+            assert replace(decision, id="") == replace(expected, id="")
+        for wrong in (None, "d"):
+            with pytest.raises(ArmstreamError, match="arm"):
+                single.assign(1, arm=wrong)
+        one, other = single.status(), batched.status()
+        assert [arm.units for arm in one.arms] == [arm.units for arm in other.arms]
+        assert one.units_in_two_arms == other.units_in_two_arms > 0
+        for each in (single, batched):
+            getattr(each, command)(*arguments)
+
+
 @pytest.mark.parametrize(
     "unit", ["", "undefined", "u" * 513, None, 1.5, True, "\ud800"], ids=lambda u: repr(u)[:12]
 )

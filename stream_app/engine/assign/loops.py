@@ -73,6 +73,7 @@ def _answer(
 @compiled
 def foresee(
     unit: bytes,
+    given: int,
     segment: int,
     is_excluded: bool,
     slot: int,
@@ -85,7 +86,7 @@ def foresee(
     text = np.frombuffer(unit, np.uint8)
     key = keys.shard_and_key(text, 0, len(text), 1)[1]
     ticket = int(np.int64(keys.ticket(text, 0, len(text), experiments[slot]["salt"])))
-    exposure = key, ticket, 0, segment, is_excluded
+    exposure = key, ticket, given, segment, is_excluded
     return _answer(exposure, slot, overrides, experiments, epoch_arms, units, heads)
 
 

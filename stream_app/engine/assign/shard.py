@@ -109,10 +109,13 @@ class Shard(ShardState):
                 pass
         return Output()
 
-    def foresee(self, experiment: str, unit: bytes, segment: int, is_excluded: bool) -> tuple[int, int]:
-        """The epoch arm and the reason that an exposure would get now. It changes nothing."""
+    def foresee(
+        self, experiment: str, unit: bytes, arm: int | None, segment: int, is_excluded: bool
+    ) -> tuple[int, int]:
+        """The epoch arm and the reason that an exposure with no propensity would get now. Nothing changes."""
         stores = self.experiments.store, self.epoch_arms.store, self.units.store, self.units.heads
-        return loops.foresee(unit, segment, is_excluded, self._slots[experiment], self._overrides, *stores)
+        exposure = unit, 0 if arm is None else arm + 1, segment, is_excluded
+        return loops.foresee(*exposure, self._slots[experiment], self._overrides, *stores)
 
     def _take_block(self, position: int, block: Exposures | Outcomes, silent: bool) -> Output:
         output, arrivals = Output(), inputs.admit(self.header, block)

@@ -14,6 +14,7 @@ from stream_app.engine.route import forms
 from stream_app.engine.route.blocks import MAX_BLOCK_BYTES
 from stream_app.engine.route.scanning import MAX_DEPTH
 from stream_app.model.audience import is_excluded
+from stream_app.model.config import ExperimentConfig
 from stream_app.model.events import Decision, Exposure, Outcome, encode
 from stream_app.model.placeholders import is_placeholder
 from stream_app.model.segments import id_of
@@ -45,12 +46,12 @@ class WriteBehind:
         # By epoch arm and reason: a decision that the shard has made, which others need only copy.
         self._models: dict[tuple[int, int], Decision] = {}
 
-    def assign(self, unit: Any, attributes: dict[str, Any] | None, now_ms: int) -> Decision | None:
+    def assign(self, unit: Any, arm: Any, attributes: dict[str, Any] | None, now_ms: int) -> Decision | None:
         """None for an exposure that is unusual in any way."""
         config = self._pipeline.table.experiments[self._experiment].config
-        if config.is_external or not _is_usual_id(unit):
+        if not (_is_usual_id(unit) and _is_usual_arm(arm, config)):
             return None
-        event = self._gathered(Exposure(config.name, unit, attributes=attributes), now_ms)
+        event = self._gathered(Exposure(config.name, unit, arm=arm, attributes=attributes), now_ms)
         if event is None:
             return None
         # A decision's id names its block, so a batch has to fit one. A unit may be there in two spellings.
@@ -66,9 +67,9 @@ class WriteBehind:
         else:
             given = _decode(event).get("attributes", {}) if attributes else {}  # as the decoder will see them
             segment = id_of(given, config.segments) if config.segments else 0
-            answer = shard.foresee(
-                config.name, key, segment, bool(given) and is_excluded(given, config.exclude)
-            )
+            arm_id = None if arm is None else config.arms.index(arm)
+            is_left_out = bool(given) and is_excluded(given, config.exclude)
+            answer = shard.foresee(config.name, key, arm_id, segment, is_left_out)
         self._exposures.append(event)
         self._bytes += size
         if answer[1] == NEW:
@@ -137,6 +138,12 @@ def _like(model: Decision, id_: str, unit: str, ts: int) -> Decision:
 
 def _is_usual_id(id_: Any) -> bool:
     return type(id_) is int or (type(id_) is str and _reads(forms.read_unit, id_) and not is_placeholder(id_))
+
+
+def _is_usual_arm(arm: Any, config: ExperimentConfig) -> bool:
+    if not config.is_external:
+        return arm is None
+    return bool(config.weights) and type(arm) is str and arm in config.arms
 
 
 def _reads(read: Callable[[Any], Any], value: Any) -> bool:
