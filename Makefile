@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.installed-dev
 
-.PHONY: demo demo-kafka compiled test lint bench chaos results schemas constraints
+.PHONY: demo demo-kafka compiled test test-long lint bench chaos results schemas constraints
 
 demo: $(INSTALLED)
 	$(BIN)/armstream demo
@@ -17,7 +17,10 @@ compiled: $(READY)
 
 # Many tests wait for real programs, so two cores take three at a time.
 test: compiled
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not long"
+
+test-long: compiled
+	$(BIN)/pytest -m long
 
 lint: $(READY)
 	$(BIN)/ruff check .

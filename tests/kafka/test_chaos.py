@@ -1,3 +1,5 @@
+import pytest
+
 from tools.kafka import chaos
 
 KINDS = [
@@ -12,6 +14,7 @@ KINDS = [
 QUICK_TO_DROP_A_BROKER = {"broker.session.timeout.ms": 4_000, "broker.heartbeat.interval.ms": 500}
 
 
+@pytest.mark.long
 def test_nothing_is_lost_or_counted_twice_through_faults_of_workers_and_brokers(kafka):
     """Takes the `kafka` fixture only to skip without Java: it has three brokers of its own."""
     figures = chaos.run(

@@ -17,6 +17,7 @@ def lowest_allowed():
     return pins
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="the oldest SciPy has no wheel for this Python")
 def test_the_lowest_allowed_dependencies_work_on_a_broker_with_kafkas_defaults(kafka, tmp_path, monkeypatch):
     """Takes the `kafka` fixture only to skip without Java."""

@@ -74,6 +74,7 @@ def test_results_are_exact_whatever_fails():
     assert totals.keys() == EXERCISED
 
 
+@pytest.mark.long
 def test_a_run_so_long_that_a_shards_tables_have_to_grow():
     assert len(Simulation(1).cluster.shard_logs) == 1
     assert run_seed(1, steps=15_000)["new"] > SEGMENT_ROWS
@@ -203,6 +204,7 @@ def have_shards_overlook(**setting):
     return plant
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [

@@ -124,7 +124,7 @@ def _source_rates(kafka, matching):
             with meter.frozen():
                 load(kafka.address, PREFIX, packed)
                 cpu_s = meter.cpu_seconds()
-            eventually(is_drained)
+            eventually(is_drained, timed=True)
             rates[form] = SOURCE_RECORDS / (meter.cpu_seconds() - cpu_s)
     return _with_shares(rates)
 

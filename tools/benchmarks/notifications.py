@@ -49,7 +49,7 @@ def probe(worker, receiver, name):
     """Seconds from the status showing each verdict to its post."""
 
     def lag_s(kind):
-        eventually(lambda: worker.status(name)["verdict"]["kind"] == kind, 300)
+        eventually(lambda: worker.status(name)["verdict"]["kind"] == kind, 300, timed=True)
         shown_s = time.time()
 
         def posts():

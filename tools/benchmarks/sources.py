@@ -77,7 +77,7 @@ def _drain(records, matching, format_="json", registry_url=""):
             meter = Meter(worker.process.pid)
             with meter.frozen():
                 load(kafka.address, "bench", packed)
-            return _rates(records, meter, lambda: eventually(is_drained))
+            return _rates(records, meter, lambda: eventually(is_drained, timed=True))
 
 
 def _post(records, matching):

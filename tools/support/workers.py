@@ -22,13 +22,16 @@ ARMSTREAM = [sys.executable, "-m", "stream_app"]
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def eventually(condition, timeout_s=90.0, what=None):
-    """Poll until `condition` returns something true, and return that."""
-    deadline = time.monotonic() + timeout_s
+def eventually(condition, timeout_s=90.0, what=None, *, timed=False):
+    """Poll until `condition` returns something true, and return that.
+
+    In a long wait asking would be most of the work, so it asks less often, unless the wait is `timed`.
+    """
+    started_s = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited_s := time.monotonic() - started_s) > timeout_s:
             raise TimeoutError(f"gave up waiting for {what() if callable(what) else what or condition}")
-        time.sleep(0.05)
+        time.sleep(0.05 if timed else min(0.05 + waited_s / 20, 0.5))
     return result
 
 
